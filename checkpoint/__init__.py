@@ -1,0 +1,1 @@
+"""Safetensors checkpoints, and Hugging Face import and export."""

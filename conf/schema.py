@@ -1,0 +1,179 @@
+"""Every config key, with its type, default, limits and a line of help."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def key(default: Any, about: str, **limits: Any) -> Any:
+    """A config key. `limits` are `choices`, `minimum`, `above` and `below`; see conf/limits.py."""
+    metadata = {"about": about, **limits}
+    if isinstance(default, list):
+        return field(default_factory=lambda: deepcopy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class RopeConfig:
+    kind: str = key("default", "Scaling", choices=("default", "linear", "llama3", "yarn"))
+    theta: float = key(10000.0, "Base of the frequencies", above=1)
+    factor: float = key(1.0, "How far scaling stretches the context", above=0)
+    original_positions: int | None = key(None, "llama3, yarn: context before scaling", minimum=1)
+    low_freq_factor: float = key(1.0, "llama3: fewer turns than this are scaled", above=0)
+    high_freq_factor: float = key(4.0, "llama3: more turns than this are kept", above=0)
+    beta_fast: float = key(32.0, "yarn: more turns than this are kept", above=0)
+    beta_slow: float = key(1.0, "yarn: fewer turns than this are scaled", above=0)
+    truncate: bool = key(True, "yarn: round the ramp's ends to whole dimensions")
+    attention_factor: float | None = key(None, "yarn: scale; unset: 0.1 ln(factor) + 1", above=0)
+
+
+@dataclass
+class ModelConfig:
+    init_from: str | None = key(None, "Hugging Face name or folder: weights, shape and tokenizer")
+    family: str = key(
+        "llama",
+        "qwen2 adds QKV biases, qwen3 QK norms",
+        choices=("llama", "mistral", "qwen2", "qwen3"),
+    )
+    num_layers: int | None = key(None, "Decoder layers; unset: the layout's", minimum=0)
+    default_layers: int = key(8, "The depth where nothing else sets it", minimum=1)
+    mtp_layers: int | None = key(None, "Multi-token layers; unset: the layout's, or 0", minimum=0)
+    mtp_loss_weight: float = key(0.1, "Weight of the mean multi-token loss", minimum=0)
+    hidden_size: int = key(64, "Width of the residual stream", minimum=1)
+    num_heads: int = key(4, "Query heads", minimum=1)
+    num_kv_heads: int | None = key(None, "Key and value heads; unset: num_heads", minimum=1)
+    head_dim: int | None = key(None, "Width of a head; unset: hidden_size / num_heads", minimum=2)
+    ffn_size: int = key(192, "Width of the SwiGLU", minimum=1)
+    vocab_size: int | None = key(None, "Rows of the embedding; unset: the tokenizer's", minimum=2)
+    tie_embeddings: bool = key(False, "Use the embedding as the head")
+    norm_eps: float = key(1e-5, "Epsilon of RMSNorm", above=0)
+    init_std: float = key(0.02, "Standard deviation of fresh weights", above=0)
+    max_positions: int | None = key(None, "Context that an export states; unset: seq_len", above=0)
+    rope: RopeConfig = field(default_factory=RopeConfig)
+
+
+@dataclass
+class FsdpConfig:
+    modules: list[str] = key([], "shard=full: units by name or wildcard; unset: each block")
+    min_params: int | None = key(None, "shard=full: modules this large are units", minimum=1)
+
+
+@dataclass
+class ParallelConfig:
+    pp: int = key(1, "Pipeline ranks", minimum=1)
+    dp: int | None = key(None, "Data-parallel copies; unset: fill the ranks or GPUs", minimum=1)
+    tp: int = key(1, "Tensor-parallel ranks", minimum=1)
+    layout: Any = key("even", "A layout string, a list of stages, even or auto")
+    virtual_stages: int | None = key(None, "Stages a rank for even and auto layouts", minimum=1)
+    schedule: str = key(
+        "1f1b", "Order of the work", choices=("1f1b", "gpipe", "zero_bubble", "zbv", "auto")
+    )
+    overlap_p2p: bool = key(True, "Compute while pipeline transfers are under way")
+    sequence_parallel: bool = key(False, "With tp > 1, split norms and transfers by token")
+    shard: str | None = key(
+        None, "What dp splits; unset: optimizer if dp > 1", choices=("none", "optimizer", "full")
+    )
+    fsdp: FsdpConfig = field(default_factory=FsdpConfig)
+    recompute: str = key(
+        "none", "Activations to compute again in backward", choices=("none", "selective", "full")
+    )
+    offload: bool = key(False, "Keep saved activations in host memory")
+    memory_limit_gib: float | None = key(None, "Memory of a rank; unset: the device's", above=0)
+    device_tflops: float | None = key(None, "A rank's peak TFLOP/s, for plans and MFU", above=0)
+    link_gbps: float | None = key(None, "Gbit/s between pipeline ranks, for plans", above=0)
+    timeout_s: float = key(600.0, "A wait this long is explained and ends the job", above=0)
+
+
+@dataclass
+class TrainConfig:
+    steps: int = key(100, "Optimizer steps in all", minimum=1)
+    exit_at_step: int | None = key(None, "Save and stop after this step", minimum=1)
+    exit_after_minutes: float | None = key(None, "Save and stop after this wall time", above=0)
+    seq_len: int = key(64, "Tokens a sample", minimum=1)
+    micro_batch_size: int = key(4, "Samples a micro-batch", minimum=1)
+    global_batch_size: int = key(32, "Samples a step, over all of dp", minimum=1)
+    seed: int = key(1234, "Seeds weights and sample order", minimum=0)
+    precision: str = key("auto", "auto: bf16 on GPUs", choices=("auto", "fp32", "bf16"))
+    device: str = key("auto", "auto: GPUs if each rank gets one", choices=("auto", "cpu", "cuda"))
+    compile: bool = key(False, "Compile the blocks' norm, RoPE, SwiGLU and loss kernels")
+    deterministic: bool = key(False, "On GPUs, use only kernels that repeat bit for bit")
+    eval_every: int = key(100, "Steps between validations, and the last; 0: never", minimum=0)
+    trace_step: int | None = key(None, "Write this step's Perfetto trace", minimum=1)
+
+
+@dataclass
+class OptimConfig:
+    lr: float = key(3e-3, "Peak learning rate of AdamW", minimum=0)
+    min_lr: float | None = key(None, "Final learning rate; unset: lr / 10", minimum=0)
+    warmup_steps: int | None = key(None, "Steps of linear warm-up; unset: steps / 10", minimum=0)
+    decay_style: str = key(
+        "cosine",
+        "Decay after warm-up",
+        choices=("cosine", "linear", "constant", "inverse-square-root"),
+    )
+    weight_decay: float = key(0.1, "On matrices; not on norms and biases", minimum=0)
+    betas: list[float] = key([0.9, 0.95], "Adam's two decay rates", minimum=0, below=1)
+    eps: float = key(1e-8, "Adam's epsilon", above=0)
+    clip_norm: float = key(1.0, "Limit of the global gradient norm; 0: none", minimum=0)
+    max_skipped_steps: int = key(3, "Non-finite steps in a row that end the run", minimum=1)
+
+
+@dataclass
+class DataConfig:
+    sources: list[Any] = key([], "Paths or {path, weight}; unset: Python's reference text")
+    validation: list[str] = key([], "Paths to validate on; unset: held out of the sources")
+    validation_fraction: float = key(0.05, "Share of each source held out", minimum=0, below=1)
+    tokenizer: str | None = key(
+        None, "bytes, a Hugging Face name, a folder or a tokenizer.json; unset: the model's"
+    )
+    text_key: str = key("text", "The text's field in JSON Lines and Parquet")
+    cache_dir: str | None = key(None, "Where raw files are prepared; unset: ~/.cache/pipeloom")
+    mask_documents: bool = key(False, "Keep attention and losses inside each packed document")
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = key(0, "Steps between saves; 0: only at the end", minimum=0)
+    keep: int = key(3, "Newest checkpoints to keep; 0: all", minimum=0)
+    async_save: bool = key(True, "Write in the background, from a snapshot")
+    load: str | None = key(None, "A step's or run's folder to start a new run from")
+    weights_only: bool = key(False, "Take only the weights from checkpoint.load")
+
+
+@dataclass
+class WandbConfig:
+    mode: str = key(
+        "auto", "auto: online if logged in", choices=("auto", "online", "offline", "disabled")
+    )
+    project: str = key("pipeloom", "W&B project")
+    entity: str | None = key(None, "W&B user or team")
+    name: str | None = key(None, "Name of the run; unset: its folder's")
+    group: str | None = key(None, "Group of runs; unset: one for each multirun")
+    tags: list[str] = key([], "Tags of the run")
+
+
+@dataclass
+class LaunchConfig:
+    nnodes: int = key(1, "Machines in the job", minimum=1)
+    node_rank: int = key(0, "This machine's number, from 0", minimum=0)
+    rendezvous: str | None = key(None, "host:port of node 0, where the ranks meet")
+    max_restarts: int = key(0, "Times to start again after a rank fails", minimum=0)
+    join_timeout_s: float = key(300.0, "How long to wait for all ranks to join", above=0)
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = key(None, "Resumed if it holds a checkpoint; unset: new, under outputs/")
+
+
+@dataclass
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    run: RunConfig = field(default_factory=RunConfig)

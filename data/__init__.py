@@ -1,0 +1,1 @@
+"""Tokenizers, sources and the order of samples."""

@@ -1,0 +1,1 @@
+"""The layout language, the parameter table, the blocks and the stage builder."""

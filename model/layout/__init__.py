@@ -1,0 +1,5 @@
+"""The layout language."""
+
+from model.layout.stages import Block, Layout
+
+__all__ = ["Block", "Layout"]

@@ -1,0 +1,38 @@
+"""A parsed layout: which blocks each stage holds."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+
+class Block(NamedTuple):
+    kind: str  # E, t, m or L
+    number: int = 0  # among the blocks of its kind, over the whole model
+
+
+@dataclass(frozen=True)
+class Layout:
+    stages: tuple[str, ...]  # for example ("Ett", "", "tmL")
+
+    @property
+    def num_layers(self) -> int:
+        return sum(stage.count("t") for stage in self.stages)
+
+    @property
+    def mtp_layers(self) -> int:
+        return sum(stage.count("m") for stage in self.stages)
+
+    @cached_property
+    def blocks(self) -> tuple[tuple[Block, ...], ...]:
+        """Each stage's blocks, numbered."""
+        numbers = {kind: iter(range(sum(map(len, self.stages)))) for kind in "EtmL"}
+        return tuple(
+            tuple(Block(kind, next(numbers[kind])) for kind in stage) for stage in self.stages
+        )
+
+    def hidden_states_after(self, stage: int) -> int:
+        """How many tensors cross the boundary after a stage: each `m` so far adds one."""
+        return 1 + sum(earlier.count("m") for earlier in self.stages[: stage + 1])
+
+    def __str__(self) -> str:
+        return "|".join(self.stages)

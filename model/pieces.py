@@ -1,0 +1,48 @@
+"""A rank's view of the model: rectangular pieces of logical tensors."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from model.parameters import Box
+
+
+class Piece(NamedTuple):
+    """Part of a logical tensor. `tensor` is a contiguous fp32 view of the rank's own memory."""
+
+    name: str
+    offsets: tuple[int, ...]
+    tensor: Tensor
+
+    @property
+    def box(self) -> Box:
+        return Box(self.offsets, tuple(self.tensor.shape))
+
+
+def cut_into_pieces(flat: Tensor, start: int, boxes: Iterable[tuple[str, Box]]) -> Iterator[Piece]:
+    """Name what `flat` holds: the elements from `start` on of `boxes`, laid end to end."""
+    position = -start
+    for name, box in boxes:
+        size = math.prod(box.shape)
+        first, last = max(0, -position), min(size, len(flat) - position)
+        for index, part in _rectangles(box, first, last):
+            elements = flat[position + index :][: math.prod(part.shape)]
+            yield Piece(name, part.offsets, elements.view(part.shape))
+        position += size
+
+
+def _rectangles(box: Box, first: int, last: int) -> Iterator[tuple[int, Box]]:
+    """A run of a vector is one box; of a matrix, up to three: a row's end, rows, a row's start."""
+    if len(box.shape) == 1:
+        if first < last:
+            yield first, Box((box.offsets[0] + first,), (last - first,))
+        return
+    width = box.shape[1]
+    while first < last:
+        row, column = divmod(first, width)
+        rows = 0 if column else (last - first) // width
+        shape = (rows, width) if rows else (1, min(width - column, last - first))
+        yield first, Box((box.offsets[0] + row, box.offsets[1] + column), shape)
+        first += math.prod(shape)

@@ -1,0 +1,1 @@
+"""The mesh, the executor, and data, sharded and tensor parallelism."""

@@ -1,0 +1,1 @@
+"""Costs, memory and the search for the best layout and schedule."""

@@ -1,0 +1,1 @@
+"""Schedules as data: orders, transfers, the checker and the simulator."""

@@ -1,0 +1,38 @@
+"""A step's work as data. The checker, simulator, planner and executor all read this."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Op(StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    BACKWARD_INPUT = "backward_input"
+    BACKWARD_WEIGHT = "backward_weight"
+    SEND = "send"
+    RECV = "recv"
+
+
+class Action(NamedTuple):
+    op: Op
+    stage: int  # for a transfer, on both its ranks: the stage that produced the tensor
+    microbatch: int
+    peer: int | None = None  # a transfer's other pipeline rank
+    gradient: bool = False  # a transfer carries a gradient back, not an activation on
+
+
+@dataclass(frozen=True)
+class Program:
+    """For each pipeline rank, its actions in order.
+
+    A `recv` is posted where it stands and waited for by the compute that needs it. Transfers
+    match by order alone, and the order cannot deadlock even if every one of them blocks.
+    """
+
+    ranks: tuple[tuple[Action, ...], ...]
+    stage_ranks: tuple[int, ...]  # the pipeline rank of each stage
+    microbatches: int
+
+    def stages_of(self, rank: int) -> list[int]:
+        return [stage for stage, holder in enumerate(self.stage_ranks) if holder == rank]

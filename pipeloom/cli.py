@@ -1,0 +1,46 @@
+"""Finds the command, runs it, and turns a user's mistake into one message."""
+
+import importlib
+import sys
+from typing import NoReturn
+
+from conf.errors import UserError
+from conf.version import __version__
+
+COMMANDS = {
+    "train": "Train a model",
+    "plan": "Show a run's layout, memory and bubble without starting it",
+    "verify": "Compare a parallel set-up with one process",
+    "eval": "Measure validation loss and perplexity",
+    "prepare": "Tokenize text into Megatron's .bin and .idx",
+    "export": "Write a checkpoint as a Hugging Face model",
+    "inspect": "Describe a checkpoint and check its sums",
+}
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    try:
+        status = run(sys.argv[1:] if arguments is None else arguments)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        status = 2
+    except KeyboardInterrupt:
+        status = 130
+    sys.exit(status)
+
+
+def run(arguments: list[str]) -> int:
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help"):
+        print("usage: pipeloom COMMAND [--help]\n")
+        for command, summary in COMMANDS.items():
+            print(f"  {command:<9}{summary}")
+        return 0
+    if name == "--version":
+        print(f"pipeloom {__version__}")
+        return 0
+    if name not in COMMANDS:
+        raise UserError(f"{name!r} is not a command\nChoose from {', '.join(COMMANDS)}.")
+    # Imported only now, so that no command pays for another's libraries.
+    status: int = importlib.import_module(f"pipeloom.commands.{name}").main(arguments[1:])
+    return status

@@ -1,0 +1,1 @@
+"""Launch, the training loop, evaluation and tracking."""
