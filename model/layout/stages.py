@@ -1,7 +1,9 @@
 """A parsed layout: which blocks each stage holds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 
@@ -35,4 +37,16 @@ class Layout:
         return 1 + sum(earlier.count("m") for earlier in self.stages[: stage + 1])
 
     def __str__(self) -> str:
-        return "|".join(self.stages)
+        """A short text for the layout, in the syntax that Megatron-LM's parser reads too."""
+        *earlier, last = (_with_repeats(stage) for stage in self.stages)
+        return _with_repeats(f"{stage}|" for stage in earlier) + last
+
+
+def _with_repeats(parts: Iterable[str]) -> str:
+    """Join the parts, writing a run of equal ones as `x*n` or `(xy)*n` unless that is longer."""
+    written = []
+    for part, run in groupby(parts):
+        count = len(list(run))
+        repeated = f"{part}*{count}" if part.isalpha() else f"({part})*{count}"
+        written.append(min(repeated, part * count, key=len))
+    return "".join(written)
