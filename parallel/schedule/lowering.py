@@ -1,0 +1,64 @@
+"""Adds the transfers to each rank's computes.
+
+Every action gets a place in one global order, taken from a simulation, and both halves of a
+transfer get the same place. So the earliest unfinished action can always run, and no program
+hangs even if each transfer blocks and is matched by order alone, as on NCCL.
+"""
+
+from collections.abc import Sequence
+
+from parallel.schedule.costs import Costs
+from parallel.schedule.orders import Orders
+from parallel.schedule.program import Action, Op, Program
+from parallel.schedule.simulator import Timeline, simulate, time_orders
+
+# Where in its span a compute is placed. At its end, it follows the receives that it can hide.
+_HIDES_RECEIVES = (1.0,)
+# A blocking transfer that falls within a compute makes the sender or the receiver wait.
+_BLOCKING_CHOICES = (0.5, 0.01, 0.99)
+
+
+def lower(
+    orders: Orders, stage_ranks: Sequence[int], microbatches: int, costs: Costs, overlap: bool
+) -> Program:
+    timeline = time_orders(orders, stage_ranks, microbatches, _above_zero(costs))
+    programs = [
+        Program(_merge(orders, stage_ranks, timeline, point), tuple(stage_ranks), microbatches)
+        for point in (_HIDES_RECEIVES if overlap else _BLOCKING_CHOICES)
+    ]
+    if overlap:
+        return programs[0]
+    return min(programs, key=lambda program: simulate(program, costs, overlap=False).length)
+
+
+def _above_zero(costs: Costs) -> Costs:
+    """Nothing may take no time: cause must come strictly before effect in the global order."""
+    tick = 1e-4 * max(max(cost[:4]) for cost in costs) or 1.0
+    return [
+        cost._replace(
+            forward=max(cost.forward, tick),
+            backward_input=max(cost.backward_input, tick),
+            backward_weight=max(cost.backward_weight, tick),
+            link=max(cost.link, tick),
+        )
+        for cost in costs
+    ]
+
+
+def _merge(
+    orders: Orders, stage_ranks: Sequence[int], timeline: Timeline, point: float
+) -> tuple[tuple[Action, ...], ...]:
+    """Sort by (time, compute or transfer, producing rank). A transfer's time is when it leaves."""
+    placed: list[list[tuple[float, int, int, Action]]] = [[] for _ in orders]
+    step = {Op.FORWARD: 1, Op.BACKWARD: -1, Op.BACKWARD_INPUT: -1, Op.BACKWARD_WEIGHT: 0}
+    send, recv = Op.SEND, Op.RECV
+    for rank, (order, spans) in enumerate(zip(orders, timeline.spans, strict=True)):
+        for action, (start, end) in zip(order, spans, strict=True):
+            placed[rank].append((end - (1 - point) * (end - start), 0, rank, action))
+            op, stage, microbatch, _, _ = action
+            consumer = stage + step[op]
+            if 0 <= consumer < len(stage_ranks) and (peer := stage_ranks[consumer]) != rank:
+                gradient = consumer < stage
+                placed[rank].append((end, 1, rank, Action(send, stage, microbatch, peer, gradient)))
+                placed[peer].append((end, 1, rank, Action(recv, stage, microbatch, rank, gradient)))
+    return tuple(tuple(entry[3] for entry in sorted(entries)) for entries in placed)
