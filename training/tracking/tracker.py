@@ -1,0 +1,79 @@
+"""The one writer of a run's metrics."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from conf.schema import Config, WandbConfig
+from training.tracking.metrics_file import MetricsFile
+from training.tracking.wandb_link import WandbLink
+
+
+class Tracker:
+    """Made on rank 0 only. `last_step` is the step resumed from, or 0.
+
+    Training only ever writes metrics.jsonl. A process of its own copies that file to W&B, so
+    nothing that W&B does can hold up a step. `notify` may be called from another thread.
+    """
+
+    def __init__(
+        self,
+        run_dir: Path,
+        config: Config,
+        run_id: str,
+        last_step: int,
+        layout: list[dict[str, str | int]],
+        notify: Callable[[str], None],
+    ) -> None:
+        run_dir = run_dir.resolve()
+        self._file = MetricsFile(run_dir / "metrics.jsonl", last_step)
+        self._wandb: WandbLink | None = None
+        if (mode := _mode(config.wandb)) != "disabled":
+            job = {
+                "run_dir": str(run_dir),
+                "last_step": last_step,
+                "trainer_pid": os.getpid(),
+                "layout": layout,
+                "init": {"id": run_id, "config": asdict(config), **_labels(config.wandb, run_dir)},
+            }
+            self._wandb = WandbLink(job, mode, run_dir / "wandb", notify)
+
+    def log(self, metrics: dict[str, float]) -> None:
+        """Record one step's metrics, `step` among them."""
+        self._file.append(metrics)
+
+    def sync(self) -> None:
+        """Put all logged steps on the disk, so that no checkpoint is ahead of its metrics."""
+        self._file.sync()
+
+    def finish(self, summary: dict[str, float], failed: bool = False) -> None:
+        """End the run. Waits for W&B for a bounded time; a second call does nothing."""
+        wandb, self._wandb = self._wandb, None
+        try:
+            self._file.close()
+        finally:
+            if wandb:
+                wandb.finish(summary, failed)
+
+
+def _mode(config: WandbConfig) -> str:
+    """`auto` follows W&B's own variable, where that is set."""
+    if config.mode != "auto":
+        return config.mode
+    asked = os.environ.get("WANDB_MODE", "").lower()
+    return asked if asked in ("online", "offline", "disabled") else "auto"
+
+
+def _labels(config: WandbConfig, run_dir: Path) -> dict[str, object]:
+    """Keys at their defaults leave the choice to W&B's variables; None does so by itself."""
+    project = config.project
+    if project == WandbConfig().project:
+        project = os.environ.get("WANDB_PROJECT") or project
+    return {
+        "project": project,
+        "entity": config.entity,
+        "name": config.name or os.environ.get("WANDB_NAME") or run_dir.name,
+        "group": config.group,
+        "tags": config.tags or None,
+    }
