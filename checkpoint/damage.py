@@ -1,0 +1,47 @@
+"""Checksums, and the error that says a checkpoint cannot be trusted."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import xxhash
+
+from conf.errors import UserError
+
+
+class DamagedCheckpoint(UserError):
+    """A checkpoint is not as it was saved, or is in a format that this version cannot read."""
+
+
+def damaged(folder: Path, problem: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(
+        f"the checkpoint {folder} is damaged: {printable(problem)}\n"
+        "Restore it from a copy, or use an earlier step."
+    )
+
+
+def checksum(content: bytes | memoryview) -> str:
+    digest = xxhash.xxh3_64()
+    digest.update(content)  # unlike the one-call form, it releases the GIL in every version
+    return digest.hexdigest()
+
+
+def printable(text: str) -> str:
+    """Text from a file, with nothing in it that a terminal would obey."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+@contextmanager
+def reading(folder: Path, name: str) -> Iterator[None]:
+    """Tell a lost file from one that we merely cannot open now, which is no reason to fall back."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise damaged(folder, f"{name} is missing") from error
+    except OSError as error:
+        if error.errno == errno.EIO:
+            raise damaged(folder, f"{name} cannot be read: {error.strerror}") from error
+        raise UserError(
+            f"cannot read {folder / name}: {error.strerror}\nMake it readable and try again."
+        ) from error

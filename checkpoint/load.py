@@ -1,0 +1,69 @@
+"""Loads a checkpoint of any shape into a rank's pieces."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from checkpoint import folders
+from checkpoint.agreement import Gather, together
+from checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest
+from checkpoint.shards import ShardReader, Tensors
+from conf.errors import UserError
+
+
+def load(folder: Path, tensors: Tensors, gather: Gather) -> Manifest:
+    """Fill `tensors` on every rank. After an error, they may be partly filled."""
+    manifests = []
+
+    def read() -> None:
+        manifests.append(read_manifest(folder))
+        ShardReader(manifests[0]).fill(tensors)
+
+    together(gather, read)
+    return manifests[0]
+
+
+def load_newest(
+    run_dir: Path, tensors: Tensors, rank: int, gather: Gather, notify: Callable[[str], None]
+) -> Manifest | None:
+    """Load the run's newest good checkpoint; None if it has none at all.
+
+    Every rank's `notify` hears of each damaged one on the way.
+    """
+
+    def lead(work: Callable[[], object]) -> list[str]:
+        result: list[str] = together(gather, work if rank == 0 else lambda: None)[0]
+        return result
+
+    names = lead(lambda: [folder.name for folder in folders.step_folders(run_dir)])
+    parent = folders.step_folder(run_dir, 0).parent
+    problems: dict[Path, str] = {}
+    for name in names:
+        try:
+            manifest = load(parent / name, tensors, gather)
+        except DamagedCheckpoint as error:
+            problems[parent / name] = str(error).splitlines()[0]
+            continue
+        lead(lambda: _note_damage(problems, manifest.folder))  # noqa: B023
+        for problem in problems.values():
+            notify(f"{problem}\nFalling back to {name}. Nothing was deleted.")
+        return manifest
+    if problems:
+        raise DamagedCheckpoint(
+            f"no checkpoint of {run_dir} can be loaded\n"
+            + "".join(f"  {problem}\n" for problem in problems.values())
+            + "Restore one from a copy, or start anew in another run.dir. Nothing was deleted."
+        )
+    return None
+
+
+def _note_damage(problems: dict[Path, str], loaded: Path) -> None:
+    """Leave a record for the pruning of this job and of later ones."""
+    try:
+        folders.damage_note(loaded).unlink(missing_ok=True)  # it has been repaired
+        for folder, problem in problems.items():
+            folders.damage_note(folder).write_text(f"{problem}\n", "utf-8", "backslashreplace")
+    except OSError as error:
+        raise UserError(
+            f"cannot write to {loaded.parent}: {error.strerror}\n"
+            "Give run.dir room and write access."
+        ) from error

@@ -1,0 +1,166 @@
+"""Saves a run's state: each rank writes its file, then rank 0 publishes them all in one rename."""
+
+import json
+import shutil
+import threading
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from checkpoint import folders
+from checkpoint.agreement import Gather, together
+from checkpoint.damage import checksum
+from checkpoint.manifest import (
+    CHUNK_BYTES,
+    TOKENIZER,
+    Manifest,
+    RunState,
+    Shard,
+    read_manifest,
+    tensor_shapes,
+    write_manifest,
+)
+from checkpoint.shards import Chunked, Tensors, cut_into_chunks, write_shard
+from checkpoint.snapshot import Snapshot
+from conf.errors import UserError
+
+
+class Saver:
+    """One for each rank. All ranks call `save` at the same steps, and `wait` before they end."""
+
+    def __init__(
+        self,
+        run_dir: Path,
+        rank: int,
+        gather: Gather,
+        keep: int,
+        async_save: bool,
+        tokenizer_files: dict[str, bytes],
+    ) -> None:
+        self._run_dir = Path(run_dir)
+        self._rank = rank
+        self._gather = gather
+        self._keep = keep
+        self._snapshot = Snapshot() if async_save else None
+        self._tokenizer_files = tokenizer_files
+        self._published: list[Path] = []
+        self._thread: threading.Thread | None = None
+        self._error: Exception | None = None
+
+    def save(self, state: RunState, tensors: Tensors) -> None:
+        """Return once `tensors` may change. A step that this saver just saved is left as it is."""
+        if self.wait() == folders.step_folder(self._run_dir, state.step):
+            return
+        parts: Sequence[Chunked] | Exception
+        try:
+            state = deepcopy(state)
+            parts = cut_into_chunks(tensors, CHUNK_BYTES)
+            if self._snapshot:
+                parts = self._snapshot.take(parts)
+        except Exception as error:
+            parts = error  # the other ranks wait for this one, and hear of it in _save
+        if not self._snapshot:
+            self._save(state, parts)
+            return
+        # A daemon, so that a rank that fails elsewhere does not hang on its peers at exit.
+        self._thread = threading.Thread(
+            target=self._save_in_background, args=(state, parts), name="checkpoint", daemon=True
+        )
+        self._thread.start()
+
+    def wait(self) -> Path | None:
+        """Finish the save in flight, or raise its error. Returns the last folder published."""
+        if self._thread:
+            self._thread.join()
+        self._thread, error, self._error = None, self._error, None
+        if error:
+            raise error
+        return self._published[-1] if self._published else None
+
+    def failed(self) -> bool:
+        """Whether `wait` has an error to raise. Ranks may learn of it moments apart."""
+        return self._error is not None
+
+    def _save_in_background(self, state: RunState, parts: Sequence[Chunked] | Exception) -> None:
+        try:
+            self._save(state, parts)
+        except Exception as error:
+            self._error = error
+
+    def _save(self, state: RunState, parts: Sequence[Chunked] | Exception) -> None:
+        folder = folders.step_folder(self._run_dir, state.step)
+        scratch = folder.with_name(self._lead(folder, lambda: folders.new_scratch(folder).name))
+        try:
+            shards = self._all(folder, lambda: self._write(scratch, parts))
+            self._lead(folder, lambda: self._publish(scratch, folder, state, shards))
+        except Exception:
+            if self._rank == 0:
+                shutil.rmtree(scratch, ignore_errors=True)
+            raise
+        self._published.append(folder)
+
+    def _all(self, folder: Path, work: Callable[[], Any]) -> list[Any]:
+        def explained() -> Any:
+            try:
+                return work()
+            except OSError as error:
+                place = f" ({error.filename})" if error.filename else ""
+                raise UserError(
+                    f"rank {self._rank} could not save {folder}: {error.strerror}{place}\n"
+                    "Earlier checkpoints are intact. Give run.dir room and write access, on a "
+                    "file system that all ranks share, and run the same command to resume."
+                ) from error
+
+        return together(self._gather, explained)
+
+    def _lead(self, folder: Path, work: Callable[[], Any]) -> Any:
+        return self._all(folder, work if self._rank == 0 else lambda: None)[0]
+
+    def _write(self, scratch: Path, parts: Sequence[Chunked] | Exception) -> str:
+        if isinstance(parts, Exception):
+            raise parts
+        # As text, so that only rank 0 pays for parsing every rank's list of slices.
+        return json.dumps(write_shard(scratch / _shard_name(self._rank), parts), default=vars)
+
+    def _publish(self, scratch: Path, folder: Path, state: RunState, shards: list[str]) -> None:
+        (scratch / TOKENIZER).mkdir()
+        manifest = Manifest(
+            folder=scratch,
+            state=state,
+            shapes=tensor_shapes(state.architecture),
+            shards={
+                _shard_name(rank): Shard.from_dict(json.loads(shard))
+                for rank, shard in enumerate(shards)
+            },
+            tokenizer={name: checksum(content) for name, content in self._tokenizer_files.items()},
+            chunk_bytes=CHUNK_BYTES,
+        )
+        write_manifest(manifest)
+        for name, content in self._tokenizer_files.items():
+            folders.write_durably(scratch / TOKENIZER / name, [content])
+        folders.sync_folder(scratch / TOKENIZER)
+        folders.publish(scratch, folder)
+        if self._keep:
+            self._prune(folder)
+
+    def _prune(self, newest: Path) -> None:
+        # Later steps than the one just saved can only be those that a resume passed over.
+        steps = folders.step_folders(self._run_dir)
+        sound = [folder for folder in steps[steps.index(newest) + 1 :] if self._is_sound(folder)]
+        for folder in sound[self._keep - 1 :]:
+            folders.remove(folder)
+
+    def _is_sound(self, folder: Path) -> bool:
+        """As far as is known without reading its tensors."""
+        if folders.damage_note(folder).exists():
+            return False
+        try:
+            read_manifest(folder)
+        except UserError:
+            return False
+        return True
+
+
+def _shard_name(rank: int) -> str:
+    return f"rank_{rank:05d}.safetensors"

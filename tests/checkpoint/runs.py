@@ -1,0 +1,124 @@
+"""Made-up run states with known tensors, and the ways in which ranks can split them."""
+
+import json
+import math
+import zlib
+
+import torch
+import torch.distributed as dist
+
+from checkpoint.load import load
+from checkpoint.manifest import KINDS, RunState
+from checkpoint.save import Saver
+from model.architecture import Architecture
+from model.parameters import model_parameters, share
+from model.pieces import Piece, cut_into_pieces
+
+TINY = Architecture(
+    num_layers=2, hidden_size=8, num_heads=2, num_kv_heads=2, head_dim=4, ffn_size=12,
+    vocab_size=101, mtp_layers=1,
+)  # fmt: skip
+TOKENIZER_FILES = {"tokenizer.json": b'{"made": "up"}'}
+
+
+def alone(value):
+    return [json.loads(json.dumps(value))]
+
+
+def gather(value):
+    texts = [None] * dist.get_world_size()
+    dist.all_gather_object(texts, json.dumps(value))
+    return [json.loads(text) for text in texts]
+
+
+def state_at(step, architecture=TINY):
+    config = {"model": {"max_positions": 64}, "parallel": {"pp": 1, "layout": "even"}}
+    return RunState(step, 100 * step, step, "run-id", {"at": [step]}, config, architecture, "print")
+
+
+def whole(kind, name, shape, step):
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{kind} {name} {step}".encode()))
+    return torch.randn(shape, generator=generator)
+
+
+def part_of(tensor, box):
+    return tensor[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))]
+
+
+def blank(rank=0, pp=1, tp=1, dp=1, architecture=TINY, kinds=KINDS):
+    """NaN pieces: whole tensors go to pp ranks, boxes to tp ranks, flat runs to dp ranks."""
+    specs = list(model_parameters(architecture).values())
+    pp_rank, tp_rank, dp_rank = rank // (tp * dp), rank % tp, rank // tp % dp
+    boxes = [
+        (spec.name, spec.box(tp_rank, tp))
+        for spec in specs[pp_rank::pp]
+        if spec.tp_dim is not None or tp_rank == 0
+    ]
+    run = share(sum(math.prod(box.shape) for _, box in boxes), dp_rank, dp)
+    return {
+        kind: list(cut_into_pieces(torch.full((len(run),), math.nan), run.start, boxes))
+        for kind in kinds
+    }
+
+
+def expected(kind, piece, step, architecture=TINY):
+    shape = model_parameters(architecture)[piece.name].shape
+    return part_of(whole(kind, piece.name, shape, step), piece.box)
+
+
+def filled(step, architecture=TINY, **split):
+    tensors = blank(architecture=architecture, **split)
+    for kind, pieces in tensors.items():
+        for piece in pieces:
+            piece.tensor.copy_(expected(kind, piece, step, architecture))
+    return tensors
+
+
+def assert_holds(tensors, step):
+    for kind, pieces in tensors.items():
+        for piece in pieces:
+            assert torch.equal(piece.tensor, expected(kind, piece, step)), (kind, piece.name)
+
+
+def assert_loads(folder, step):
+    tensors = blank()
+    assert load(folder, tensors, alone).state == state_at(step)
+    assert_holds(tensors, step)
+
+
+def saver(run_dir, keep=0, async_save=False, rank=0, gather=alone):
+    return Saver(run_dir, rank, gather, keep, async_save, TOKENIZER_FILES)
+
+
+def save(run_dir, *steps, **options):
+    """Save these steps from one process, and return the last one's folder."""
+    writer = saver(run_dir, **options)
+    for step in steps:
+        writer.save(state_at(step), filled(step))
+    return writer.wait()
+
+
+def save_as_rank(run_dir, step, split):
+    rank = dist.get_rank()
+    writer = saver(run_dir, async_save=True, rank=rank, gather=gather)
+    writer.save(state_at(step), filled(step, rank=rank, **split))
+    return writer.wait()
+
+
+def pieces_of(weights):
+    return [Piece(name, (0,) * tensor.dim(), tensor) for name, tensor in weights.items()]
+
+
+def flip_byte(path, position=-1):
+    content = bytearray(path.read_bytes())
+    content[position] ^= 1
+    path.write_bytes(content)
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def names_in(run_dir):
+    return sorted(path.name for path in (run_dir / "checkpoints").iterdir())
