@@ -5,6 +5,7 @@ Initialisation, weight decay, gradient sums, the norm, checkpoints and the plann
 
 import math
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from model.architecture import Architecture
@@ -24,6 +25,11 @@ class Box(NamedTuple):
 def share(length: int, rank: int, size: int) -> range:
     """A rank's near-equal part of `length` items. Nothing is padded."""
     return range(length * rank // size, length * (rank + 1) // size)
+
+
+def head_chunk_tokens(tokens: int) -> int:
+    """How many of a micro-batch's tokens have logits at one time."""
+    return min(math.ceil(tokens / 2), 2048)
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,30 @@ def block_parameters(architecture: Architecture, block: Block) -> list[Parameter
 def stage_parameters(architecture: Architecture, layout: Layout, stage: int) -> list[ParameterSpec]:
     return [
         spec for block in layout.blocks[stage] for spec in block_parameters(architecture, block)
+    ]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """One tensor of a stage on one tp rank: logical parameters' parts, stacked by rows."""
+
+    spec: ParameterSpec  # the first of them; the rest differ only in name and rows
+    boxes: tuple[tuple[str, Box], ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(box.shape[0] for _, box in self.boxes), *self.boxes[0][1].shape[1:])
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+def stored_tensors(specs: list[ParameterSpec], tp_rank: int = 0, tp: int = 1) -> list[StoredTensor]:
+    stacks = [list(stack) for _, stack in groupby(specs, key=lambda spec: spec.path)]
+    return [
+        StoredTensor(stack[0], tuple((spec.name, spec.box(tp_rank, tp)) for spec in stack))
+        for stack in stacks
     ]
 
 

@@ -1,0 +1,17 @@
+"""What all blocks of a rank share."""
+
+from dataclasses import dataclass, field
+
+from model.architecture import Architecture
+from model.kernels import Kernels
+from model.tensor_group import TensorGroup
+from model.weight_gradients import WeightGradients
+
+
+@dataclass(frozen=True)
+class Context:
+    architecture: Architecture
+    recompute: str = "none"
+    tp: TensorGroup = field(default_factory=TensorGroup)
+    kernels: Kernels = field(default_factory=Kernels)
+    weight_gradients: WeightGradients = field(default_factory=WeightGradients)

@@ -1,0 +1,50 @@
+"""The `E` block: token embeddings, with the vocabulary split over tp ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from model.context import Context
+from model.parameters import share
+
+
+class Embedding(nn.Module):
+    weight: nn.Parameter
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context = context
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        output: Tensor = _Lookup.apply(self.weight, tokens, self.context)
+        return output
+
+
+def own_rows(tokens: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    """Each token's row in this rank's part of the vocabulary, and [tokens, 1]: is it there?"""
+    part = share(context.architecture.vocab_size, context.tp.rank, context.tp.size)
+    rows = tokens - part.start
+    clamped = rows.clamp(0, len(part) - 1)
+    return clamped, (clamped == rows)[:, None]
+
+
+class _Lookup(torch.autograd.Function):
+    """Its backward touches only the rows that were read, not a whole fresh matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, tokens: Tensor, context: Context) -> Tensor:
+        ctx.weight, ctx.tokens, ctx.context = weight, tokens, context
+        rows, present = own_rows(tokens, context)
+        return context.tp.reduce(weight.index_select(0, rows).mul_(present))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        context: Context = ctx.context
+        tokens = ctx.tokens
+
+        def add_into(total: Tensor) -> None:
+            rows, present = own_rows(tokens, context)
+            total.index_add_(0, rows, context.tp.gather(grad).float() * present)
+
+        return context.weight_gradients.add(ctx.weight, add_into), None, None

@@ -1,0 +1,90 @@
+"""The head, fused with cross-entropy.
+
+Logits exist for one chunk of tokens at a time. Their gradient needs nothing from later, so the
+forward pass also computes the input's and the weight's gradients while it has the chunk.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from model.context import Context
+from model.embedding import own_rows
+from model.microbatch import NO_TARGET, Microbatch
+from model.parameters import head_chunk_tokens
+from model.weight_gradients import add_product, gradient_buffer
+
+
+class Head(nn.Module):
+    weight: nn.Parameter
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context = context
+
+    def forward(self, batch: Microbatch, *hiddens: Tensor) -> Tensor:
+        """Each depth's summed loss; a tp rank's covers the targets in its vocabulary.
+
+        Backward gives the gradient of the sums weighted by `batch.loss_weights`.
+        """
+        if torch.is_grad_enabled():
+            sums: Tensor = _Losses.apply(self.weight, self.context, batch, *hiddens)
+            return sums
+        return _losses(self.weight, None, self.context, batch, hiddens)[0]
+
+
+class _Losses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, weight: Tensor, context: Context, batch: Microbatch, *hiddens: Tensor
+    ) -> Tensor:
+        weight_grad, for_autograd = gradient_buffer(weight)
+        sums, hidden_grads = _losses(weight, weight_grad, context, batch, hiddens)
+        ctx.save_for_backward(for_autograd, *hidden_grads)
+        return sums
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        weight_grad, *hidden_grads = ctx.saved_tensors
+        return weight_grad, None, None, *hidden_grads
+
+
+def _losses(
+    weight: Tensor,
+    weight_grad: Tensor | None,
+    context: Context,
+    batch: Microbatch,
+    hiddens: tuple[Tensor, ...],
+) -> tuple[Tensor, list[Tensor]]:
+    sums = weight.new_zeros(len(hiddens), dtype=torch.float32)
+    hidden_grads = []
+    for depth, hidden in enumerate(map(context.tp.gather, hiddens)):
+        targets = batch.targets[depth]
+        rows, present = own_rows(targets, context)
+        columns, hits = rows[:, None], present.float()
+        weights = (targets != NO_TARGET)[:, None] * batch.loss_weights[depth]
+        hidden_grad = torch.empty_like(hidden)
+        size = head_chunk_tokens(len(hidden))
+        for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            scores = _log_probabilities(hidden[chunk] @ weight.T, context)
+            sums[depth] -= (scores.gather(1, columns[chunk]) * hits[chunk]).sum()
+            if weight_grad is not None:
+                scores = context.kernels.logit_gradient(
+                    scores, columns[chunk], hits[chunk], weights[chunk], weight.dtype
+                )
+                torch.mm(scores, weight, out=hidden_grad[chunk])
+                add_product(weight_grad, scores, hidden[chunk])
+            del scores  # before the next chunk's are made
+        if weight_grad is not None:
+            hidden_grads.append(context.tp.reduce(hidden_grad))
+    return sums, hidden_grads
+
+
+def _log_probabilities(logits: Tensor, context: Context) -> Tensor:
+    """In fp32 and over the whole vocabulary, for this rank's columns."""
+    scores = logits.log_softmax(-1, dtype=torch.float32)
+    if context.tp.size > 1:
+        own_normalizer = logits[:, :1] - scores[:, :1]
+        scores += own_normalizer - context.tp.logsumexp(own_normalizer)
+    return scores

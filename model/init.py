@@ -1,0 +1,41 @@
+"""Fresh weights, seeded by name, so that every layout and split starts from the same model."""
+
+import hashlib
+import math
+from collections.abc import Iterable
+
+import torch
+
+from model.architecture import Architecture
+from model.parameters import model_parameters
+from model.pieces import Piece
+
+# A matrix is drawn in bands of about this many elements, so that a rank draws only its own.
+_BAND = 1 << 18
+
+
+def initialize(pieces: Iterable[Piece], architecture: Architecture, seed: int, std: float) -> None:
+    table = model_parameters(architecture)
+    # GPT-2's rule: the layers' outputs add up in the residual stream, so each starts smaller.
+    stds = {"normal": std, "residual": std / math.sqrt(2 * max(architecture.num_layers, 1))}
+    for piece in pieces:
+        spec = table[piece.name]
+        if spec.init in stds:
+            _draw(piece, spec.shape[1], seed, stds[spec.init])
+        else:
+            piece.tensor.fill_(spec.init == "ones")
+
+
+def _draw(piece: Piece, width: int, seed: int, std: float) -> None:
+    (top, left), (rows, columns) = piece.box
+    height = math.ceil(_BAND / max(width, 256))
+    for start in range(top - top % height, top + rows, height):
+        band = torch.randn(height, width, generator=_generator(seed, piece.name, start))
+        first, last = max(top, start), min(top + rows, start + height)
+        wanted = band[first - start : last - start, left : left + columns]
+        piece.tensor[first - top : last - top].copy_(wanted * std)
+
+
+def _generator(seed: int, name: str, row: int) -> torch.Generator:
+    digest = hashlib.sha256(f"{seed} {name} {row}".encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:8]))

@@ -1,0 +1,110 @@
+"""A step's samples as the blocks take them: on the device, shifted for each prediction depth."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from model.architecture import Architecture
+from model.rope import rope_table
+
+NO_TARGET = -1
+
+
+class Documents(NamedTuple):
+    """The packed documents of a micro-batch whose samples are laid end to end."""
+
+    lengths: list[int]
+    edges: Tensor  # int32: 0, then where each ends
+    positions: Tensor  # of each token within its document
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    samples: int
+    rope: tuple[Tensor, Tensor]
+    # [depths, tokens]. Depth 0 predicts the next token; depth k sees k ahead and predicts k + 1.
+    tokens: Tensor
+    targets: Tensor
+    loss_weights: Tensor  # [depths]: what one token's loss counts in the step's objective
+    documents: Documents | None = None
+
+    def rotation(self) -> tuple[Tensor, Tensor]:
+        cos, sin = self.rope
+        if self.documents is None:
+            return cos, sin
+        return cos[self.documents.positions], sin[self.documents.positions]
+
+
+class Batcher:
+    def __init__(
+        self,
+        architecture: Architecture,
+        seq_len: int,
+        micro_batch_size: int,
+        mask_documents: bool,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.depths = 1 + architecture.mtp_layers
+        self.size = micro_batch_size
+        self.mask_documents = mask_documents
+        self.device = device
+        positions = torch.arange(seq_len).repeat(micro_batch_size)
+        cos, sin = rope_table(architecture.rope, architecture.head_dim, positions)
+        self.rope = cos.to(device, dtype), sin.to(device, dtype)
+
+    def shift(
+        self, tokens: NDArray[np.int64], documents: NDArray[np.int32]
+    ) -> tuple[Tensor, Tensor]:
+        """Inputs and targets [depths, samples, seq_len] from [samples, seq_len + 1]."""
+        if not self.mask_documents:
+            documents = np.minimum(documents, 0)  # only padding stays apart
+        ahead = np.full((self.depths + 1, len(tokens), tokens.shape[1] - 1), NO_TARGET)
+        for distance, shifted in enumerate(ahead):
+            later = documents[:, distance:][:, : ahead.shape[2]]
+            width = later.shape[1]
+            reachable = (later == documents[:, :width]) & (later >= 0)
+            np.copyto(shifted[:, :width], tokens[:, distance:][:, :width], where=reachable)
+        on_device = self._to_device(ahead)
+        return on_device[:-1].clamp(min=0), on_device[1:]
+
+    def split(
+        self, inputs: Tensor, targets: Tensor, documents: NDArray[np.int32], loss_weights: Tensor
+    ) -> list[Microbatch]:
+        parts = [slice(start, start + self.size) for start in range(0, len(documents), self.size)]
+        return [
+            Microbatch(
+                self.size,
+                self.rope,
+                inputs[:, part].flatten(1),
+                targets[:, part].flatten(1),
+                loss_weights,
+                self._documents(documents[part, :-1]) if self.mask_documents else None,
+            )
+            for part in parts
+        ]
+
+    def without_tokens(self, count: int) -> list[Microbatch]:
+        """For a rank of decoder layers alone, which needs no data unless documents are masked."""
+        nothing = torch.empty(0, device=self.device)
+        return [Microbatch(self.size, self.rope, nothing, nothing, nothing)] * count
+
+    def _documents(self, numbers: NDArray[np.int32]) -> Documents:
+        starts = np.ones(numbers.shape, dtype=bool)
+        starts[:, 1:] = numbers[:, 1:] != numbers[:, :-1]
+        edges = np.append(np.flatnonzero(starts), numbers.size)
+        lengths = np.diff(edges)
+        positions = np.arange(numbers.size) - np.repeat(edges[:-1], lengths)
+        return Documents(
+            lengths.tolist(), self._to_device(edges.astype(np.int32)), self._to_device(positions)
+        )
+
+    def _to_device(self, array: NDArray[np.integer]) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cuda":  # from pageable memory, the copy would stall the host
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)

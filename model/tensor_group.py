@@ -1,0 +1,30 @@
+"""What the blocks need of tensor parallelism."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+
+class TensorGroup:
+    """A group of one rank, where nothing moves. parallel/tensor.py has the real collectives.
+
+    Between blocks, each rank holds all tokens or, with sequence parallelism, its own rows.
+    """
+
+    rank = 0
+    size = 1
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """From the form between blocks to all tokens."""
+        return rows
+
+    def start_reduce(self, partial: Tensor) -> Callable[[], Tensor]:
+        """Sum over ranks into the form between blocks. Call the result to wait for it."""
+        return lambda: partial
+
+    def logsumexp(self, values: Tensor) -> Tensor:
+        """Elementwise over ranks."""
+        return values
+
+    def reduce(self, partial: Tensor) -> Tensor:
+        return self.start_reduce(partial)()
