@@ -1,0 +1,23 @@
+"""Helpers for what the data tells its user."""
+
+from collections.abc import Callable
+
+Notify = Callable[[str], None]
+
+
+def silent(message: str) -> None:
+    """The `Notify` of callers that want no notices."""
+
+
+def shown(text: object) -> str:
+    """A path or other text of the user's, with no character that a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: list[str], limit: int = 8) -> str:
+    listed = ", ".join(shown(name)[:80] for name in names[:limit]) or "none"
+    return f"{listed}, ..." if len(names) > limit else listed

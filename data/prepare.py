@@ -1,0 +1,168 @@
+"""Writes documents as Megatron's .bin and .idx, in constant memory and atomically."""
+
+import json
+import os
+import shutil
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from conf.errors import UserError
+from conf.megatron import import_megatron
+from data.documents import Document
+from data.encoding import Encoded, encode_documents
+from data.files import RECORD_SUFFIX
+from data.indexed import INDEX_COUNTS_OFFSET, fingerprint_files, pair
+from data.messages import counted, shown
+from data.tokenizer import Tokenizer
+
+MAX_DOCUMENT_TOKENS = 2**31 - 1  # the index stores lengths as int32
+_RECORD_VERSION = 1
+_INDEX_CHUNK = 2**16
+
+
+@dataclass
+class Record:
+    """How a .bin and .idx were made. It is stored beside them."""
+
+    tokenizer: str
+    tokenizer_fingerprint: str
+    fingerprint: str = ""
+    tokens: int = 0
+    documents: int = 0
+    empty_documents: int = 0
+
+    def describe(self) -> str:
+        text = f"{counted(self.tokens, 'token')} in {counted(self.documents, 'document')}"
+        skipped = f"; skipped {counted(self.empty_documents, 'empty document')}"
+        return text + skipped if self.empty_documents else text
+
+
+def read_record(prefix: Path) -> Record | None:
+    """None for files that other tools made."""
+    path = Path(f"{prefix}{RECORD_SUFFIX}")
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields.pop("version") != _RECORD_VERSION:
+            raise UserError(f"{shown(path)} is from a later Pipeloom\nUpgrade Pipeloom.")
+        return Record(**fields)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(
+            f"cannot read {shown(path)}: {shown(error)}\n"
+            "Restore it, or delete it to use the tokens without a check of their tokenizer."
+        ) from None
+
+
+def prepare(
+    documents: Iterable[Document],
+    tokenizer: Tokenizer,
+    prefix: Path,
+    name: str,
+    progress: Callable[[Record], None] = lambda record: None,
+) -> Record:
+    """Tokenize `documents`, which messages call `name`. The caller holds the lock of `prefix`."""
+    record = Record(tokenizer.name, tokenizer.fingerprint)
+    with _draft_of(prefix) as draft, draft.with_name("lengths").open("w+b") as lengths:
+        writer = _Writer(draft, lengths, tokenizer.vocab_size, name)
+        for batch in encode_documents(documents, tokenizer):
+            writer.add(batch)
+            record.tokens += len(batch.tokens)
+            record.documents += len(batch.ends)
+            record.empty_documents += batch.empty_documents
+            progress(record)
+        if not record.documents:
+            raise UserError(
+                f"{shown(name)} holds no text ({counted(record.empty_documents, 'empty document')})"
+                "\nCheck the files, and the key that names their text."
+            )
+        writer.finish(record.documents)
+        record.fingerprint = fingerprint_files(pair(draft))
+        stored = json.dumps({"version": _RECORD_VERSION, **asdict(record)}, indent=2)
+        Path(f"{draft}{RECORD_SUFFIX}").write_text(stored + "\n")
+    return record
+
+
+class _Writer:
+    """Megatron's builder, less its lists of all documents: their lengths wait on disk instead."""
+
+    def __init__(self, prefix: Path, lengths: BinaryIO, vocab_size: int, name: str) -> None:
+        megatron = import_megatron("datasets.indexed_dataset")
+        self._bin, self._idx = pair(prefix)
+        dtype = megatron.DType.optimal_dtype(vocab_size)
+        self._builder = megatron.IndexedDatasetBuilder(str(self._bin), dtype)
+        self._token_bytes = np.dtype(dtype).itemsize
+        self._lengths, self._name = lengths, name
+        self._unfinished = 0  # tokens of the document that the last batch left open
+
+    def add(self, batch: Encoded) -> None:
+        lengths = np.diff(batch.ends, prepend=-self._unfinished, append=len(batch.tokens))
+        if lengths.max() > MAX_DOCUMENT_TOKENS:
+            raise UserError(
+                f"{shown(self._name)} has a document of over {MAX_DOCUMENT_TOKENS:,} tokens\n"
+                "A text file is one document: split the largest."
+            )
+        self._unfinished = int(lengths[-1])
+        self._lengths.write(lengths[:-1].astype("<i4").tobytes())
+        self._builder.add_document(batch.tokens, [])
+
+    def finish(self, documents: int) -> None:
+        self._builder.finalize(str(self._idx))  # the header; its empty tables are replaced
+        with self._idx.open("r+b") as index:
+            index.seek(INDEX_COUNTS_OFFSET)
+            index.truncate()
+            index.write(struct.pack("<QQ", documents, documents + 1))
+            for lengths in self._stored_lengths():
+                index.write(lengths.tobytes())
+            offset = 0
+            for lengths in self._stored_lengths():
+                sizes = lengths.astype("<i8") * self._token_bytes
+                index.write((offset + np.cumsum(sizes) - sizes).tobytes())
+                offset += int(sizes.sum())
+            for first in range(0, documents + 1, _INDEX_CHUNK):
+                last = min(first + _INDEX_CHUNK, documents + 1)
+                index.write(np.arange(first, last, dtype="<i8").tobytes())
+
+    def _stored_lengths(self) -> Iterator[np.ndarray[Any, Any]]:
+        self._lengths.seek(0)
+        while chunk := self._lengths.read(4 * _INDEX_CHUNK):
+            yield np.frombuffer(chunk, "<i4")
+
+
+@contextmanager
+def _draft_of(prefix: Path) -> Iterator[Path]:
+    """A prefix to write to, whose files replace those of `prefix` if all goes well."""
+    folder = prefix.with_name(f".{prefix.name}.partial")
+    draft = folder / "draft"
+    suffixes = (RECORD_SUFFIX, ".bin", ".idx")
+    shutil.rmtree(folder, ignore_errors=True)  # what a killed process left
+    try:
+        folder.mkdir()
+        yield draft
+        for suffix in suffixes:
+            _sync(Path(f"{draft}{suffix}"))
+        # The index goes first and comes last, so it never stands beside another's tokens.
+        Path(f"{prefix}.idx").unlink(missing_ok=True)
+        for suffix in suffixes:
+            Path(f"{draft}{suffix}").replace(f"{prefix}{suffix}")
+        _sync(prefix.parent)
+    except OSError as error:
+        raise UserError(
+            f"cannot write {shown(prefix)}: {error.strerror}\nMake room, or choose another folder."
+        ) from None
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

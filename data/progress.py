@@ -1,0 +1,48 @@
+"""How far training has read: what a checkpoint stores of the data."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from conf.errors import UserError
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Position:
+    """The token of a source that its next sample starts on."""
+
+    name: str
+    end: int  # training reads the source up to this token
+    seed: int  # of this epoch's order: a new seed waits for the next epoch, so nothing repeats
+    tokens: int = 0  # read so far, in all epochs
+    # The same place again, in the form that needs no search.
+    epoch: int = 0
+    slot: int = 0  # in the epoch's order of documents
+    offset: int = 0  # in that slot's document
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All three are keyed by a source's fingerprint."""
+
+    positions: dict[str, Position] = field(default_factory=dict)  # of past sources too
+    weights: dict[str, float] = field(default_factory=dict)
+    drawn: dict[str, int] = field(default_factory=dict)  # samples since these weights were set
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": _VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, state: dict[str, Any]) -> "Progress":
+        try:
+            if state["version"] > _VERSION:
+                raise UserError("the checkpoint is from a later Pipeloom\nUpgrade Pipeloom.")
+            positions = {key: Position(**fields) for key, fields in state["positions"].items()}
+            weights = dict(state["weights"])
+            return cls(positions, weights, {key: state["drawn"][key] for key in weights})
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            raise UserError(
+                f"the checkpoint's data positions are damaged ({error!r})\n"
+                "Load an earlier checkpoint, or set checkpoint.weights_only=true."
+            ) from None

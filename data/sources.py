@@ -1,0 +1,120 @@
+"""Turns the entries of data.sources and data.validation into checked token files."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from conf.errors import UserError
+from conf.schema import DataConfig
+from data.cache import Cache
+from data.files import RECORD_SUFFIX, text_files, token_prefixes
+from data.indexed import Contents, TokenFile
+from data.messages import Notify, shown
+from data.prepare import Record, read_record
+from data.reference import REFERENCE_NAME, reference_paragraphs
+from data.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # as the user wrote it
+    prefix: Path
+    contents: Contents
+
+    def open(self) -> TokenFile:
+        return TokenFile(self.prefix, self.contents)
+
+
+def parse_entries(entries: list[Any], key: str) -> list[tuple[str, float | None]]:
+    """Each entry's path, and its weight if it has one."""
+    parsed = []
+    for index, entry in enumerate(entries):
+        fields = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
+        path, weight = fields.pop("path", None), fields.pop("weight", None)
+        if fields or not isinstance(path, str | Path) or not str(path).strip():
+            raise UserError(
+                f"{key}[{index}] is {shown(entry) or 'empty'}, which is no path or {{path, weight}}"
+                f"\nWrite it like {key}='[a.txt, b.jsonl]', or each as {{path: a.txt, weight: 2}}."
+            )
+        if weight is not None and not (type(weight) in (int, float) and 0 <= weight < math.inf):
+            raise UserError(
+                f"{key}[{index}] has the weight {weight!r}\nGive a number that is 0 or more."
+            )
+        parsed.append((str(path), weight))
+    return parsed
+
+
+class SourceFinder:
+    """Prepares and checks sources for one model."""
+
+    def __init__(
+        self, config: DataConfig, tokenizer: Tokenizer, vocab_size: int, notify: Notify
+    ) -> None:
+        self._config, self._tokenizer, self._vocab_size = config, tokenizer, vocab_size
+        self._notify = notify
+        self._cache = Cache(config.cache_dir, notify)
+        self._said_no_tokenizer = False
+
+    def reference(self) -> Source:
+        paragraphs = reference_paragraphs()
+        documents = ([paragraph] for paragraph in paragraphs)
+        prefix = self._cache.prepare(REFERENCE_NAME, paragraphs, documents, self._tokenizer)
+        return self._check(REFERENCE_NAME, prefix)
+
+    def find(self, name: str) -> list[Source]:
+        """One source for text, however many files it has; one for each .bin and .idx."""
+        if prefixes := token_prefixes(name):
+            return [self._check(str(prefix), prefix.absolute()) for prefix in prefixes]
+        files = text_files([name], self._notify)
+        prefix = self._cache.prepare_files(name, files, self._config.text_key, self._tokenizer)
+        if (record := read_record(prefix)) and record.empty_documents:
+            self._notify(f"{shown(name)}: {record.describe()}")
+        return [self._check(os.path.normpath(name), prefix)]
+
+    def _check(self, name: str, prefix: Path) -> Source:
+        source = Source(name, prefix, self._cache.contents(prefix))
+        if record := read_record(prefix):
+            self._check_record(source, record)
+        largest = source.contents.largest_id
+        if largest >= self._vocab_size:
+            raise UserError(
+                f"{shown(name)} has token id {largest}, beyond the model's vocabulary of "
+                f"{self._vocab_size}\nSet data.tokenizer to the tokenizer that made it, "
+                f"or model.vocab_size to {largest + 1} or more."
+            )
+        if largest >= self._tokenizer.vocab_size:
+            self._check_foreign_ids(source)
+        return source
+
+    def _check_record(self, source: Source, record: Record) -> None:
+        if record.fingerprint != source.contents.fingerprint:
+            raise UserError(
+                f"{shown(source.prefix)}.bin or .idx has changed since it was prepared\n"
+                "Delete both and prepare them anew. If another tool was meant to replace them, "
+                f"delete only {shown(source.prefix.name)}{RECORD_SUFFIX}."
+            )
+        if record.tokenizer_fingerprint != self._tokenizer.fingerprint:
+            made_with = shown(record.tokenizer)
+            raise UserError(
+                f"{shown(source.name)} was prepared with the tokenizer {made_with}, which differs "
+                f"from this run's, {shown(self._tokenizer.name)}\n"
+                f"Set data.tokenizer={made_with}, or prepare the data again."
+            )
+
+    def _check_foreign_ids(self, source: Source) -> None:
+        """Other tools' files name no tokenizer, but ids that ours lacks show that it is another."""
+        if self._config.tokenizer or self._tokenizer.name != "bytes":
+            raise UserError(
+                f"{shown(source.name)} has token id {source.contents.largest_id}, so the tokenizer "
+                f"{shown(self._tokenizer.name)} ({self._tokenizer.vocab_size} ids) did not make it"
+                "\nSet data.tokenizer to the one that did."
+            )
+        if not self._said_no_tokenizer:
+            self._said_no_tokenizer = True
+            self._notify(
+                f"{shown(source.name)} was not made with the byte tokenizer. Training works, but "
+                "set data.tokenizer so that checkpoints and exports carry the right one."
+            )

@@ -1,0 +1,118 @@
+"""`pipeloom prepare`: text, JSON Lines and Parquet to Megatron's .bin and .idx."""
+
+import argparse
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+from conf.errors import UserError
+from data.cache import locked
+from data.documents import DocumentReader
+from data.files import RECORD_SUFFIX, text_files
+from data.indexed import pair
+from data.messages import shown, some
+from data.prepare import Record, prepare
+from data.tokenizer import load_tokenizer
+
+_PLAIN_LINE_SECONDS = 10
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{shown(message)}\n{self.format_usage().strip()}")
+
+
+def main(arguments: list[str]) -> int:
+    options = _parse(arguments)
+    prefix = _output_prefix(options.output)
+    files = text_files(options.inputs, _notify)
+    tokenizer = load_tokenizer(options.tokenizer)
+    reader = DocumentReader(files, options.text_key)
+    size = sum(file.stat().st_size for file in files)
+    with locked(prefix, _notify), _progress(reader, size) as report:
+        verb = "Replaced" if pair(prefix)[1].exists() else "Wrote"
+        record = prepare(reader, tokenizer, prefix, some(options.inputs, 3), report)
+    print(f"{verb} {shown(prefix)}.bin and .idx: {record.describe()}")
+    overrides = [f"data.sources=[{_quoted(prefix)}]", f"data.tokenizer={_quoted(tokenizer.name)}"]
+    print(f"Train on it with: pipeloom train {shown(shlex.join(overrides))}")
+    return 0
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _Parser(
+        prog="pipeloom prepare",
+        description="Tokenize text, JSON Lines (also .gz and .zst) and Parquet into Megatron's "
+        ".bin and .idx. A text file is one document; so is a line of JSON or a row of Parquet.",
+    )
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a glob")
+    add("--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
+    add(
+        "--tokenizer",
+        default="bytes",
+        metavar="NAME",
+        help="bytes (the default), a Hugging Face name, a folder or a tokenizer.json",
+    )
+    add("--text-key", default="text", metavar="KEY", help="the text's field (default: text)")
+    return parser.parse_intermixed_args(arguments)
+
+
+def _output_prefix(output: str) -> Path:
+    prefix = Path(output).expanduser()
+    if output.endswith("/") or prefix.name in ("", ".."):
+        raise UserError(
+            f"--output {shown(output)} is a folder, not the start of a file's name\n"
+            f"Write it like --output {shown(prefix / 'corpus')}."
+        )
+    if prefix.suffix in (".bin", ".idx"):
+        prefix = prefix.with_suffix("")
+    for path in pair(prefix):
+        if path.exists() and not Path(f"{prefix}{RECORD_SUFFIX}").exists():
+            raise UserError(
+                f"{shown(path)} exists, and pipeloom prepare did not write it\n"
+                "Delete it, or choose another --output."
+            )
+    return prefix
+
+
+@contextmanager
+def _progress(reader: DocumentReader, size: int) -> Iterator[Callable[[Record], None]]:
+    """A bar on a terminal, and a plain line now and then in a log."""
+    console = Console(stderr=True)
+    columns = (
+        BarColumn(),
+        DownloadColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}"),
+    )
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task, printed = bar.add_task("", total=size), time.monotonic()
+
+    def report(record: Record) -> None:
+        nonlocal printed
+        bar.update(task, completed=reader.bytes_read, description=record.describe())
+        if bar.disable and time.monotonic() - printed > _PLAIN_LINE_SECONDS:
+            printed = time.monotonic()
+            _notify(f"{reader.bytes_read / max(size, 1):4.0%}  {record.describe()}")
+
+    with bar:
+        yield report
+
+
+def _quoted(value: object) -> str:
+    """As a value in one of Hydra's overrides."""
+    text = str(value)
+    if text.isascii() and all(c.isalnum() or c in "/._-" for c in text) and not text[0].isdigit():
+        return text
+    return '"' + text.replace('"', '\\"').replace("${", "\\${") + '"'
+
+
+def _notify(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
