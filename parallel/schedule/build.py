@@ -1,6 +1,6 @@
 """From a schedule's name to a checked program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from conf.errors import UserError
 from parallel.schedule.checker import check
@@ -8,10 +8,11 @@ from parallel.schedule.costs import Costs, StageCost
 from parallel.schedule.lowering import lower
 from parallel.schedule.orders import Orders, folded_ranks, gpipe, looped_ranks, one_f_one_b
 from parallel.schedule.program import Action, Op, Program
-from parallel.schedule.zero_bubble import split_orders
+from parallel.schedule.zero_bubble import excess, placements, room_of_1f1b
 
-SCHEDULES = ("1f1b", "gpipe", "zero_bubble", "zbv")
 SPLIT_SCHEDULES = ("zero_bubble", "zbv")
+FIXED_ORDERS: dict[str, Callable[[int, int, int], Orders]] = {"1f1b": one_f_one_b, "gpipe": gpipe}
+SCHEDULES = (*FIXED_ORDERS, *SPLIT_SCHEDULES)
 
 
 def place_stages(schedule: str, num_stages: int, pp: int) -> tuple[int, ...]:
@@ -37,13 +38,21 @@ def build_program(
     costs: Costs | None = None,
     room: Sequence[float] | None = None,
 ) -> Program:
-    """A training step's program. Without `costs`, the stages count as equal."""
+    """A training step's program. Without `costs`, the stages count as equal.
+
+    `room` is each rank's memory for activations, which only the split schedules adapt to. Without
+    it they hold no more than the fullest rank of plain 1F1B.
+    """
     stage_ranks = place_stages(schedule, num_stages, pp)
     costs = costs or [StageCost()] * num_stages
     if schedule in SPLIT_SCHEDULES:
-        orders = split_orders(stage_ranks, microbatches, costs, room or [])
+        limits = room or room_of_1f1b(stage_ranks, costs)
+        orders = min(
+            placements(stage_ranks, microbatches, costs, limits),
+            key=lambda placement: (excess(placement, limits), placement.length),
+        ).orders
     else:
-        orders = (gpipe if schedule == "gpipe" else one_f_one_b)(num_stages, pp, microbatches)
+        orders = FIXED_ORDERS[schedule](num_stages, pp, microbatches)
     program = lower(orders, stage_ranks, microbatches, costs, overlap)
     check(program)
     return program

@@ -1,5 +1,7 @@
 """Where stages live, and the orders that do not depend on costs."""
 
+import itertools
+
 from parallel.schedule.program import Action, Op
 
 Orders = list[list[Action]]  # for each rank, its computes in order
@@ -42,6 +44,25 @@ def one_f_one_b(
             action for pair in zip(forwards[warmup:], backwards, strict=False) for action in pair
         ]
         orders.append([*forwards[:warmup], *steady, *backwards[len(steady) // 2 :]])
+    return orders
+
+
+def v_shape(pp: int, microbatches: int) -> Orders:
+    """The forwards and backwards of ZB-V (Qi et al., 2024), on two folded stages a rank."""
+    orders = []
+    for rank in range(pp):
+        down, up, below = rank, 2 * pp - 1 - rank, pp - rank
+        forward_down, forward_up = (Op.FORWARD, down), (Op.FORWARD, up)
+        backward_down, backward_up = (Op.BACKWARD, down), (Op.BACKWARD, up)
+        pattern = [
+            *[forward_down] * (2 * below - 1),  # until the first micro-batch comes back up
+            *[forward_up, forward_down] * rank,  # until its gradient comes down
+            *[forward_up, backward_up] * below,  # until that comes back up
+            *[forward_down, backward_down, forward_up, backward_up] * microbatches,
+        ]
+        counters = {work: itertools.count() for work in set(pattern)}
+        numbered = (Action(*work, next(counters[work])) for work in pattern)
+        orders.append([action for action in numbered if action.microbatch < microbatches])
     return orders
 
 

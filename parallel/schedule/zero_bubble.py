@@ -1,64 +1,92 @@
-"""Orders with a split backward, made from each stage's own costs."""
+"""Orders with a split backward, made from each stage's own costs and each rank's memory.
 
-import heapq
-from collections import deque
-from collections.abc import Sequence
+No one rule is best. A published order wins on near-equal stages in little memory, and a free
+choice wins on uneven stages or a slow link. So several are played through, and the best is kept.
+"""
 
-from parallel.schedule.costs import Costs, link_times
-from parallel.schedule.orders import Orders
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from parallel.schedule.costs import Costs
+from parallel.schedule.orders import Orders, looped_ranks, one_f_one_b, v_shape
+from parallel.schedule.placer import Placement, Placer, Policy
 from parallel.schedule.program import Action, Op
 
 
-def split_orders(
+def placements(
     stage_ranks: Sequence[int], microbatches: int, costs: Costs, room: Sequence[float]
-) -> Orders:
-    pp, count = max(stage_ranks) + 1, len(stage_ranks)
-    link = link_times(stage_ranks, costs)
-    stages = [[s for s in reversed(range(count)) if stage_ranks[s] == r] for r in range(pp)]
-    inputs = [deque([] if s else [0.0] * microbatches) for s in range(count)]
-    gradients: list[deque[float]] = [deque() for _ in range(count)]
-    forwards, backwards = [0] * count, [0] * count
-    weights: list[deque[Action]] = [deque() for _ in range(pp)]
-    orders: Orders = [[] for _ in range(pp)]
-    free = [0.0] * pp
-    wakes = [(0.0, 0)]
-    while wakes:
-        now, rank = heapq.heappop(wakes)
-        if now < free[rank]:
-            continue
-        back = [s for s in stages[rank] if gradients[s] and gradients[s][0] <= now]
-        on = [
-            s
-            for s in stages[rank]
-            if inputs[s] and inputs[s][0] <= now and forwards[s] - backwards[s] < count - s
-        ]
-        if len(weights[rank]) > rank + 1 or (weights[rank] and not back and not on):
-            action = weights[rank].popleft()
-            end = now + costs[action.stage].backward_weight
-        elif back:
-            s = back[-1]
-            action = Action(Op.BACKWARD_INPUT, s, backwards[s])
-            weights[rank].append(action._replace(op=Op.BACKWARD_WEIGHT))
-            backwards[s] += 1
-            gradients[s].popleft()
-            end = now + costs[s].backward_input
-            if s:
-                gradients[s - 1].append(end + link[s - 1])
-                heapq.heappush(wakes, (end + link[s - 1], stage_ranks[s - 1]))
-        elif on:
-            s = on[0]
-            action = Action(Op.FORWARD, s, forwards[s])
-            forwards[s] += 1
-            inputs[s].popleft()
-            end = now + costs[s].forward
-            if s + 1 < count:
-                inputs[s + 1].append(end + link[s])
-                heapq.heappush(wakes, (end + link[s], stage_ranks[s + 1]))
-            else:
-                gradients[s].append(end)
-        else:
-            continue
-        orders[rank].append(action)
-        free[rank] = end
-        heapq.heappush(wakes, (end, rank))
-    return orders
+) -> Iterator[Placement]:
+    """One for each policy, the likeliest winners first."""
+    placer = Placer(stage_ranks, microbatches, costs, room)
+    guide = _guide(stage_ranks, microbatches, costs, room)
+    if guide:
+        yield placer.place(Policy(patience=1, guide=guide))
+    yield placer.place(Policy(patience=0.5, lead=3))
+    yield placer.place(Policy(patience=0.5, lead=1))
+    if guide:
+        yield placer.place(Policy(patience=0, guide=guide))
+    yield placer.place(Policy(patience=0, lead=2))
+    yield placer.place(Policy(patience=1, lead=2))
+
+
+def excess(placement: Placement, room: Sequence[float]) -> float:
+    """By how much the fullest rank is out of room, or 0."""
+    pairs = zip(placement.peaks, room, strict=True)
+    return max((peak - amount for peak, amount in pairs if peak > amount * (1 + 1e-9)), default=0)
+
+
+def room_of_1f1b(stage_ranks: Sequence[int], costs: Costs) -> list[float]:
+    """For each rank, what the fullest rank of plain 1F1B holds: pp micro-batches."""
+    pp = max(stage_ranks) + 1
+    held = [0.0] * pp
+    for rank, cost in zip(stage_ranks, costs, strict=True):
+        held[rank] += cost.saved
+    return [pp * max(held)] * pp
+
+
+def _guide(
+    stage_ranks: Sequence[int], microbatches: int, costs: Costs, room: Sequence[float]
+) -> Orders | None:
+    """The published order for this placement of stages, if there is one and it fits."""
+    num_stages, pp = len(stage_ranks), len(room)
+    if tuple(stage_ranks) == looped_ranks(num_stages, pp):
+        orders = one_f_one_b(num_stages, pp, microbatches)
+        if any(extra := _extra_warmup(orders, microbatches, costs, room)):
+            orders = one_f_one_b(num_stages, pp, microbatches, extra)
+    elif num_stages == 2 * pp:
+        orders = v_shape(pp, microbatches)
+    else:
+        return None
+    fits = all(
+        _spare(order, costs, amount) >= 0 for order, amount in zip(orders, room, strict=True)
+    )
+    return orders if fits else None
+
+
+def _extra_warmup(
+    orders: Orders, microbatches: int, costs: Costs, room: Sequence[float]
+) -> list[int]:
+    """As many more warm-up forwards as fit, or fewer than 1F1B has where room is short."""
+    pp, virtual = len(orders), len(costs) // len(orders)
+    if pp == 1:
+        return [0]
+    spare = []
+    for rank, order in enumerate(orders):
+        largest = max(cost.saved for cost in costs[rank::pp])
+        forwards = _spare(order, costs, room[rank]) / largest if largest else math.inf
+        spare.append(math.floor(min(forwards, microbatches * virtual)))
+    if virtual > 1 and min(spare) >= 0:
+        # The last rank feeds the first one's next stage, so it must not fall further behind.
+        return [min(*spare, pp)] * pp
+    # The longer a rank's wait for its first gradient, the more it gains or gives up.
+    slope = max(-1, min(spare[rank] / (pp - 1 - rank) for rank in range(pp - 1)))
+    slope = slope if virtual == 1 else min(slope, 0)
+    return [math.floor(slope * (pp - 1 - rank) + 1e-9) for rank in range(pp)]
+
+
+def _spare(order: list[Action], costs: Costs, room: float) -> float:
+    """The room left at the order's fullest moment, if weight work is never put off."""
+    forward = Op.FORWARD
+    changes = (costs[stage].saved * (1 if op is forward else -1) for op, stage, *_ in order)
+    return room * (1 + 1e-9) - max(accumulate(changes))
