@@ -13,8 +13,13 @@ from pathlib import Path
 from typing import Any
 
 _PROGRAM = Path(__file__).with_name("wandb_process.py")
-# The process bounds each of its network calls. This bounds the rest, such as a stuck import.
-_EXIT_LIMIT_S = 45.0
+_LIMITS = {
+    "probe_s": 5.0,  # for any answer from the server
+    "start_s": 15.0,  # for an online run to start
+    "finish_s": 15.0,  # for the last upload
+    "check_every_s": 30.0,  # between probes of the server while training
+    "exit_s": 45.0,  # for all that is left at the end, whatever is stuck
+}
 
 
 class WandbLink:
@@ -30,7 +35,7 @@ class WandbLink:
         self._job = job
         self._folder = folder
         self._notify = notify
-        self._warned = False
+        self._started = self._was_online = self._warned = False
         self._lock = threading.Lock()  # guards the three below
         self._process: subprocess.Popen[bytes] | None = None
         self._end: dict[str, Any] | None = None
@@ -42,9 +47,9 @@ class WandbLink:
         with self._lock:
             self._end = {"summary": summary, "failed": failed}
             self._send(self._end)
-        self._thread.join(_EXIT_LIMIT_S)
+        self._thread.join(_LIMITS["exit_s"])
         if self._thread.is_alive():
-            self._warn(f"no end after {_EXIT_LIMIT_S:.0f} s", kept=False)
+            self._warn(f"no end after {_LIMITS['exit_s']:g} s", kept=False)
             with self._lock:
                 self._abandoned = True
                 if self._process:
@@ -54,10 +59,11 @@ class WandbLink:
     def _supervise(self, mode: str) -> None:
         # The child inherits this mask, so that it outlasts a signal sent to the whole job.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
-        if (error := self._attempt(mode)) is None:
-            return
-        # A second process takes up metrics.jsonl where the first one's log is known to be whole.
-        if (error := self._attempt("offline", after=error)) is not None:
+        # Each new process takes up metrics.jsonl where W&B's copy is known to be whole.
+        error = self._attempt(mode)
+        if error and self._started:  # W&B's service dies of a SIGTERM, as Slurm sends to all
+            error = self._attempt(mode)
+        if error and (error := self._attempt("offline", after=error)):
             self._warn(error, kept=False)
 
     def _attempt(self, mode: str, after: str | None = None) -> str | None:
@@ -67,7 +73,7 @@ class WandbLink:
                 if self._abandoned:
                     return None
                 process = self._process = _start()
-                self._send({**self._job, "mode": mode})
+                self._send({**self._job, "mode": mode, "limits": _LIMITS})
                 if self._end:
                     self._send(self._end)
         except OSError as failure:
@@ -77,7 +83,9 @@ class WandbLink:
         for line in process.stdout:
             message = json.loads(line)
             error = message.get("error")
-            if url := message.get("url"):
+            self._started |= "url" in message
+            if (url := message.get("url")) and not self._was_online:
+                self._was_online = True
                 self._notify(f"W&B run: {_printable(url)}")
             # Only a run that has started can promise to keep the metrics.
             if trouble := message.get("trouble") or ("url" in message and after):
@@ -102,8 +110,9 @@ class WandbLink:
             return
         self._warned = True
         if kept:
-            folder = shlex.quote(str(self._folder))
-            rest = f"The metrics are kept; send them later with: wandb sync {folder}"
+            flags = ["--include-online"] if self._was_online else []
+            command = shlex.join(["wandb", "sync", *flags, str(self._folder)])
+            rest = f"The metrics are kept; send them later with: {command}"
         else:
             rest = "The metrics are in metrics.jsonl."
         self._notify(f"W&B failed ({_printable(cause)}), which does not affect training. {rest}")

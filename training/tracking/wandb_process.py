@@ -4,117 +4,102 @@ import json
 import math
 import os
 import queue
+import shutil
+import signal
 import sys
 import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn, TextIO
 
 Message = dict[str, Any]
 
 _POLL_S = 0.5
-_PROBE_LIMIT_S = 5.0
-_INIT_LIMIT_S = 20.0
-_FINISH_LIMIT_S = 15.0
-_CHECK_EVERY_S = 60.0  # well above the 15 s in which W&B flushes its local log
+_FLUSH_S = 1.0  # of W&B's local log
+_LOG_HEADER_BYTES = 7
+
+
+class _Trainer:
+    """The other end of our input and output."""
+
+    def __init__(self, answers: TextIO) -> None:
+        self.orders: queue.Queue[Message] = queue.Queue()
+        self._answers = answers
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def tell(self, **message: str | None) -> None:
+        print(json.dumps(message), file=self._answers, flush=True)
+
+    def give_up(self, error: str) -> NoReturn:
+        try:
+            self.tell(error=error)
+        finally:
+            _exit(1)
+
+    def until_end(self) -> Iterator[Message]:
+        """Yield an empty message at intervals, and last the one that ends the run."""
+        end: Message = {}
+        while not end:
+            with suppress(queue.Empty):
+                end = self.orders.get(timeout=_POLL_S)
+            yield end
+
+    def _listen(self) -> None:
+        """The input closes when the trainer dies, however it dies."""
+        try:
+            for line in sys.stdin:
+                self.orders.put(json.loads(line))
+        finally:
+            _exit(1)
 
 
 def main() -> None:
-    answers = os.fdopen(os.dup(1), "w")
+    trainer = _Trainer(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # nothing that W&B prints may pass for an answer
-
-    def answer(**message: str | None) -> None:
-        print(json.dumps(message), file=answers, flush=True)
-
-    orders: queue.Queue[Message] = queue.Queue()
-    threading.Thread(target=_read_orders, args=(orders,), daemon=True).start()
+    job = trainer.orders.get()
     try:
-        _copy_run(orders, answer)
+        _copy_metrics(_start_run(job, trainer), job, trainer)
+        sys.modules["wandb"].teardown()
     except Exception as error:
-        answer(error=str(error) or type(error).__name__)
-        os._exit(1)
-    os._exit(0)
+        trainer.give_up(str(error) or type(error).__name__)
+    _exit(0)
 
 
-def _read_orders(orders: queue.Queue[Message]) -> None:
-    """The input closes when the trainer dies, however it dies. W&B's service then follows us."""
-    try:
-        for line in sys.stdin:
-            orders.put(json.loads(line))
-    finally:
-        os._exit(1)
-
-
-def _copy_run(orders: queue.Queue[Message], answer: Callable[..., None]) -> None:
-    job = orders.get()
-    run_dir = Path(job["run_dir"])
-    run = _start_run(job, run_dir / "wandb")
-    answer(url=None if run.offline else run.url)
-
-    # A killed run may have checkpointed steps that never reached W&B. Those are sent again.
-    mark = run_dir / "wandb" / f"{run.id}.logged"
-    known = _read_mark(mark) if run.offline else int(run.summary.get("step", 0))
-    logged = flushed = min(known, job["last_step"])
-    if run.offline:
-        mark.write_text(str(flushed))
-    checked = time.monotonic()
-    with (run_dir / "metrics.jsonl").open("rb") as metrics:
-        for end in _until_end(orders):
-            for row in _new_rows(metrics):
-                if row["step"] > logged:
-                    run.log(row)
-                    logged = row["step"]
-            if not end and time.monotonic() - checked > _CHECK_EVERY_S:
-                mark.write_text(str(flushed))
-                flushed, checked = logged, time.monotonic()
-                if not run.offline and (trouble := _probe(run.settings.base_url)):
-                    answer(trouble=trouble)
-
-    run.summary.update(end["summary"])
-    try:
-        run.finish(exit_code=int(end["failed"]))
-    except TimeoutError:
-        answer(trouble=f"the upload did not end within {_FINISH_LIMIT_S:.0f} s")
-    mark.write_text(str(logged))
-    sys.modules["wandb"].teardown()
-
-
-def _start_run(job: Message, folder: Path) -> Any:
-    folder.mkdir(exist_ok=True)
-    # The layout table is staged with the run, so that any machine can sync it later.
-    os.environ.setdefault("WANDB_DATA_DIR", str(folder))
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    os.environ["WANDB_SILENT"] = "true"
-    os.environ.pop("WANDB_SERVICE", None)  # a service of our own, which ends when we do
-    if job["mode"] != "auto":
-        os.environ["WANDB_MODE"] = job["mode"]
+def _start_run(job: Message, trainer: _Trainer) -> Any:
+    limits = job["limits"]
+    _prepare(Path(job["run_dir"], "wandb"), job["mode"])
     import wandb
 
     defaults = wandb.setup().settings
     online = defaults.mode == "online" and wandb.login(prompt=False, verify=False)
     if job["mode"] == "online" and not online:
-        raise ConnectionError("not logged in: run `wandb login` or set WANDB_API_KEY")
-    if online and (trouble := _probe(defaults.base_url)):
-        raise ConnectionError(trouble)
+        trainer.give_up("not logged in: run `wandb login` or set WANDB_API_KEY")
+    # W&B has a limit for init, but none for the request that logging a table makes.
+    late = f"its server did not start the run within {limits['start_s']:g} s"
+    watchdog = threading.Timer(limits["start_s"], trainer.give_up, [late])
+    if online:
+        watchdog.start()
+        if trouble := _probe(defaults.base_url, limits["probe_s"]):
+            trainer.give_up(trouble)
     run = wandb.init(
         **job["init"],
-        dir=folder.parent,
+        dir=job["run_dir"],
         mode="online" if online else "offline",
         resume="allow" if online else None,
         settings=wandb.Settings(
             console="off",
-            init_timeout=_INIT_LIMIT_S,
-            finish_timeout=_FINISH_LIMIT_S if online else 0,
-            finish_timeout_raises=True,
             disable_code=True,
+            finish_timeout=limits["finish_s"] if online else 0,
+            finish_timeout_raises=True,
             x_disable_meta=True,  # it would describe this process, not the trainer
             x_save_requirements=False,
             x_stats_pid=job["trainer_pid"],
+            x_transaction_log_flush_interval=_FLUSH_S,
         ),
     )
     # W&B drops a row whose own step goes backwards, as it does after a resume. This one may.
@@ -123,27 +108,62 @@ def _start_run(job: Message, folder: Path) -> Any:
         rows = [list(row.values()) for row in layout]
         table = wandb.Table(columns=list(layout[0]), data=rows, allow_mixed_types=True)
         run.log({"layout": table}, commit=False)
+    watchdog.cancel()
+    trainer.tell(url=run.url if online else None)
     return run
 
 
-def _probe(url: str) -> str | None:
+def _prepare(folder: Path, mode: str) -> None:
+    folder.mkdir(exist_ok=True)
+    # A start that was cut short leaves a log without records, on which `wandb sync` would stop.
+    for log in list(folder.glob("*run-*/run-*.wandb")):
+        if log.stat().st_size <= _LOG_HEADER_BYTES:
+            shutil.rmtree(log.parent, ignore_errors=True)
+    # The layout table is staged with the run, so that any machine can sync it later.
+    os.environ.setdefault("WANDB_DATA_DIR", str(folder))
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ["WANDB_SILENT"] = "true"
+    os.environ.pop("WANDB_SERVICE", None)  # a service of our own, which ends when we do
+    if mode != "auto":
+        os.environ["WANDB_MODE"] = mode
+
+
+def _copy_metrics(run: Any, job: Message, trainer: _Trainer) -> None:
+    run_dir, limits = Path(job["run_dir"]), job["limits"]
+    # A killed run may have checkpointed steps that never reached W&B. Those are sent again.
+    mark = run_dir / "wandb" / f"{run.id}.logged"
+    known = _read_mark(mark) if run.offline else int(run.summary.get("step", 0))
+    logged = flushed = min(known, job["last_step"])
+    mark.write_text(str(flushed))
+    checked = time.monotonic()
+    with (run_dir / "metrics.jsonl").open("rb") as metrics:
+        for end in trainer.until_end():
+            for row in _new_rows(metrics):
+                if row["step"] > logged:
+                    run.log(row)
+                    logged = row["step"]
+            if not end and time.monotonic() - checked > limits["check_every_s"]:
+                mark.write_text(str(flushed))  # one interval behind, so surely on the disk
+                flushed, checked = logged, time.monotonic()
+                if not run.offline:
+                    trainer.tell(trouble=_probe(run.settings.base_url, limits["probe_s"]))
+    run.summary.update(end["summary"])
+    try:
+        run.finish(exit_code=int(end["failed"]))
+    except TimeoutError:
+        trainer.tell(trouble=f"the upload did not end within {limits['finish_s']:g} s")
+    mark.write_text(str(logged))
+
+
+def _probe(url: str, limit_s: float) -> str | None:
     """Why the server is of no use now, if it is not. W&B itself would retry in silence."""
     try:
-        urllib.request.urlopen(url, timeout=_PROBE_LIMIT_S).close()
+        urllib.request.urlopen(url, timeout=limit_s).close()
     except urllib.error.HTTPError as error:
         return f"its server answers with status {error.code}" if error.code >= 500 else None
     except (OSError, HTTPException) as error:
         return f"its server cannot be reached: {getattr(error, 'reason', error)}"
     return None
-
-
-def _until_end(orders: queue.Queue[Message]) -> Iterator[Message]:
-    """Yield an empty message at intervals, and last the one that ends the run."""
-    end: Message = {}
-    while not end:
-        with suppress(queue.Empty):
-            end = orders.get(timeout=_POLL_S)
-        yield end
 
 
 def _new_rows(metrics: BinaryIO) -> Iterator[Message]:
@@ -159,6 +179,18 @@ def _read_mark(path: Path) -> int:
         return int(path.read_text())
     except (OSError, ValueError):
         return 0
+
+
+def _exit(status: int) -> NoReturn:
+    """Take W&B's service along. It leads a process group, and is slow to notice that we left."""
+    try:
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError, IndexError):
+                parent = (process / "stat").read_bytes().rpartition(b")")[2].split()[1]
+                if int(parent) == os.getpid():
+                    os.killpg(int(process.name), signal.SIGKILL)
+    finally:
+        os._exit(status)
 
 
 if __name__ == "__main__":
