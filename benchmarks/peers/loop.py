@@ -24,7 +24,7 @@ class Workload:
 
 
 class Loop:
-    """`pipeline(inputs, targets)` leaves the gradients, and returns this rank's micro-batch losses."""
+    """`pipeline(inputs, targets)` leaves the gradients and returns the losses on this rank."""
 
     def __init__(self, workload, device, modules, pipeline):
         self.optim, self.device, self.pipeline = workload.optim, device, pipeline
