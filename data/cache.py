@@ -17,7 +17,7 @@ from data.documents import Document, DocumentReader
 from data.files import file_format
 from data.indexed import Contents, fingerprint_files, pair, scan
 from data.messages import Notify, shown
-from data.prepare import Record, prepare
+from data.prepare import Record, prepare, read_record
 from data.tokenizer import Tokenizer
 
 _VERSION = 1  # raise it when the same files would give other tokens
@@ -93,11 +93,19 @@ class Cache:
                 reported = time.monotonic()
                 self._notify(f"{shown(name)}: {share_done():.0%}, {record.describe()}")
 
-        if not all(path.exists() for path in pair(prefix)):
+        if not self._is_whole(prefix):
             with locked(prefix, self._notify):
-                if not all(path.exists() for path in pair(prefix)):
+                if not self._is_whole(prefix):
                     prepare(documents, tokenizer, prefix, name, report)
         return prefix
+
+    def _is_whole(self, prefix: Path) -> bool:
+        """What is missing from the cache or damaged in it is simply made again."""
+        try:
+            record = read_record(prefix)
+            return record is not None and record.fingerprint == self.contents(prefix).fingerprint
+        except UserError:
+            return False
 
     def _remember(self, files: list[Path], topic: str, compute: Callable[[], Any]) -> Any:
         """`compute()`, or what it gave when these files last looked as they do now."""

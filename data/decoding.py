@@ -3,8 +3,10 @@
 import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
@@ -14,28 +16,13 @@ from conf.errors import UserError
 from data.messages import shown
 
 _CHUNK_BYTES = 2**18
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 
 
 def read_text(file: io.BufferedReader, path: Path) -> Iterator[str]:
     """The file's text, with every line end as a line feed and no byte order mark."""
     line = 1
     try:
-        chunks = _decompressed(file)
-        head = b""
-        while len(head) < 1024 and (chunk := next(chunks, b"")):
-            head += chunk
-        mark, encoding = _encoding(head)
-        decoder = codecs.getincrementaldecoder(encoding)()
-        newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        for chunk in chain(filter(None, [head.removeprefix(mark)]), chunks, [b""]):
-            text = newlines.decode(decoder.decode(chunk, final=not chunk), final=not chunk)
+        for text in _decoded(_decompressed(file)):
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
                 raise UserError(
@@ -45,9 +32,8 @@ def read_text(file: io.BufferedReader, path: Path) -> Iterator[str]:
             line += text.count("\n")
             yield text
     except UnicodeDecodeError as error:
-        line += newlines.decode(error.object[: error.start].decode(encoding), True).count("\n")
         raise UserError(
-            f"{shown(path)}, line {line}: bytes that are not {encoding.upper()} "
+            f"{shown(path)}, line {line}: bytes that are not {error.encoding.upper()} "
             f"({error.object[error.start : error.end].hex(' ')})\n"
             "Save it as UTF-8, for example with: iconv -f WINDOWS-1252 -t UTF-8"
         ) from None
@@ -58,15 +44,23 @@ def read_text(file: io.BufferedReader, path: Path) -> Iterator[str]:
         ) from None
 
 
-def _encoding(head: bytes) -> tuple[bytes, str]:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return mark, encoding
-    # Without a mark, UTF-16 shows by the zero in every other byte of Latin text.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 + 8 * min(even, odd):
-        return b"", "utf-16-be" if even > odd else "utf-16-le"
-    return b"", "utf-8"
+def _decoded(chunks: Iterator[bytes]) -> Iterator[str]:
+    """On a bad byte, yields all the text before it, so that the caller knows its line."""
+    head = next(chunks, b"")
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(head))()
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    for chunk in chain([head], chunks, [b""]):
+        before = decoder.getstate()
+        try:
+            yield newlines.decode(decoder.decode(chunk, final=not chunk), final=not chunk)
+        except UnicodeDecodeError:
+            decoder.setstate(before)
+            good = []
+            with suppress(UnicodeDecodeError):
+                for at in range(len(chunk)):
+                    good.append(decoder.decode(chunk[at : at + 1]))
+            yield newlines.decode("".join(good), final=True)
+            raise
 
 
 def _decompressed(file: io.BufferedReader) -> Iterator[bytes]:

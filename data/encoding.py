@@ -1,5 +1,6 @@
 """Tokenizes a stream of documents on all cores, in batches of bounded size."""
 
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,8 +13,8 @@ from conf.errors import UserError
 from data.documents import MAX_RECORD_CHARACTERS, Document
 from data.tokenizer import Ids, Tokenizer
 
-_BATCH_CHARACTERS = 2**21
-_BATCH_PIECES = 2**13
+_BATCH_CHARACTERS = 2**18 * min(max(os.cpu_count() or 1, 2), 64)
+_BATCH_PIECES = _BATCH_CHARACTERS // 256
 _PIECE_CHARACTERS = 2**15
 _CONTEXT_CHARACTERS = 128
 
@@ -23,6 +24,7 @@ class Encoded:
     tokens: Ids  # with an end-of-document token after each document
     ends: NDArray[np.int64]  # where documents end in `tokens`; the last may go on in the next batch
     empty_documents: int
+    unknown_tokens: int
 
 
 @dataclass
@@ -100,7 +102,7 @@ def _find_cut(text: str, target: int, tokenizer: Tokenizer) -> tuple[int, int] |
     for cut in sorted(word_ends, key=lambda at: not text[at].isspace())[:4]:
         context = text[cut - _CONTEXT_CHARACTERS : cut]
         ahead = text[cut : cut + _CONTEXT_CHARACTERS]
-        alone, together = tokenizer.encode_batch([context, context + ahead])
+        alone, together = tokenizer.encode(context), tokenizer.encode(context + ahead)
         if together[: len(alone)] == alone:
             return cut, len(alone)
     return None
@@ -117,5 +119,6 @@ def _encode(batch: _Batch, tokenizer: Tokenizer) -> Encoded:
             lengths[index] -= count
         tokens = tokens[keep]
     ends = np.cumsum(lengths)[batch.last_texts]
+    unknown = 0 if tokenizer.unknown_id is None else int((tokens == tokenizer.unknown_id).sum())
     tokens = np.insert(tokens, ends, tokenizer.eod_id)
-    return Encoded(tokens, ends + np.arange(1, len(ends) + 1), batch.empty_documents)
+    return Encoded(tokens, ends + np.arange(1, len(ends) + 1), batch.empty_documents, unknown)

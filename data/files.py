@@ -29,15 +29,25 @@ def file_format(path: Path) -> str | None:
     return _FORMATS.get(path.suffix.lower())
 
 
-def token_prefixes(name: str) -> list[Path]:
+def token_prefixes(name: str, notify: Notify) -> list[Path]:
     """The .bin/.idx prefixes that `name` stands for; none if it stands for text."""
     path = Path(name).expanduser()
-    if not path.is_file() and any(Path(f"{path}{end}").is_file() for end in (".bin", ".idx")):
+    may_be_prefix = not path.is_file() and not name.endswith("/")
+    if may_be_prefix and any(Path(f"{path}{end}").is_file() for end in (".bin", ".idx")):
+        if path.is_dir():
+            notify(f"Reading {shown(name)}.bin; for the folder, write {shown(name)}/")
         return [path]
-    files = [file for file, named in _expand(name) if named or file_format(file)]
-    if any(file_format(file) != "tokens" for file in files):
-        return []
-    return list(dict.fromkeys(f.with_suffix("") for f in files if f.suffix in (".bin", ".idx")))
+    files = [file for file, _ in _expand(name)]
+    halves = [file for file in files if file.suffix in (".bin", ".idx")]
+    texts = [file for file in files if file_format(file) in ("text", "jsonl", "parquet")]
+    if not texts:
+        return list(dict.fromkeys(file.with_suffix("") for file in halves))
+    if any(file.suffix == ".idx" for file in halves):
+        raise UserError(
+            f"{shown(name)} has both tokens ({shown(halves[0].name)}) and text "
+            f"({shown(texts[0].name)})\nChoose with a glob, such as *.idx or *{texts[0].suffix}."
+        )
+    return []
 
 
 def text_files(names: Iterable[str], notify: Notify) -> list[Path]:

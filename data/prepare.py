@@ -36,11 +36,15 @@ class Record:
     tokens: int = 0
     documents: int = 0
     empty_documents: int = 0
+    unknown_tokens: int = 0
 
     def describe(self) -> str:
         text = f"{counted(self.tokens, 'token')} in {counted(self.documents, 'document')}"
-        skipped = f"; skipped {counted(self.empty_documents, 'empty document')}"
-        return text + skipped if self.empty_documents else text
+        if self.empty_documents:
+            text += f"; skipped {counted(self.empty_documents, 'empty document')}"
+        if self.unknown_tokens:
+            text += f"; {counted(self.unknown_tokens, 'token')} unknown to the tokenizer"
+        return text
 
 
 def read_record(prefix: Path) -> Record | None:
@@ -76,6 +80,7 @@ def prepare(
             record.tokens += len(batch.tokens)
             record.documents += len(batch.ends)
             record.empty_documents += batch.empty_documents
+            record.unknown_tokens += batch.unknown_tokens
             progress(record)
         if not record.documents:
             raise UserError(

@@ -66,11 +66,11 @@ class SourceFinder:
 
     def find(self, name: str) -> list[Source]:
         """One source for text, however many files it has; one for each .bin and .idx."""
-        if prefixes := token_prefixes(name):
+        if prefixes := token_prefixes(name, self._notify):
             return [self._check(str(prefix), prefix.absolute()) for prefix in prefixes]
         files = text_files([name], self._notify)
         prefix = self._cache.prepare_files(name, files, self._config.text_key, self._tokenizer)
-        if (record := read_record(prefix)) and record.empty_documents:
+        if (record := read_record(prefix)) and (record.empty_documents or record.unknown_tokens):
             self._notify(f"{shown(name)}: {record.describe()}")
         return [self._check(os.path.normpath(name), prefix)]
 

@@ -101,7 +101,9 @@ def validation_batches(
     for step_start in range(0, corpus.validation_tokens - 1, span * dp):
         start = step_start + dp_rank * span
         samples = Samples.padding(batch_size, seq_len)
-        tokens, documents, passed = [], [], 0
+        tokens: list[Numbers] = []
+        documents: list[Numbers] = []
+        passed = 0
         for part in corpus.validation:
             first, stop = max(start - passed, 0), min(start + span + 1 - passed, part.tokens)
             passed += part.tokens

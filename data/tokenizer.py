@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -36,10 +36,15 @@ class Tokenizer(ABC):
     vocab_size: int
     eod_id: int
     fingerprint: str  # equal for tokenizers that give the same ids
+    unknown_id: int | None = None  # what it gives for text that it has no token for
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """The text's ids, with no token added before or after."""
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, with no token added before or after."""
+        """Each text's `encode`, on all cores."""
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
@@ -68,8 +73,11 @@ class _ByteTokenizer(Tokenizer):
         self.name, self.vocab_size, self.eod_id = "bytes", 257, 256
         self.fingerprint = _fingerprint(self, _byte_vocabulary(), [])
 
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [list(text.encode()) for text in texts]
+        return [self.encode(text) for text in texts]
 
     def encode_joined(self, texts: Sequence[str]) -> tuple[Ids, list[int]]:
         encoded = [text.encode() for text in texts]
@@ -99,17 +107,24 @@ class _HuggingFaceTokenizer(Tokenizer):
         if settings.get("split_special_tokens"):
             self._settings["split_special_tokens"] = self._backend.encode_special_tokens = True
         self.vocab_size, self.eod_id = max(vocabulary.values()) + 1, vocabulary[end]
-        self.fingerprint = _fingerprint(self, vocabulary, _merge_rules(self._backend))
+        model = json.loads(self._backend.to_str())["model"]
+        self.unknown_id = model.get("unk_id", vocabulary.get(model.get("unk_token")))
+        self.fingerprint = _fingerprint(self, vocabulary, _merge_rules(model))
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._call(self._backend.encode, text).ids)
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [each.ids for each in self._call(self._backend.encode_batch_fast, list(texts))]
+
+    def _call(self, encode: Callable[..., Any], argument: str | list[str]) -> Any:
         try:
-            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+            return encode(argument, add_special_tokens=False)
         except Exception as error:  # the library raises no narrower type
             raise UserError(
                 f"tokenizer {shown(self.name)} cannot encode some text: {shown(error)}\n"
                 "Use a tokenizer that has byte fallback or an unknown token."
             ) from None
-        return [encoding.ids for encoding in encodings]
 
     def files(self) -> dict[str, bytes]:
         return _files(self._backend, self._settings)
@@ -155,16 +170,15 @@ def _document_end(name: str, declared: str | None, vocabulary: dict[str, int]) -
     return end
 
 
-def _merge_rules(backend: Any) -> list[Any]:
+def _merge_rules(model: dict[str, Any]) -> list[Any]:
     """BPE's merges in their order, or Unigram's scores."""
-    model = json.loads(backend.to_str())["model"]
     if model["type"] == "Unigram":
         return [round(score, 4) for _, score in model["vocab"]]
     return list(model.get("merges", []))
 
 
 def _fingerprint(tokenizer: Tokenizer, vocabulary: dict[str, int], rules: list[Any]) -> str:
-    facts = [sorted(vocabulary.items()), rules, tokenizer.eod_id, tokenizer.encode_batch([_PROBE])]
+    facts = [sorted(vocabulary.items()), rules, tokenizer.eod_id, [tokenizer.encode(_PROBE)]]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 

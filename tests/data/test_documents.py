@@ -1,0 +1,151 @@
+import codecs
+import gzip
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+
+from conf.errors import UserError
+from data import decoding, documents
+from data.documents import DocumentReader
+from data.files import text_files
+from tests.data.helpers import write_jsonl
+
+TEXTS = ["Café 🙂\n\n  two\u2028lines ", "你好", "last"]
+JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+TEXT = "  Café 🙂\n\nsecond paragraph \n"
+
+SAVED = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "notepad": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "blank lines": lambda text: f"\n \n{text}\n\t\n".encode(),
+    "no final line end": lambda text: text[:-1].encode(),
+    "gzip members": lambda text: b"".join(gzip.compress(p.encode()) for p in (text[:9], text[9:])),
+    "zstd frames": lambda text: b"".join(
+        zstandard.compress(part.encode()) for part in (text[:9], text[9:])
+    ),
+}
+
+
+def read(path, content=None, key="text"):
+    if content is not None:
+        path.write_bytes(content)
+    return ["".join(document) for document in DocumentReader([path], key)]
+
+
+@pytest.fixture(params=[5, 2**18], ids=["tiny chunks", "one chunk"])
+def chunks(request, monkeypatch):
+    monkeypatch.setattr(decoding, "_CHUNK_BYTES", request.param)
+
+
+@pytest.mark.parametrize("saved", SAVED)
+def test_files_as_people_save_them_give_the_clean_text(tmp_path, chunks, saved):
+    assert read(tmp_path / "mes données.JSONL.gz", SAVED[saved](JSONL)) == TEXTS
+    assert read(tmp_path / "mes données.txt", SAVED[saved](TEXT)) == [TEXT[:-1]]
+
+
+def test_json_lines_may_be_joined_spaced_and_keyed_in_another_case(tmp_path):
+    content = '\ufeff{"Text": "a"}\n\n \n\ufeff{"TEXT ": "b"}\n{"Text": "no", "text": "c"}\n'
+    assert read(tmp_path / "a.jsonl", content.encode()) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary()])
+def test_parquet_gives_its_rows_in_order(tmp_path, kind):
+    texts = [*TEXTS, None, " "] * 50
+    table = pa.table({"id": range(len(texts)), "Body": pa.array(texts, kind)})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=70)
+    assert read(tmp_path / "a.parquet", key="body") == [*TEXTS, "", ""] * 50
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        (b'{"text": "cut', "broken JSON"),
+        (b'{"text": "a"}{"text": "b"}', "broken JSON"),
+        (b'{"body": "a"}', r"no key 'text' \(it has: body\)"),
+        (b'{"\\u001b[2J": "a"}', r"no key 'text' \(it has: \\x1b\[2J\)"),
+        (b'{"text": "a", "text": "b"}', "more than one key"),
+        (b'{"Text": "a", "TEXT": "b"}', "more than one key"),
+        (b'{"text": ["a"]}', "the text is not a string"),
+        (b'[{"text": "a"}]', "this is not a JSON object"),
+        (b'{"text": "\\ud83d"}', ".* half of a character"),
+        (b'{"text": "caf\xe9"}', r"bytes that are not UTF-8 \(e9\)"),
+        (b'{"text": "a\0"}', "a zero byte"),
+        (b"[" * 20_000, "JSON nested too deeply"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_line_is_named(tmp_path, chunks, line, problem):
+    with pytest.raises(UserError, match=rf"a\.jsonl, line 3: {problem}"):
+        read(tmp_path / "a.jsonl", b'{"text": "fine"}\r\n\r\n' + line + b'\r\n{"text": "x"}')
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\xef\xbb\xbfa\nb\r\xff\n",
+        b"a\nb\n\xf0\x9f",
+        codecs.BOM_UTF16_BE + "a\nb\n".encode("utf-16-be") + b"\xdc\x00\x00\n",
+    ],
+)
+def test_bad_bytes_in_text_are_named_by_line(tmp_path, chunks, content):
+    with pytest.raises(UserError, match=r"a\.txt, line 3: bytes that are not UTF"):
+        read(tmp_path / "a.txt", content)
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])
+def test_a_compressed_file_that_was_cut_short_is_refused(tmp_path, compress):
+    with pytest.raises(UserError, match="damaged or cut short"):
+        read(tmp_path / "a.txt.zst", compress(JSONL.encode())[:-3])
+
+
+def test_bad_parquet_is_named(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"text": pa.array([b"a", b"\xff"]).view(pa.string())}), path)
+    with pytest.raises(UserError, match="row 2: bytes that are not UTF-8"):
+        read(path)
+    with pytest.raises(UserError, match=r"no key 'body' \(it has: text\)"):
+        read(path, key="body")
+    with pytest.raises(UserError, match=r"a\.parquet as Parquet"):
+        read(path, path.read_bytes()[:-9])
+
+
+def test_an_endless_line_is_refused_at_the_limit(tmp_path):
+    frame = zstandard.compress(b"a" * documents.MAX_RECORD_CHARACTERS)
+    with pytest.raises(UserError, match="line 1: longer than the limit of 67,108,864"):
+        read(tmp_path / "a.jsonl.zst", frame * 1000)
+
+
+def test_folders_and_globs_give_each_file_once_in_a_fixed_order(tmp_path):
+    root = tmp_path / "my [files]"
+    names = ["a.txt", "b/c.jsonl.gz", "b/d.parquet", "e.md"]
+    for name in [*reversed(names), "photo.png", ".git/f.txt"]:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        write_jsonl(root / name, ["a"])
+    (root / "b/loop").symlink_to(root)
+    notices = []
+    assert text_files([str(root), str(root / "e.md")], notices.append) == [root / n for n in names]
+    assert "left out 1 file: photo.png" in notices[0]
+    assert "e.md is named twice" in notices[1]
+    assert text_files([f"{tmp_path}/my*/b/?.*"], print) == [root / n for n in names[1:3]]
+
+
+def test_paths_without_text_are_refused(tmp_path):
+    (tmp_path / "table.csv").write_text("text\na\n")
+    (tmp_path / "gone.txt").symlink_to("nowhere")
+    for name, problem in [
+        ("*.jsonl", "no file matches"),
+        ("table.csv", "has no text to read"),
+        ("gone.txt", "broken link"),
+    ]:
+        with pytest.raises(UserError, match=problem):
+            text_files([str(tmp_path / name)], print)
