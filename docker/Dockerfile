@@ -1,0 +1,46 @@
+# One image for GPU and CPU hosts: torch's wheels bring their own CUDA and NCCL.
+#
+#   docker build -f docker/Dockerfile -t pipeloom .
+#
+# Any Debian or Ubuntu image whose python3 is 3.11 or newer can be the base.
+ARG BASE_IMAGE=debian:bookworm-slim
+FROM ${BASE_IMAGE}
+
+# train.compile=true needs the compiler and Python's headers.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates g++ python3 python3-dev python3-venv tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv \
+    && groupadd --gid 10001 pipeloom \
+    && useradd --create-home --uid 10001 --gid 10001 pipeloom \
+    && install -d -m 1777 /runs
+
+# For a mirror, or for torch's smaller CPU build. They stay in the image's history: no passwords.
+ARG PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_CERT
+
+# The dependencies come before the source, so that a change of code reuses their layer.
+COPY pyproject.toml constraints.txt /opt/pipeloom/
+RUN cd /opt/pipeloom \
+    && python3 -c "import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)['project']['dependencies'], sep='\n')" \
+        < pyproject.toml > /tmp/requirements.txt \
+    && /opt/venv/bin/pip install --no-cache-dir -r /tmp/requirements.txt -c constraints.txt \
+    && rm /tmp/requirements.txt
+
+COPY . /opt/pipeloom/
+RUN /opt/venv/bin/pip install --no-cache-dir --no-deps /opt/pipeloom \
+    && install -m 755 /opt/pipeloom/docker/entrypoint.sh /usr/local/bin/entrypoint
+
+# Caches live with the runs: they outlast the container, and any `docker run --user` may write there.
+ENV PATH=/opt/venv/bin:$PATH \
+    PYTHONUNBUFFERED=1 \
+    USER=pipeloom \
+    XDG_CACHE_HOME=/runs/.cache \
+    PIPELOOM_CACHE=/runs/.cache/pipeloom \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+WORKDIR /runs
+
+# tini passes signals on and reaps orphans, which Python as process 1 would not.
+ENTRYPOINT ["tini", "-s", "--", "entrypoint"]
+CMD ["+experiment=llama_pp4"]
