@@ -26,6 +26,7 @@ KINDS = ("weight", "exp_avg", "exp_avg_sq")
 TOKENIZER = "tokenizer"
 ELEMENT_BYTES = 4
 CHUNK_BYTES = 4 << 20
+_MAX_CHUNK_BYTES = 1 << 30
 _SHARD_NAME = re.compile(r"rank_[0-9]{5,}\.safetensors")
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
@@ -170,7 +171,7 @@ def _check_contents(manifest: Manifest) -> None:
         for name in names:
             if not pattern.fullmatch(name):
                 raise ValueError(f"{name!r} is not the name of a file inside the checkpoint")
-    if manifest.chunk_bytes not in range(ELEMENT_BYTES, 1 << 30, ELEMENT_BYTES):
+    if not 0 < manifest.chunk_bytes <= _MAX_CHUNK_BYTES or manifest.chunk_bytes % ELEMENT_BYTES:
         raise ValueError(f"{manifest.chunk_bytes!r} is not a chunk size")
     _check_shapes(manifest.shapes, manifest.state.architecture)
     boxes = defaultdict(list)

@@ -44,7 +44,7 @@ class Saver:
         self._keep = keep
         self._snapshot = Snapshot() if async_save else None
         self._tokenizer_files = tokenizer_files
-        self._published: list[Path] = []
+        self._published: Path | None = None
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
@@ -76,7 +76,7 @@ class Saver:
         self._thread, error, self._error = None, self._error, None
         if error:
             raise error
-        return self._published[-1] if self._published else None
+        return self._published
 
     def failed(self) -> bool:
         """Whether `wait` has an error to raise. Ranks may learn of it moments apart."""
@@ -98,7 +98,7 @@ class Saver:
             if self._rank == 0:
                 shutil.rmtree(scratch, ignore_errors=True)
             raise
-        self._published.append(folder)
+        self._published = folder
 
     def _all(self, folder: Path, work: Callable[[], Any]) -> list[Any]:
         def explained() -> Any:

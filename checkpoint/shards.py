@@ -72,22 +72,22 @@ class ShardReader:
         self._buffer = torch.empty(
             manifest.chunk_bytes // ELEMENT_BYTES, dtype=torch.float32, device="cpu"
         )
+        self._places = defaultdict(list)
+        for name, shard in manifest.shards.items():
+            for key, part in shard.slices.items():
+                self._places[part.kind, part.name].append((name, key, part.box))
 
     @torch.no_grad()
     def fill(self, tensors: Tensors) -> None:
-        wanted = defaultdict(list)
+        targets: dict[str, dict[str, list[Piece]]] = defaultdict(lambda: defaultdict(list))
         for kind, pieces in tensors.items():
             for piece in pieces:
                 self._require(kind, piece)
-                wanted[kind, piece.name].append(piece)
-        for name, shard in self._manifest.shards.items():
-            targets = {
-                key: pieces
-                for key, part in shard.slices.items()
-                if (pieces := _touching(part.box, wanted.get((part.kind, part.name), [])))
-            }
-            if targets:
-                self._read(name, targets)
+                for name, key, box in self._places[kind, piece.name]:
+                    if _overlap(box, piece.box):
+                        targets[name][key].append(piece)
+        for name, pieces_by_key in targets.items():
+            self._read(name, pieces_by_key)
 
     def check(self, name: str) -> None:
         """Verify every byte of one shard."""
@@ -148,10 +148,6 @@ def _copies(
         for piece in pieces
         if (shared := _overlap(source.box, piece.box))
     ]
-
-
-def _touching(box: Box, pieces: list[Piece]) -> list[Piece]:
-    return [piece for piece in pieces if _overlap(box, piece.box)]
 
 
 def _overlap(one: Box, other: Box) -> list[range] | None:

@@ -4,12 +4,14 @@ import json
 import math
 import zlib
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from checkpoint.load import load
 from checkpoint.manifest import KINDS, RunState
 from checkpoint.save import Saver
+from data.tokenizer import load_tokenizer
 from model.architecture import Architecture
 from model.parameters import model_parameters, share
 from model.pieces import Piece, cut_into_pieces
@@ -18,7 +20,7 @@ TINY = Architecture(
     num_layers=2, hidden_size=8, num_heads=2, num_kv_heads=2, head_dim=4, ffn_size=12,
     vocab_size=101, mtp_layers=1,
 )  # fmt: skip
-TOKENIZER_FILES = {"tokenizer.json": b'{"made": "up"}'}
+TOKENIZER_FILES = load_tokenizer("bytes").files()
 
 
 def alone(value):
@@ -98,11 +100,32 @@ def save(run_dir, *steps, **options):
     return writer.wait()
 
 
+def use_small_chunks(patch):
+    """Chunks of 25 elements, which end in the middle of rows."""
+    patch.setattr("checkpoint.save.CHUNK_BYTES", 100)
+
+
 def save_as_rank(run_dir, step, split):
     rank = dist.get_rank()
     writer = saver(run_dir, async_save=True, rank=rank, gather=gather)
-    writer.save(state_at(step), filled(step, rank=rank, **split))
-    return writer.wait()
+    with pytest.MonkeyPatch.context() as patch:
+        use_small_chunks(patch)
+        writer.save(state_at(step), filled(step, rank=rank, **split))
+        return writer.wait()
+
+
+def save_split(ranks, run_dir, step, **split):
+    """Save from real ranks, and return the folder."""
+    (folder,) = set(ranks.run(math.prod(split.values()), save_as_rank, run_dir, step, split))
+    return folder
+
+
+def error_of(function, *arguments):
+    try:
+        function(*arguments)
+    except Exception as error:
+        return type(error), str(error)
+    return None
 
 
 def pieces_of(weights):

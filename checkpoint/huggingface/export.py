@@ -1,0 +1,195 @@
+"""Joins a checkpoint's slices into a folder that transformers loads, a block of rows at a time."""
+
+import json
+import math
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+
+from checkpoint.folders import sync_folder, write_durably
+from checkpoint.huggingface.config import published_config
+from checkpoint.huggingface.source import CONFIG, INDEX, is_published, published_name
+from checkpoint.manifest import TOKENIZER, Manifest
+from checkpoint.shards import ShardReader
+from checkpoint.tensor_file import bytes_of, encode_header
+from conf.errors import UserError
+from data.tokenizer import load_tokenizer
+from model.pieces import Piece
+
+Shapes = dict[str, tuple[int, ...]]
+
+_BLOCK_ELEMENTS = 1 << 23
+_UNFINISHED = ".unfinished_export_"
+
+
+@dataclass(frozen=True)
+class Exported:
+    parameters: int
+    weight_files: int
+    notices: list[str]
+
+
+def export(
+    manifest: Manifest,
+    out: Path,
+    dtype: torch.dtype,
+    max_shard_bytes: int,
+    progress: Callable[[float], None] = lambda share: None,
+) -> Exported:
+    """Write into `out`, which must be new or empty. `progress` hears each further share done."""
+    shapes = {name: shape for name, shape in manifest.shapes.items() if is_published(name)}
+    parameters = sum(map(math.prod, shapes.values()))
+    shards = _plan_shards(shapes, max_shard_bytes // dtype.itemsize)
+    index = {
+        "metadata": {"total_parameters": parameters, "total_size": parameters * dtype.itemsize},
+        "weight_map": {published_name(name): file for file in shards for name in shards[file]},
+    }
+    tokenizer_files = manifest.tokenizer_files()
+    config = _config(manifest, dtype, tokenizer_files)
+    reader = ShardReader(manifest)
+
+    def contents(shard: Shapes) -> Iterator[bytes | memoryview]:
+        yield encode_header({published_name(name): shape for name, shape in shard.items()}, dtype)
+        for name, shape in shard.items():
+            for block in _blocks(reader, name, shape, dtype):
+                yield bytes_of(block)
+                progress(block.numel() / parameters)
+
+    with _filling(out) as scratch:
+        for name, shard in shards.items():
+            write_durably(scratch / name, contents(shard))
+        small = {**tokenizer_files, INDEX: _json(index), CONFIG: _json(config)}
+        for name, content in small.items():
+            write_durably(scratch / name, [content])
+    return Exported(parameters, len(shards), _notices(manifest, config, tokenizer_files))
+
+
+def _plan_shards(shapes: Shapes, max_elements: int) -> dict[str, Shapes]:
+    """A tensor over the limit gets a file of its own."""
+    shards: list[Shapes] = []
+    room = 0
+    for name, shape in shapes.items():
+        if math.prod(shape) > room:
+            shards.append({})
+            room = max_elements
+        shards[-1][name] = shape
+        room -= math.prod(shape)
+    return {
+        f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard
+        for number, shard in enumerate(shards, 1)
+    }
+
+
+def _blocks(
+    reader: ShardReader, name: str, shape: tuple[int, ...], dtype: torch.dtype
+) -> Iterator[torch.Tensor]:
+    rows, *rest = shape
+    step = max(1, _BLOCK_ELEMENTS // math.prod(rest))
+    for start in range(0, rows, step):
+        block = torch.empty(min(step, rows - start), *rest, dtype=torch.float32)
+        reader.fill({"weight": [Piece(name, (start, *(0 for _ in rest)), block)]})
+        converted = block.to(dtype)
+        if dtype == torch.float16 and (converted.isinf() & block.isfinite()).any():
+            raise UserError(f"{name} has values too large for float16\nUse --dtype bfloat16.")
+        yield converted
+
+
+def _config(manifest: Manifest, dtype: torch.dtype, files: dict[str, bytes]) -> dict[str, Any]:
+    state = manifest.state
+    dtype_name = str(dtype).removeprefix("torch.")
+    named = _named_token_ids(files)
+    # A chat model ends a turn with its eos_token, and a document with the one that we trained on.
+    end = load_tokenizer(str(manifest.folder / TOKENIZER)).eod_id
+    eos = named.get("eos_token", end)
+    return {
+        **published_config(state.architecture, state.config["model"]["max_positions"]),
+        "dtype": dtype_name,
+        "torch_dtype": dtype_name,
+        "bos_token_id": named.get("bos_token"),  # also when None: the default would be wrong
+        "eos_token_id": end if eos == end else [eos, end],
+    }
+
+
+def _named_token_ids(files: dict[str, bytes]) -> dict[str, int]:
+    settings = json.loads(files["tokenizer_config.json"])
+    vocabulary = Tokenizer.from_buffer(files["tokenizer.json"]).get_vocab()
+    return {key: vocabulary[settings[key]] for key in ("bos_token", "eos_token") if key in settings}
+
+
+def _notices(manifest: Manifest, config: dict[str, Any], files: dict[str, bytes]) -> list[str]:
+    architecture = manifest.state.architecture
+    notices = ["Left out: the optimizer state."]
+    if count := architecture.mtp_layers:
+        notices.append(
+            f"Left out: {count} multi-token-prediction (MTP) layer{'s' * (count > 1)}, which "
+            "transformers has no place for. Next-token logits do not depend on them."
+        )
+    if config["model_type"] != architecture.family:
+        notices.append(
+            "Written as a Mistral with no window, which computes the same: transformers' Llama "
+            "needs a hidden size that the number of heads divides."
+        )
+    if architecture.family == "qwen2" and not _splits_like_qwen(files["tokenizer.json"]):
+        notices.append(
+            "AutoTokenizer applies Qwen's own text rules to every qwen2 model, and this tokenizer "
+            "has others. For exact ids, load it with PreTrainedTokenizerFast.from_pretrained."
+        )
+    return notices
+
+
+def _splits_like_qwen(definition: bytes) -> bool:
+    tokenizer = Tokenizer.from_buffer(definition)
+    if not (tokenizer.normalizer and tokenizer.pre_tokenizer):
+        return False
+    probe = tokenizer.normalizer.normalize_str("e\u0301 123")  # Qwen: NFC, and digit by digit
+    words = [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(probe)]
+    return words == ["\xc3\xa9", "\u0120", "1", "2", "3"]
+
+
+def _json(document: dict[str, Any]) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()
+
+
+@contextmanager
+def _filling(out: Path) -> Iterator[Path]:
+    """A scratch folder whose files move to `out` on success. It lies inside `out`, which may be
+    a mount point or the working folder, and so cannot be replaced by a rename."""
+    scratch, is_new = out / f"{_UNFINISHED}{secrets.token_hex(4)}", False
+    try:
+        _require_empty(out)
+        is_new = not out.exists()
+        for debris in out.glob(f"{_UNFINISHED}*"):
+            shutil.rmtree(debris)
+        scratch.mkdir(parents=True)
+        yield scratch
+        _require_empty(out)
+        # The config comes last: without it, nothing takes the folder for a model.
+        for path in sorted(scratch.iterdir(), key=lambda path: path.name == CONFIG):
+            path.rename(out / path.name)
+        sync_folder(out)
+    except OSError as error:
+        raise UserError(
+            f"cannot write {out}: {error.strerror}\nGive a folder with room and write access."
+        ) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        if is_new:
+            with suppress(OSError):
+                out.rmdir()  # only if nothing arrived
+
+
+def _require_empty(out: Path) -> None:
+    if out.exists() and (
+        not out.is_dir() or any(not path.name.startswith(_UNFINISHED) for path in out.iterdir())
+    ):
+        raise UserError(
+            f"{out} already exists and is not an empty folder; an export never overwrites\n"
+            "Give another folder, or remove that one first."
+        )

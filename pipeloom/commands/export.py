@@ -1,0 +1,69 @@
+"""`pipeloom export`: a checkpoint as a Hugging Face model folder."""
+
+import argparse
+import re
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from checkpoint.folders import find_checkpoint
+from checkpoint.manifest import read_manifest
+from conf.errors import UserError
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse_args(arguments)
+    dtype, max_shard_bytes = _dtype(options.dtype), _size(options.max_shard_size)
+    manifest = read_manifest(find_checkpoint(options.checkpoint))
+    out = Path(options.out).expanduser()
+
+    # Imported only now, so that --help and mistakes don't wait for torch.
+    import torch
+
+    from checkpoint.huggingface.export import export
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Exporting", total=1)
+        exported = export(
+            manifest, out, getattr(torch, dtype), max_shard_bytes, lambda n: bar.advance(task, n)
+        )
+    files = f"{exported.weight_files} file{'s' * (exported.weight_files > 1)}"
+    print(f"Exported step {manifest.state.step} from {manifest.folder} to {out}")
+    print(f"{exported.parameters:,} parameters as {dtype} in {files}, with config and tokenizer.")
+    print(*exported.notices, sep="\n")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pipeloom export", description="Write a checkpoint as a Hugging Face model folder."
+    )
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a step's folder, or a run's for its newest"
+    )
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
+    parser.add_argument("--dtype", default="float32", help="float32 (default), bfloat16 or float16")
+    parser.add_argument(
+        "--max-shard-size", default="5GB", metavar="SIZE", help="of a weight file (default: 5GB)"
+    )
+    return parser
+
+
+def _dtype(text: str) -> str:
+    name = text.lower().removeprefix("torch.")
+    name = _DTYPES.get(name, name)
+    if name not in _DTYPES.values():
+        raise UserError(f"--dtype cannot be {text!r}\nChoose from {', '.join(_DTYPES.values())}.")
+    return name
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise UserError(f"--max-shard-size cannot be {text!r}\nGive a size such as 500MB or 2GiB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""])

@@ -1,0 +1,85 @@
+"""`pipeloom inspect`: describes a checkpoint and checks every byte of it."""
+
+import argparse
+import math
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import track
+
+from checkpoint.damage import DamagedCheckpoint, printable
+from checkpoint.folders import find_checkpoint
+from checkpoint.manifest import Manifest, read_manifest
+from conf.schema import RopeConfig
+
+_PARALLEL_KEYS = ("pp", "dp", "tp", "shard", "schedule", "layout")
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pipeloom inspect",
+        description="Describe a checkpoint and check its sums. Exits with 1 if it is damaged.",
+    )
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a step's folder, or a run's for its newest"
+    )
+    folder = find_checkpoint(parser.parse_args(arguments).checkpoint)
+    try:
+        manifest = read_manifest(folder)
+    except DamagedCheckpoint as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    for label, text in _describe(manifest).items():
+        print(f"{label:<12}{printable(text)}", flush=True)
+    if errors := _check(manifest):
+        for fault in errors:
+            print(f"error: {str(fault).splitlines()[0]}", file=sys.stderr)
+        print(str(errors[-1]).splitlines()[-1], file=sys.stderr)
+        return 1
+    print(f"{'checksums':<12}all good")
+    return 0
+
+
+def _describe(manifest: Manifest) -> dict[str, str]:
+    state = manifest.state
+    model = asdict(state.architecture)
+    usual = asdict(RopeConfig())
+    model |= {
+        f"rope.{key}": value
+        for key, value in model.pop("rope").items()
+        if key in ("kind", "theta") or value != usual[key]
+    }
+    parallel = state.config.get("parallel", {})
+    size = decimal(sum(shard.size for shard in manifest.shards.values()))
+    return {
+        "checkpoint": str(manifest.folder),
+        "format": f"version {manifest.format_version}, written by {manifest.written_by}",
+        "run": str(state.run_id),
+        "step": f"{state.step}, after {state.tokens:,} tokens",
+        "model": _settings(model),
+        "parameters": f"{sum(map(math.prod, manifest.shapes.values())):,}",
+        "saved with": _settings({key: parallel[key] for key in _PARALLEL_KEYS if key in parallel}),
+        "shards": f"{len(manifest.shards)}, {size} of weights and AdamW state",
+        "tokenizer": ", ".join(manifest.tokenizer),
+    }
+
+
+def _settings(values: dict[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
+
+
+def _check(manifest: Manifest) -> list[DamagedCheckpoint]:
+    """The first fault of each shard, so that the user knows all the files to restore."""
+    from checkpoint.shards import ShardReader  # only now: it imports torch
+
+    reader, console, errors = ShardReader(manifest), Console(stderr=True), []
+    quiet = not console.is_terminal
+    for name in track(manifest.shards, "Checking", console=console, transient=True, disable=quiet):
+        try:
+            reader.check(name)
+        except DamagedCheckpoint as error:
+            errors.append(error)
+    return errors

@@ -1,0 +1,87 @@
+"""Tiny models, each described twice and separately: for transformers, and as an Architecture."""
+
+import json
+from copy import deepcopy
+from dataclasses import replace
+
+import torch
+import transformers
+
+from conf.schema import RopeConfig
+from model.architecture import Architecture
+from tests.one_process import random_samples
+
+ORIGINAL = "original_max_position_embeddings"
+POSITIONS = 256  # four times the context that the scaled models start from
+SHAPE = {
+    "num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2,
+    "intermediate_size": 24, "vocab_size": 261, "max_position_embeddings": POSITIONS,
+}  # fmt: skip
+BASE = Architecture(2, 32, 4, 2, 8, 24, 261, norm_eps=1e-6)
+
+
+def _scaled(theirs, **ours):
+    kind = theirs["rope_type"]
+    rope = RopeConfig(kind, theta=500.0, factor=4.0, **ours)
+    settings = {"rope_theta": 500.0, "factor": 4.0, **theirs}
+    return "llama", {"rope_parameters": settings}, {"rope": rope}
+
+
+CASES = {
+    "llama": ("llama", {"rms_norm_eps": 1e-2}, {"norm_eps": 1e-2}),
+    "tied": ("llama", {"tie_word_embeddings": True}, {"tie_embeddings": True}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 6}, {"head_dim": 6}),
+    "qwen2": ("qwen2", {}, {}),
+    "qwen3": ("qwen3", {"head_dim": 12}, {"head_dim": 12}),
+    "linear": _scaled({"rope_type": "linear"}),
+    "llama3": _scaled(
+        {"rope_type": "llama3", ORIGINAL: 64, "low_freq_factor": 1.5, "high_freq_factor": 3.0},
+        original_positions=64, low_freq_factor=1.5, high_freq_factor=3.0,
+    ),
+    "yarn": _scaled({"rope_type": "yarn", ORIGINAL: 64}, original_positions=64),
+    "yarn-tuned": _scaled(
+        {
+            "rope_type": "yarn", ORIGINAL: 64, "beta_fast": 4.0, "beta_slow": 0.5,
+            "truncate": False, "attention_factor": 1.5,
+        },
+        original_positions=64, beta_fast=4.0, beta_slow=0.5, truncate=False, attention_factor=1.5,
+    ),
+}  # fmt: skip
+
+
+def architecture_of(case):
+    family, _, changes = CASES[case]
+    return replace(BASE, family=family, **changes)
+
+
+def random_model(family="llama", **settings):
+    """No parameter is at its usual start: a norm of ones or a bias of zeros would hide a mix-up."""
+    config = transformers.AutoConfig.for_model(family, **deepcopy({**SHAPE, **settings}))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        parameter.detach().normal_(float("norm" in name), 0.2, generator=generator)
+    return model
+
+
+def edit_json(path, **changes):
+    """`...` as a value removes the key."""
+    document = {**json.loads(path.read_text()), **changes}
+    path.write_text(json.dumps({key: value for key, value in document.items() if value is not ...}))
+
+
+def assert_same_function(ours, theirs):
+    """Logits at every position, the loss and every raw gradient."""
+    tokens, _ = random_samples(2, POSITIONS, ours.architecture.vocab_size)
+    ids = torch.as_tensor(tokens)
+    logits = theirs(ids[:, :-1]).logits
+    torch.testing.assert_close(ours.logits(tokens), logits, rtol=1e-4, atol=1e-4)
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+    loss.backward()
+    assert abs(ours.backward(tokens, mtp_loss_weight=0)[0] - loss.item()) < 1e-5
+    expected = {
+        name.removeprefix("model.").replace("embed_tokens", "embedding"): parameter.grad
+        for name, parameter in theirs.named_parameters()
+    }
+    found = {name: grad for name, grad in ours.gradients.items() if not name.startswith("mtp.")}
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)

@@ -1,0 +1,126 @@
+import json
+
+import pytest
+import transformers
+from huggingface_hub import errors
+
+from checkpoint.huggingface.config import read_pretrained
+from conf.errors import UserError
+from tests.checkpoint.huggingface.models import BASE, SHAPE
+
+
+def write(folder, encoding="utf-8", **changes):
+    document = {"model_type": "llama", **SHAPE, **changes}
+    text = json.dumps({key: value for key, value in document.items() if value is not ...}, indent=1)
+    (folder / "config.json").write_text(text, encoding, newline="\r\n")
+    return str(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_as_editors_save_it(tmp_path, encoding):
+    pretrained = read_pretrained(write(tmp_path, encoding))
+    assert (pretrained.architecture, pretrained.max_positions) == (BASE, 256)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_absent_keys_mean_what_they_mean_to_transformers(tmp_path, family):
+    absent = {"num_key_value_heads": ..., "max_position_embeddings": ..., "sliding_window": None}
+    write(tmp_path, model_type=family, hidden_size=128, num_attention_heads=64, **absent)
+    ours, theirs = read_pretrained(tmp_path), transformers.AutoConfig.from_pretrained(tmp_path)
+    assert ours.max_positions == theirs.max_position_embeddings
+    assert ours.architecture.num_kv_heads == theirs.num_key_value_heads
+    assert ours.architecture.head_dim == getattr(theirs, "head_dim", 2)
+    assert ours.architecture.norm_eps == theirs.rms_norm_eps
+    assert ours.architecture.tie_embeddings == theirs.tie_word_embeddings
+    assert ours.architecture.rope.theta == theirs.rope_parameters["rope_theta"]
+
+
+QWEN_WINDOW = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 16}
+REFUSED = [
+    ("model_type is 'gemma'", {"model_type": "gemma"}),
+    ("model_type is None", {"model_type": ...}),
+    ("LlamaForSequenceClassification", {"architectures": ["LlamaForSequenceClassification"]}),
+    ('hidden_act is "gelu"', {"hidden_act": "gelu"}),
+    ("attention_bias is true", {"attention_bias": True}),
+    ("attention_bias is true", {"model_type": "qwen3", "attention_bias": True}),
+    ("mlp_bias is true", {"mlp_bias": True}),
+    ("attention_dropout is 0.1", {"attention_dropout": 0.1}),
+    ("is_causal is false", {"is_causal": False}),
+    ("quantization_config", {"quantization_config": {"bits": 4}}),
+    ("partial_rotary_factor is 0.5", {"partial_rotary_factor": 0.5}),
+    ("partial_rotary_factor is 0.5", {"rope_parameters": {"partial_rotary_factor": 0.5}}),
+    ("rope_type is 'dynamic'", {"rope_scaling": {"type": "dynamic", "factor": 2}}),
+    ("rope_type is 'longrope'", {"rope_parameters": {"rope_type": "longrope"}}),
+    ("differ by layer type", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}),
+    ("factor is missing", {"rope_scaling": {"type": "linear"}}),
+    ("rope_scaling is 2", {"rope_scaling": 2}),
+    ("sliding_window is 16", {"model_type": "mistral", "sliding_window": 16}),
+    ("sliding_window is 4096", {"model_type": "mistral", "max_position_embeddings": 8192}),
+    ("sliding_window is 16", {**QWEN_WINDOW, "max_window_layers": 1}),
+    ("sliding_window is 16", {**QWEN_WINDOW, "layer_types": ["sliding_attention"] * 2}),
+    ("layer_types", {"layer_types": ["linear_attention"] * 2}),
+    ("hidden_size is missing", {"hidden_size": ...}),
+    ('vocab_size is "many"', {"vocab_size": "many"}),
+    ("rms_norm_eps is NaN", {"rms_norm_eps": float("nan")}),
+    ('tie_word_embeddings is "false"', {"tie_word_embeddings": "false"}),
+    ("does not divide", {"num_key_value_heads": 3}),
+    ("head_dim is odd", {"head_dim": 7}),
+    ("over the limit", {"num_hidden_layers": 10**9}),
+]
+
+
+@pytest.mark.parametrize(("words", "changes"), REFUSED, ids=[words for words, _ in REFUSED])
+def test_what_we_would_compute_differently_is_refused_by_name(tmp_path, words, changes):
+    with pytest.raises(UserError, match=words):
+        read_pretrained(write(tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "mistral", "sliding_window": 256},
+        {**QWEN_WINDOW, "use_sliding_window": False, "max_window_layers": 0},
+        {**QWEN_WINDOW, "max_window_layers": 2},
+        {**QWEN_WINDOW, "max_window_layers": 0, "layer_types": ["full_attention"] * 2},
+        {"architectures": ["LLaMAForCausalLM"], "rope_scaling": None, "pretraining_tp": 2},
+    ],
+)
+def test_settings_with_no_effect_are_accepted(tmp_path, changes):
+    pretrained = read_pretrained(write(tmp_path, **changes))
+    assert (pretrained.max_positions, pretrained.notices) == (256, ())
+
+
+def test_a_window_that_the_samples_fit_limits_the_context(tmp_path):
+    folder = write(tmp_path, model_type="mistral", sliding_window=16)
+    pretrained = read_pretrained(folder, seq_len=16)
+    assert pretrained.max_positions == 16 and "sliding_window" in pretrained.notices[0]
+    with pytest.raises(UserError, match=r"train\.seq_len=16"):
+        read_pretrained(folder, seq_len=17)
+
+
+def test_a_path_that_is_no_model_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"has no config\.json"):
+        read_pretrained(tmp_path)
+    with pytest.raises(UserError, match="is not a folder"):
+        read_pretrained(tmp_path / "typo")
+    for text, words in [("{,}", "cannot read config.json.*line 1"), ("[]", "not a JSON object")]:
+        (tmp_path / "config.json").write_text(text)
+        with pytest.raises(UserError, match=words):
+            read_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (errors.HFValidationError("no such name"), "neither a folder nor a model"),
+        (errors.LocalEntryNotFoundError("no connection\nmore"), "failed: no connection\nCheck"),
+        (TimeoutError("timed out"), "failed: timed out"),
+    ],
+)
+def test_a_failed_download_is_one_message(monkeypatch, error, words):
+    def download(repository, name):
+        raise error
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(UserError, match=words):
+        read_pretrained("made-up/model")

@@ -1,0 +1,169 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from checkpoint.huggingface.export import export
+from checkpoint.manifest import KINDS, DamagedCheckpoint, read_manifest
+from checkpoint.save import Saver
+from conf.errors import UserError
+from data.tokenizer import load_tokenizer
+from tests.checkpoint import runs
+from tests.checkpoint.huggingface.models import (
+    BASE,
+    CASES,
+    POSITIONS,
+    architecture_of,
+    assert_same_function,
+    edit_json,
+)
+from tests.one_process import OneProcess
+
+TEXT = "def f(x):\n\treturn 'café cafe\u0301 你好' , 12345 "
+
+
+def saved(run_dir, architecture=BASE, tokenizer="bytes", scale=0.2):
+    """A model of ours with no parameter at its usual start, and its checkpoint."""
+    model, generator = OneProcess(architecture), torch.Generator().manual_seed(0)
+    for name, weight in model.weights.items():
+        weight.normal_(float("norm" in name), scale, generator=generator)
+    state = replace(runs.state_at(1, architecture), config={"model": {"max_positions": POSITIONS}})
+    moments = runs.blank(architecture=architecture, kinds=KINDS[1:])
+    writer = Saver(run_dir, 0, runs.alone, 0, False, load_tokenizer(tokenizer).files())
+    writer.save(state, {"weight": model.pieces, **moments})
+    return model, read_manifest(writer.wait())
+
+
+def loaded(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def weights_in(folder):
+    return {key: t for path in folder.glob("*.safetensors") for key, t in load_file(path).items()}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_transformers_computes_what_the_exported_model_did(tmp_path, case):
+    ours, manifest = saved(tmp_path, architecture_of(case))
+    out = tmp_path / "out"
+    export(manifest, out, torch.float32, 20_000)
+    theirs = loaded(out)
+    assert theirs.config.model_type == ours.architecture.family
+    assert theirs.config.max_position_embeddings == POSITIONS
+    assert_same_function(ours, theirs)
+
+    text = (out / "config.json").read_text()
+    for hidden in (["rope_parameters"], ["rope_theta", "rope_scaling"]):
+        edit_json(out / "config.json", **dict.fromkeys(hidden, ...))
+        config = transformers.AutoConfig.from_pretrained(out)
+        assert config.rope_parameters == theirs.config.rope_parameters
+        (out / "config.json").write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("changes", "notice"), [({"mtp_layers": 2}, "2 multi-token"), ({"hidden_size": 30}, "Mistral")]
+)
+def test_what_transformers_has_no_place_for_is_said(tmp_path, changes, notice):
+    ours, manifest = saved(tmp_path, replace(BASE, **changes))
+    assert notice in export(manifest, tmp_path / "out", torch.float32, 1 << 30).notices[-1]
+    assert_same_function(ours, loaded(tmp_path / "out"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_slices_are_joined_into_files_that_the_index_lists(ranks, tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr("checkpoint.huggingface.export._BLOCK_ELEMENTS", 60)
+    folder, out = runs.save_split(ranks, tmp_path, 1, tp=2, dp=2), tmp_path / "out"
+    export(read_manifest(folder), out, dtype, 1000)
+    index, weights = json.loads((out / "model.safetensors.index.json").read_text()), weights_in(out)
+    assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in weights.values())
+    assert index["weight_map"].keys() == weights.keys()
+    for file in set(index["weight_map"].values()):
+        tensors = load_file(out / file)
+        assert {index["weight_map"][key] for key in tensors} == {file}
+        assert len(tensors) == 1 or sum(tensor.nbytes for tensor in tensors.values()) <= 1000
+    assert weights["model.embed_tokens.weight"].shape == (101, 8)
+    for key, tensor in weights.items():
+        name = key.removeprefix("model.").replace("embed_tokens", "embedding")
+        assert torch.equal(tensor, runs.whole("weight", name, tensor.shape, 1).to(dtype))
+    assert loaded(out).dtype == dtype
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
+def test_the_byte_tokenizer_is_exported(tmp_path, family):
+    export(saved(tmp_path, replace(BASE, family=family))[1], tmp_path / "out", torch.float32, 10**9)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
+    assert tokenizer(TEXT).input_ids == list(TEXT.encode())
+    assert tokenizer.decode(list(TEXT.encode())) == TEXT
+    assert (tokenizer.eos_token_id, config.eos_token_id, config.bos_token_id) == (256, 256, None)
+
+
+def test_a_qwen2_with_a_tokenizer_that_autotokenizer_would_change_gets_a_notice(tmp_path):
+    def notices(name, tokenizer):
+        _, manifest = saved(tmp_path / name, replace(BASE, family="qwen2"), tokenizer)
+        return " ".join(export(manifest, tmp_path / name / "out", torch.float32, 10**9).notices)
+
+    assert "PreTrainedTokenizerFast" in notices("bytes", "bytes")
+    exact = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "bytes/out")
+    assert exact(TEXT).input_ids == list(TEXT.encode())
+
+    own = transformers.Qwen2Tokenizer(vocab=exact.get_vocab())
+    own.save_pretrained(tmp_path / "tokenizer")
+    assert "Tokenizer" not in notices("qwen", str(tmp_path / "tokenizer"))
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "qwen/out")(TEXT) == own(TEXT)
+
+
+def test_a_chat_tokenizer_keeps_its_ids_and_both_its_ends(tmp_path):
+    words = ["?", "<s>", "<|im_end|>", "<|endoftext|>", "warp", "weft"]
+    backend = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "?"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    original = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="<|im_end|>", chat_template="weft"
+    )
+    original.save_pretrained(tmp_path / "words")
+    _, manifest = saved(tmp_path, tokenizer=str(tmp_path / "words"))
+    export(manifest, tmp_path / "out", torch.float32, 10**9)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
+    assert tokenizer("weft warp loom").input_ids == [5, 4, 0]
+    assert (config.bos_token_id, config.eos_token_id, tokenizer.chat_template) == (
+        1,
+        [2, 3],
+        "weft",
+    )
+
+
+def test_an_export_never_overwrites(tmp_path):
+    _, manifest = saved(tmp_path)
+    before = runs.contents(tmp_path)
+    for out in (tmp_path, manifest.folder, manifest.folder / "manifest.json"):
+        with pytest.raises(UserError, match="never overwrites"):
+            export(manifest, out, torch.float32, 10**9)
+    with pytest.raises(UserError, match="cannot write"):
+        export(manifest, manifest.folder / "manifest.json" / "out", torch.float32, 10**9)
+    assert runs.contents(tmp_path) == before
+
+
+def test_a_failed_export_leaves_nothing_and_a_killed_one_blocks_nothing(tmp_path):
+    _, manifest = saved(tmp_path, scale=1e5)
+    out = tmp_path / "out"
+    with pytest.raises(UserError, match=r"embedding\.weight has values too large for float16"):
+        export(manifest, out, torch.float16, 10**9)
+    assert not out.exists()
+    (out / ".unfinished_export_0").mkdir(parents=True)
+    export(manifest, out, torch.bfloat16, 10**9)
+    assert not list(out.glob(".*"))
+
+    shard = manifest.folder / "rank_00000.safetensors"
+    runs.flip_byte(shard, shard.stat().st_size // 4)
+    with pytest.raises(DamagedCheckpoint, match="fails its checksum in weight"):
+        export(manifest, tmp_path / "other", torch.float32, 20_000)
+    assert not (tmp_path / "other").exists()

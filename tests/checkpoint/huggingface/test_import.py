@@ -1,0 +1,175 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import errors
+from safetensors.torch import load_file, save_file
+
+from checkpoint.huggingface.config import read_pretrained
+from checkpoint.huggingface.weights import fetch_weights, import_weights
+from conf.errors import UserError
+from tests.checkpoint import runs
+from tests.checkpoint.huggingface.models import (
+    BASE,
+    CASES,
+    ORIGINAL,
+    architecture_of,
+    assert_same_function,
+    edit_json,
+    random_model,
+)
+from tests.one_process import OneProcess
+
+INDEX = "model.safetensors.index.json"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def imported(name):
+    architecture = read_pretrained(name).architecture
+    model = OneProcess(architecture)
+    import_weights(fetch_weights(name, architecture), model.pieces)
+    return model
+
+
+def loaded(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_imported_model_computes_what_transformers_does(tmp_path, case):
+    family, settings, _ = CASES[case]
+    theirs = random_model(family, **settings)
+    theirs.save_pretrained(tmp_path, max_shard_size="20KB")
+    ours = imported(tmp_path)
+    assert ours.architecture == architecture_of(case)
+    assert_same_function(ours, theirs)
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"type": "yarn", "factor": 4.0, ORIGINAL: 64}
+
+
+@pytest.mark.parametrize(
+    "older",
+    [
+        {"rope_scaling": None},
+        {"rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"rope_scaling": {**LLAMA3, ORIGINAL: 32}},
+        {"rope_scaling": LLAMA3},
+        {"rope_scaling": {**LLAMA3, ORIGINAL: 32}, ORIGINAL: 100},
+        {"rope_scaling": YARN},
+        {"rope_scaling": {**YARN, "factor": None}},
+        {"rope_scaling": {**YARN, "mscale": 2.0, "mscale_all_dim": 0.5}},
+        {"rope_scaling": YARN, "rope_parameters": {"rope_type": "default", "rope_theta": 9.0}},
+    ],
+    ids=str,
+)
+def test_older_spellings_of_rope(tmp_path, older):
+    random_model().save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **{"rope_parameters": ..., "rope_theta": 300, **older})
+    assert_same_function(imported(tmp_path), loaded(tmp_path))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_each_rank_gets_its_slices_and_mtp_layers_are_left(tmp_path, dtype):
+    random_model().to(dtype).save_pretrained(tmp_path)
+    stored, architecture = load_file(tmp_path / "model.safetensors"), replace(BASE, mtp_layers=1)
+    folder = fetch_weights(tmp_path, architecture)
+    for rank in range(6):
+        pieces = runs.blank(rank, tp=2, dp=3, architecture=architecture)["weight"]
+        import_weights(folder, pieces)
+        for piece in pieces:
+            if piece.name.startswith("mtp."):
+                assert piece.tensor.isnan().all()
+                continue
+            name = {"embedding.weight": EMBEDDING, HEAD: HEAD}.get(
+                piece.name, f"model.{piece.name}"
+            )
+            assert torch.equal(piece.tensor, runs.part_of(stored[name], piece.box).float())
+
+
+def rewrite(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tensors: tensors.update({HEAD: tensors[EMBEDDING].clone()}),
+        lambda tensors: tensors.update({HEAD: tensors.pop(EMBEDDING)}),
+        lambda tensors: tensors.update({"model.rotary_emb.inv_freq": torch.ones(4)}),
+    ],
+    ids=["both names", "the head's name", "stored frequencies"],
+)
+def test_tied_weights_as_other_tools_store_them(tmp_path, change):
+    theirs = random_model(tie_word_embeddings=True)
+    theirs.save_pretrained(tmp_path)
+    rewrite(tmp_path, change)
+    assert torch.equal(imported(tmp_path).weights["embedding.weight"], theirs.lm_head.weight)
+
+
+WRONG_TENSORS = {
+    "lack lm_head.weight": lambda tensors: tensors.pop(HEAD),
+    "no place for score.weight": lambda tensors: tensors.update({"score.weight": torch.ones(2)}),
+    r"lm_head.weight has the shape \(260, 32\)": lambda t: t.update({HEAD: t[HEAD][1:]}),
+    "lm_head.weight is quantized": lambda tensors: tensors.update({HEAD: tensors[HEAD].char()}),
+}
+
+
+@pytest.mark.parametrize("words", WRONG_TENSORS)
+def test_wrong_tensors_are_named(tmp_path, words):
+    random_model().save_pretrained(tmp_path)
+    rewrite(tmp_path, WRONG_TENSORS[words])
+    with pytest.raises(UserError, match=words):
+        fetch_weights(tmp_path, BASE)
+
+
+def test_a_config_that_contradicts_the_weights_is_refused(tmp_path):
+    random_model().save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"lm_head\.weight differs"):
+        fetch_weights(tmp_path, replace(BASE, tie_embeddings=True))
+    with pytest.raises(UserError, match="too small"):
+        import_weights(tmp_path, runs.pieces_of({HEAD: torch.full((262, 32), math.nan)}))
+
+
+def test_broken_files_are_named(tmp_path):
+    def refused(words):
+        with pytest.raises(UserError, match=words):
+            fetch_weights(tmp_path, BASE)
+
+    random_model().save_pretrained(tmp_path, max_shard_size="20KB")
+    first, second, *_ = sorted(tmp_path.glob("*.safetensors"))
+    second.write_bytes(first.read_bytes())
+    refused(f"is in both {first.name} and {second.name}")
+    first.write_bytes(first.read_bytes()[:-1])
+    refused(f"{first.name} is not a readable")
+    first.unlink()
+    refused(f"lacks {first.name}")
+    edit_json(tmp_path / INDEX, weight_map={HEAD: f"../{second.name}"})
+    refused("no safetensors file in its folder")
+    (tmp_path / INDEX).rename(tmp_path / "pytorch_model.bin")
+    refused("never loads pickle")
+
+
+def test_a_name_downloads_only_the_config_and_the_listed_weights(tmp_path, monkeypatch):
+    def download(repository, name):
+        if not (tmp_path / name).exists():
+            raise errors.EntryNotFoundError(name)
+        fetched.add(name)
+        return str(tmp_path / name)
+
+    fetched = set()
+    random_model().save_pretrained(tmp_path, max_shard_size="20KB")
+    needed = {"config.json", INDEX, *(path.name for path in tmp_path.glob("*.safetensors"))}
+    for name in ("consolidated.safetensors", "pytorch_model.bin"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    read_pretrained("made-up/model")
+    assert fetched == {"config.json"}
+    imported("made-up/model")
+    assert fetched == needed
