@@ -26,8 +26,8 @@ _PROGRESS_SECONDS = 30
 
 
 @contextmanager
-def locked(prefix: Path, notify: Notify) -> Iterator[None]:
-    """Hold the right to write `prefix`. The system frees it if the process is killed."""
+def locked(prefix: Path, notify: Notify) -> Iterator[Path]:
+    """Hold the right to write `prefix`, by a lock file. The system frees it if we are killed."""
     lock = FileLock(prefix.with_name(f".{prefix.name}.lock"))
     with ExitStack() as stack:
         try:
@@ -42,7 +42,7 @@ def locked(prefix: Path, notify: Notify) -> Iterator[None]:
                 f"cannot write to {shown(prefix.parent)}: {shown(error)}\n"
                 "Set --output or data.cache_dir to a folder that you can write and lock files in."
             ) from None
-        yield
+        yield Path(lock.lock_file)
 
 
 class Cache:

@@ -36,9 +36,12 @@ def main(arguments: list[str]) -> int:
     tokenizer = load_tokenizer(options.tokenizer)
     reader = DocumentReader(files, options.text_key)
     size = sum(file.stat().st_size for file in files)
-    with locked(prefix, _notify), _progress(reader, size) as report:
+    with locked(prefix, _notify) as lock, _progress(reader, size) as report:
         verb = "Replaced" if pair(prefix)[1].exists() else "Wrote"
-        record = prepare(reader, tokenizer, prefix, some(options.inputs, 3), report)
+        try:
+            record = prepare(reader, tokenizer, prefix, some(options.inputs, 3), report)
+        finally:
+            lock.unlink(missing_ok=True)
     print(f"{verb} {shown(prefix)}.bin and .idx: {record.describe()}")
     overrides = [f"data.sources=[{_quoted(prefix)}]", f"data.tokenizer={_quoted(tokenizer.name)}"]
     print(f"Train on it with: pipeloom train {shown(shlex.join(overrides))}")

@@ -77,11 +77,12 @@ def corpus_of(*sources, fraction=0.0, seq_len=4, notices=None, **settings):
 def train_tokenizer(kind, specials=("<|endoftext|>",)):
     """A small tokenizer that splits text as the named family does."""
     settings = {"vocab_size": 600, "special_tokens": list(specials), "show_progress": False}
-    if kind in ("gpt2", "llama3"):
+    if kind != "llama2":
         tokenizer = Tokenizer(models.BPE())
         steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind == "gpt2")]
-        if kind == "llama3":
-            steps.insert(0, pre_tokenizers.Split(Regex(LLAMA3_WORDS), "isolated"))
+        if kind != "gpt2":
+            words = LLAMA3_WORDS.replace("{1,3}", "") if kind == "qwen" else LLAMA3_WORDS
+            steps.insert(0, pre_tokenizers.Split(Regex(words), "isolated"))
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
         settings["initial_alphabet"] = pre_tokenizers.ByteLevel.alphabet()
     else:  # Llama 2 and Mistral: a space is put before the text, which is one long word to BPE

@@ -28,8 +28,14 @@ def test_bytes_are_their_own_ids_and_the_stored_fingerprint_never_changes():
     assert BYTES.fingerprint == "db24678e2574c00779b0928c720a9798"
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-@pytest.mark.parametrize("kind", ["bytes", "llama3", "llama2"])
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    [
+        *[("bytes", family) for family in ("llama", "mistral", "qwen2", "qwen3")],
+        *[("llama3", "llama"), ("llama2", "llama"), ("llama2", "mistral"), ("llama2", "qwen3")],
+        ("qwen", "qwen2"),  # for this type transformers imposes Qwen's way of splitting
+    ],
+)
 def test_stored_files_give_the_same_ids_to_us_and_to_transformers(tmp_path, kind, family):
     from transformers import AutoTokenizer
 

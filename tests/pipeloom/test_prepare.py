@@ -18,8 +18,8 @@ def test_files_folders_and_globs_become_one_pair(cli, tmp_path):
     assert read_megatron(tmp_path / output) == as_bytes(["A book", "one"])
     assert "11 tokens in 2 documents; skipped 1 empty document" in finished.stdout
     assert finished.stderr == ""
-    visible = {path.name for path in (tmp_path / "new").iterdir() if path.name[0] != "."}
-    assert visible == {f"v1.0 [é]{end}" for end in (".bin", ".idx", ".pipeloom.json")}
+    written = {path.name for path in (tmp_path / "new").iterdir()}
+    assert written == {f"v1.0 [é]{end}" for end in (".bin", ".idx", ".pipeloom.json")}
     suggested = shlex.split(finished.stdout.partition("pipeloom train")[2])
     values = [each.value() for each in OverridesParser.create().parse_overrides(suggested)]
     assert values == [[output], "bytes"]
@@ -38,7 +38,7 @@ def test_a_mistake_gets_one_message_and_other_tools_files_stay(cli, tmp_path):
         assert problem in finished.stderr
         assert finished.output.count("error:") == 1
     assert read_megatron(tmp_path / "theirs") == [[1, 2]]
-    assert not list(tmp_path.glob("out*"))
+    assert not list(tmp_path.glob("*out*"))
 
 
 def stall_before_publishing():
