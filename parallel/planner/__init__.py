@@ -1,6 +1,9 @@
 """Estimates a run's time and memory, and searches for its layout and schedule."""
 
+from parallel.planner.advice import format_bytes
+from parallel.planner.estimate import Plan
 from parallel.planner.flops import model_flops
-from parallel.planner.plan import Plan, make_plan
+from parallel.planner.memory import Memory
+from parallel.planner.plan import make_plan
 
-__all__ = ["Plan", "make_plan", "model_flops"]
+__all__ = ["Memory", "Plan", "format_bytes", "make_plan", "model_flops"]

@@ -13,6 +13,8 @@ from parallel.schedule.orders import Orders, looped_ranks, one_f_one_b, v_shape
 from parallel.schedule.placer import Placement, Placer, Policy
 from parallel.schedule.program import Action, Op
 
+POLICIES = 6  # at most
+
 
 def placements(
     stage_ranks: Sequence[int], microbatches: int, costs: Costs, room: Sequence[float]

@@ -1,0 +1,90 @@
+"""Explains a plan that is over the memory limit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from conf.schema import FsdpConfig
+from parallel.fsdp_units import choose_units
+from parallel.planner.costs import CostModel
+from parallel.planner.estimate import Plan, estimate
+from parallel.planner.splits import balanced_splits, layout_of
+from parallel.schedule.build import SPLIT_SCHEDULES
+from parallel.setup import Setup
+
+
+class _Remedy(NamedTuple):
+    setting: str
+    changes: dict[str, Any]  # to the set-up, and perhaps "layout" or "schedule"
+
+
+def format_bytes(size: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20)):
+        if size >= scale:
+            return f"{size / scale:.{1 if size >= 10 * scale else 2}f} {unit}"
+    return f"{size / 2**10:.1f} KiB"
+
+
+def explain_overflow(setup: Setup, plan: Plan, limit: int) -> str:
+    rank = max(range(setup.pp), key=lambda rank: plan.memory[rank].peak)
+    memory = plan.memory[rank]
+    kinds = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in memory._asdict().items())
+    return (
+        f"pipeline rank {rank} needs about {format_bytes(memory.peak)}, which is "
+        f"{format_bytes(memory.peak - limit)} over the limit of {format_bytes(limit)} "
+        f"(parallel.memory_limit_gib)\n"
+        f"  {plan.layout} with {plan.schedule}: {kinds}\n{_way_out(setup, plan, limit)}"
+    )
+
+
+def _way_out(setup: Setup, plan: Plan, limit: int) -> str:
+    """Only what the planner has tried is promised: each remedy alone, then more and more."""
+    remedies = list(_remedies(setup, plan, limit))
+    trials = [[remedy] for remedy in remedies]
+    trials += [remedies[:count] for count in range(2, len(remedies) + 1)]
+    for trial in trials:
+        if _peak(setup, plan, limit, trial) <= limit:
+            words = " ".join(remedy.setting for remedy in trial).split()
+            settings = {word.partition("=")[0]: word for word in words}  # the last of a key wins
+            return f"It fits with {' '.join(settings.values())}."
+    return (
+        "Spread the model over more ranks: raise parallel.pp or parallel.tp, "
+        "or raise parallel.dp with parallel.shard=full."
+    )
+
+
+def _remedies(setup: Setup, plan: Plan, limit: int) -> Iterator[_Remedy]:
+    """The least harmful to speed first."""
+    if plan.schedule == "gpipe":
+        yield _Remedy("parallel.schedule=1f1b", {"schedule": "1f1b"})
+    model, stages = CostModel(setup), len(plan.layout.stages)
+    split = next(balanced_splits(model, plan.schedule, stages, limit))
+    layout = layout_of(split, setup.architecture)
+    if estimate(model.price(layout, plan.schedule), limit, frugal=False).peak_bytes <= limit:
+        yield _Remedy(f"parallel.layout='{layout}'", {"layout": layout})
+    if setup.dp > 1 and setup.shard == "none":
+        yield _Remedy("parallel.shard=optimizer", {"shard": "optimizer"})
+    if setup.tp > 1 and not setup.sequence_parallel and setup.seq_len % setup.tp == 0:
+        yield _Remedy("parallel.sequence_parallel=true", {"sequence_parallel": True})
+    if setup.recompute == "none":
+        yield _Remedy("parallel.recompute=selective", {"recompute": "selective"})
+    if setup.micro_batch_size > 1:
+        count = setup.microbatches * setup.micro_batch_size
+        yield _Remedy("train.micro_batch_size=1", {"micro_batch_size": 1, "microbatches": count})
+    # Put-off weight work holds most of what recompute would save.
+    whole = {"schedule": "1f1b"} if plan.schedule in SPLIT_SCHEDULES else {}
+    also = " parallel.schedule=1f1b" if whole else ""
+    if setup.recompute != "full":
+        yield _Remedy("parallel.recompute=full" + also, {"recompute": "full", **whole})
+    if setup.device != "cpu" and not setup.offload:
+        yield _Remedy("parallel.offload=true", {"offload": True})
+    if setup.dp > 1 and setup.shard != "full":
+        units = choose_units(setup.architecture, FsdpConfig())
+        yield _Remedy("parallel.shard=full" + also, {"shard": "full", "fsdp_units": units, **whole})
+
+
+def _peak(setup: Setup, plan: Plan, limit: int, remedies: list[_Remedy]) -> int:
+    changes = {key: value for remedy in remedies for key, value in remedy.changes.items()}
+    layout, schedule = changes.pop("layout", plan.layout), changes.pop("schedule", plan.schedule)
+    pipeline = CostModel(replace(setup, **changes)).price(layout, schedule)
+    return estimate(pipeline, limit, frugal=False).peak_bytes

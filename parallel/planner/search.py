@@ -1,0 +1,157 @@
+"""Looks for the layout and schedule with the shortest step that fits.
+
+Each schedule with each number of stages is a family. A family climbs from balanced splits by
+moving one block at a time, and skips a split whose bound shows that it cannot win. The families
+share a fixed amount of work, and the better ones get more of it. A second round then lowers the
+memory limit for as long as some plan stays as fast.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from heapq import heappop, heappush
+from itertools import accumulate
+from typing import NamedTuple
+
+from parallel.planner.costs import CostModel, Pipeline
+from parallel.planner.estimate import TOLERANCE, Plan, effort, estimate
+from parallel.planner.splits import (
+    Split,
+    all_splits,
+    balanced_splits,
+    in_flight,
+    layout_of,
+    neighbours,
+)
+from parallel.schedule.build import SPLIT_SCHEDULES
+
+# The work of a round, in computes placed: for a toy, for each block of the model, and at most.
+_BASE_EFFORT, _EFFORT_PER_BLOCK, _MOST_EFFORT = 150_000, 3_000, 500_000
+_WORTH_SAVING = 0.98  # of the peak memory
+
+
+class Score(NamedTuple):
+    excess: float  # bytes over the limit
+    seconds: float
+
+    def close_to(self, best: "Score") -> bool:
+        return self <= (best.excess, best.seconds * TOLERANCE)
+
+
+_UNKNOWN = Score(math.inf, math.inf)
+
+
+def choose(plans: Iterable[Plan], limit: float) -> Plan:
+    """Of those that are as good as the fastest, the one with the least memory."""
+    scored = [(_score(plan, limit), plan) for plan in plans]
+    best = min(score for score, _ in scored)
+    close = (plan for score, plan in scored if score.close_to(best))
+    return min(close, key=lambda plan: (plan.peak_bytes, plan.step_seconds))
+
+
+def search(model: CostModel, shapes: list[tuple[str, int]], limit: float) -> Plan:
+    """`shapes` are the schedules and stage counts to consider."""
+    fast = _Round(model, shapes, limit)
+    _, fastest = min(fast.trials(), key=lambda trial: trial[0])
+    plans = [estimate(fastest, limit)]
+    if fast.goal.excess:
+        return plans[0]
+
+    lean = _Round(model, shapes, plans[0].peak_bytes * _WORTH_SAVING)
+    lean.goal = Score(0, plans[0].step_seconds * TOLERANCE)
+    for score, pipeline in lean.trials():
+        if score < lean.goal:
+            # Its order is made again under the real limit, as it is when a user names the layout.
+            plans.append(estimate(pipeline, limit))
+            lean.budget -= 4 * effort(pipeline)
+            lean.limit = choose(plans, limit).peak_bytes * _WORTH_SAVING
+    return choose(plans, limit)
+
+
+def _score(plan: Plan, limit: float) -> Score:
+    return Score(max(0.0, plan.peak_bytes - limit), plan.step_seconds)
+
+
+class _Family:
+    def __init__(self, schedule: str) -> None:
+        self.schedule = schedule
+        self.best, self.spent = _UNKNOWN, 0
+        self.seen: set[Split] = set()
+        # The splits still to try: by the score of the split that each came from, then by bound.
+        self.waiting: list[tuple[Score, Score, Split]] = []
+
+    def can_beat(self, goal: Score) -> bool:
+        while self.waiting and self.waiting[0][1] >= goal:
+            heappop(self.waiting)
+        return bool(self.waiting)
+
+    def priority(self, goal: Score) -> tuple[float, Score]:
+        """Lowest first: each family once, then by work done, weighted by how far it is behind."""
+        behind = max(0.0, self.best.seconds / goal.seconds - 1) if self.spent else 0.0
+        behind += 0.1 * (self.best.excess > goal.excess)
+        return self.spent * (1 + 100 * behind), self.waiting[0][1]
+
+
+class _Round:
+    """Tries splits whose bound beats `goal`. That is the best score so far, unless it is set."""
+
+    def __init__(self, model: CostModel, shapes: list[tuple[str, int]], limit: float) -> None:
+        self.model, self.limit, self.goal = model, limit, _UNKNOWN
+        blocks = model.setup.architecture.num_layers + model.setup.architecture.mtp_layers
+        self.families = [_Family(schedule) for schedule, _ in shapes]
+        for family, (schedule, num_stages) in zip(self.families, shapes, strict=True):
+            self._add(family, balanced_splits(model, schedule, num_stages, limit), Score(0, 0))
+            self._add(family, all_splits(blocks, num_stages), _UNKNOWN)
+        self.budget = min(_MOST_EFFORT, _BASE_EFFORT + _EFFORT_PER_BLOCK * blocks)
+
+    def trials(self) -> Iterator[tuple[Score, Pipeline]]:
+        fixed_goal = self.goal != _UNKNOWN
+        while self.budget > 0 and (live := [f for f in self.families if f.can_beat(self.goal)]):
+            trial = self._try_next(min(live, key=lambda family: family.priority(self.goal)))
+            self.goal = self.goal if fixed_goal else min(self.goal, trial[0])
+            yield trial
+
+    def _try_next(self, family: _Family) -> tuple[Score, Pipeline]:
+        split = heappop(family.waiting)[2]
+        pipeline = self._price(family, split)
+        plan = estimate(pipeline, self.limit, frugal=False)
+        score, work = _score(plan, self.limit), effort(pipeline)
+        if score.close_to(family.best):
+            family.best = min(family.best, score)
+            pressures = [memory.peak for memory in plan.memory] if score.excess else pipeline.loads
+            work += self._add(family, neighbours(split, pipeline, pressures), score)
+        family.spent += work
+        self.budget -= work
+        return score, pipeline
+
+    def _add(self, family: _Family, splits: Iterable[Split], origin: Score) -> int:
+        """Returns the work that this took."""
+        work = 0
+        for split in splits:
+            if split not in family.seen:
+                family.seen.add(split)
+                bound = _bound(self._price(family, split), self.limit)
+                heappush(family.waiting, (origin, bound, split))
+                work += 2 * len(split)
+        return work
+
+    def _price(self, family: _Family, split: Split) -> Pipeline:
+        return self.model.price(layout_of(split, self.model.setup.architecture), family.schedule)
+
+
+def _bound(pipeline: Pipeline, limit: float) -> Score:
+    """No order of this pipeline's work does better."""
+    costs, microbatches = pipeline.costs, pipeline.model.setup.microbatches
+    split = pipeline.schedule in SPLIT_SCHEDULES
+    down = list(accumulate((cost.forward + cost.link for cost in costs), initial=0.0))
+    backwards = (cost.backward_input + cost.backward_weight * (not split) for cost in costs)
+    up = list(accumulate((t + c.link for t, c in zip(backwards, costs, strict=True)), initial=0.0))
+    seconds, memory = down[-1] + up[-1], 0.0
+    for rank, (first, *others) in enumerate(pipeline.rank_stages):
+        # A rank waits for its first input. Unless weight work can fill that time, it also ends
+        # before its last gradient has come home.
+        idle = down[first] + up[first] * (not split)
+        seconds = max(seconds, idle + microbatches * pipeline.loads[rank])
+        known = not others or pipeline.schedule == "gpipe"
+        held = (known and in_flight(pipeline, rank)) or 1
+        memory = max(memory, sum(pipeline.states[rank][1:]) + held * pipeline.saved[rank])
+    return Score(max(0.0, memory - limit), seconds + max(pipeline.updates))

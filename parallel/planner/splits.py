@@ -1,0 +1,101 @@
+"""Layouts worth trying, as splits: how many of the `t` and `m` blocks each stage takes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, combinations_with_replacement, pairwise
+
+from model.architecture import Architecture
+from model.layout import Layout
+from parallel.planner.costs import CostModel, Pipeline
+from parallel.planner.memory import overhead
+
+Split = tuple[int, ...]
+
+_FEW_SPLITS = 500
+_FEW_STAGES = 12
+
+
+def layout_of(split: Split, architecture: Architecture) -> Layout:
+    blocks = "t" * architecture.num_layers + "m" * architecture.mtp_layers
+    stages = [blocks[start:end] for start, end in pairwise(accumulate(split, initial=0))]
+    stages[0] = "E" + stages[0]
+    stages[-1] += "L"
+    return Layout(tuple(stages))
+
+
+def all_splits(blocks: int, num_stages: int) -> Iterator[Split]:
+    """Every split, if there are few; else none."""
+    if math.comb(blocks + num_stages - 1, num_stages - 1) <= _FEW_SPLITS:
+        for cuts in combinations_with_replacement(range(blocks + 1), num_stages - 1):
+            yield tuple(end - start for start, end in pairwise((0, *cuts, blocks)))
+
+
+def balanced_splits(
+    model: CostModel, schedule: str, num_stages: int, limit: float
+) -> Iterator[Split]:
+    """For each likely place of the `m` blocks, the layers dealt out to the least loaded ranks."""
+    extra = model.setup.architecture.mtp_layers
+    tails = [[extra], [extra, 0], [1] * extra, [1] * extra + [0]] if extra else [[0], [0, 0]]
+    for tail in tails:
+        if len(tail) <= num_stages:
+            for late in (True, False):
+                yield _deal(model, schedule, num_stages, limit, tail, late)
+
+
+def _deal(
+    model: CostModel, schedule: str, num_stages: int, limit: float, tail: list[int], late: bool
+) -> Split:
+    """`tail` counts the `m` blocks of the last stages. `late` breaks ties towards later stages."""
+    setup = model.setup
+    split = [0] * (num_stages - len(tail)) + tail
+    stages = ["m" * count for count in split]
+    stages[0] = "E" + stages[0]
+    stages[-1] += "L"
+    bare = model.price(Layout(tuple(stages)), schedule)
+    layer, _ = model.stage("t", 1, 1, False, False)
+    flights = [in_flight(bare, rank) or setup.pp for rank in range(setup.pp)]
+    growth = [sum(model.state("t")[1:]) + layer.saved * flight for flight in flights]
+    memory = [overhead(bare, r) + bare.saved[r] * flight for r, flight in enumerate(flights)]
+    loads, times = list(bare.loads), [sum(cost[:3]) for cost in bare.costs]
+
+    def rating(stage: int) -> tuple[float, ...]:
+        rank = bare.stage_ranks[stage]
+        over = max(0.0, memory[rank] + growth[rank] - limit)
+        layers = round(4 * loads[rank] / sum(layer[:3]))  # near-equal loads tie
+        return over, layers, round(4 * times[stage] / sum(layer[:3])), -stage if late else stage
+
+    for _ in range(setup.architecture.num_layers):
+        stage = min(range(num_stages - len(tail) + 1), key=rating)
+        rank = bare.stage_ranks[stage]
+        split[stage] += 1
+        times[stage] += sum(layer[:3])
+        loads[rank] += sum(layer[:3])
+        memory[rank] += growth[rank]
+    return tuple(split)
+
+
+def in_flight(pipeline: Pipeline, rank: int) -> float | None:
+    """About how many micro-batches a rank holds at once; None if the schedule adapts that."""
+    setup, virtual = pipeline.model.setup, len(pipeline.rank_stages[rank])
+    if pipeline.schedule == "gpipe":
+        return setup.microbatches
+    if pipeline.schedule != "1f1b":
+        return None
+    ahead = setup.pp - rank if virtual == 1 else setup.pp + (setup.pp - 2 * rank - 1) / virtual
+    return min(setup.microbatches, ahead)
+
+
+def neighbours(split: Split, pipeline: Pipeline, pressures: Sequence[float]) -> Iterator[Split]:
+    """Splits with one block moved. Among many stages: only at the ends, or to relieve a rank."""
+    sources = targets = list(range(len(split)))
+    if len(split) > _FEW_STAGES:
+        ends = [0, 1, len(split) - 2, len(split) - 1]
+        sources = pipeline.rank_stages[pressures.index(max(pressures))] + ends
+        targets = pipeline.rank_stages[pressures.index(min(pressures))] + ends
+    for source in sources:
+        for target in targets:
+            if split[source] and source != target:
+                moved = list(split)
+                moved[source] -= 1
+                moved[target] += 1
+                yield tuple(moved)
