@@ -45,6 +45,7 @@ class Saver:
         self._snapshot = Snapshot() if async_save else None
         self._tokenizer_files = tokenizer_files
         self._published: Path | None = None
+        self._stamps: dict[Path, set[tuple[Path, int, int]]] = {}  # of what we published
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
@@ -142,6 +143,7 @@ class Saver:
         folders.sync_folder(scratch / TOKENIZER)
         folders.publish(scratch, folder)
         if self._keep:
+            self._stamps[folder] = _stamp(folder)
             self._prune(folder)
 
     def _prune(self, newest: Path) -> None:
@@ -150,16 +152,24 @@ class Saver:
         sound = [folder for folder in steps[steps.index(newest) + 1 :] if self._is_sound(folder)]
         for folder in sound[self._keep - 1 :]:
             folders.remove(folder)
+            self._stamps.pop(folder, None)
 
     def _is_sound(self, folder: Path) -> bool:
         """As far as is known without reading its tensors."""
         if folders.damage_note(folder).exists():
             return False
+        if folder in self._stamps and self._stamps[folder] == _stamp(folder):
+            return True  # parsing a big job's manifest again would hold the GIL for seconds
         try:
             read_manifest(folder)
         except UserError:
             return False
         return True
+
+
+def _stamp(folder: Path) -> set[tuple[Path, int, int]]:
+    statuses = {path: path.lstat() for path in folder.rglob("*")}
+    return {(path, status.st_size, status.st_mtime_ns) for path, status in statuses.items()}
 
 
 def _shard_name(rank: int) -> str:

@@ -164,10 +164,14 @@ def test_a_damaged_checkpoint_outlives_pruning_and_does_not_count(tmp_path):
     assert contents(broken) == before
 
 
-def test_pruning_spares_damage_that_no_resume_has_met(tmp_path):
-    save(tmp_path, 1)
-    (save(tmp_path, 2) / SHARD).write_bytes(b"")
-    save(tmp_path, 3, keep=2)
+@pytest.mark.parametrize("same_job", [False, True])
+def test_pruning_spares_damage_that_no_resume_has_met(tmp_path, same_job):
+    writer = runs.saver(tmp_path, keep=2)
+    for step in (1, 2):
+        writer.save(runs.state_at(step), runs.filled(step))
+    (writer.wait() / SHARD).write_bytes(b"")
+    writer = writer if same_job else runs.saver(tmp_path, keep=2)
+    writer.save(runs.state_at(3), runs.filled(3))
     assert len(names_in(tmp_path)) == 3
 
 
