@@ -1,5 +1,5 @@
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from data.reference import reference_paragraphs
 from data.tokenizer import load_tokenizer
@@ -12,7 +12,8 @@ NAME = "HuggingFaceTB/SmolLM2-135M"
 def test_prepare_gives_the_ids_of_transformers_and_stored_files_keep_them(cli, tmp_path):
     text = "\n\n".join(reference_paragraphs()) + " 1234567 naïve 你好 🙂"
     (tmp_path / "book.txt").write_text(text)
-    theirs = AutoTokenizer.from_pretrained(NAME)
+    # AutoTokenizer would choose GPT-2's class, which drops this tokenizer's splitting of digits.
+    theirs = PreTrainedTokenizerFast.from_pretrained(NAME)
     ids = theirs(text)["input_ids"]
 
     finished = cli("prepare", "book.txt", "--output", "book", "--tokenizer", NAME)
