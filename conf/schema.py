@@ -177,3 +177,6 @@ class Config:
     wandb: WandbConfig = field(default_factory=WandbConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     run: RunConfig = field(default_factory=RunConfig)
+
+    # Not a key: the keys that stood on the command line, which nothing may quietly overrule.
+    typed = frozenset[str]()

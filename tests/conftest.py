@@ -19,6 +19,7 @@ def private_environment(tmp_path_factory):
         for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "NETRC"):
             patch.setenv(name, str(folder / name.lower()))
         patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("WANDB_MODE", "disabled")
         patch.setenv("PIPELOOM_CACHE", str(folder / "cache"))
         patch.setenv("PYTHONPATH", str(ROOT))
         yield

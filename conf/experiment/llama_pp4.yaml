@@ -1,0 +1,19 @@
+# @package _global_
+# A small Llama on four pipeline ranks, two virtual stages each. It needs no GPU and no download.
+model:
+  num_kv_heads: 2
+
+parallel:
+  pp: 4
+  layout: Et|(t|)*6tL
+  schedule: 1f1b
+
+train:
+  steps: 200
+  seq_len: 64
+  micro_batch_size: 4
+  global_batch_size: 16
+  eval_every: 100
+
+checkpoint:
+  every: 100

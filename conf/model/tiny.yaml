@@ -1,0 +1,2 @@
+# The schema's own defaults: a Llama that learns something in a minute on a laptop.
+family: llama

@@ -1,0 +1,169 @@
+"""One rank's share of the model, and the passes that all ranks make over it together."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from data.samples import Samples
+from model.context import Context
+from model.kernels import Kernels
+from model.layout import Layout
+from model.microbatch import NO_TARGET, Batcher, Microbatch
+from model.parameters import EMBEDDING, embedding_stages
+from model.pieces import Piece
+from model.stage import Stage
+from model.tensor_group import TensorGroup
+from parallel.activity import ActivityLog
+from parallel.buckets import BucketedWeights
+from parallel.device import DTYPES
+from parallel.executor import Executor
+from parallel.mesh import Mesh
+from parallel.p2p import Links
+from parallel.schedule import Program, forward_program
+from parallel.setup import Setup
+from parallel.shard import Shard, Weights
+from parallel.tensor import TensorParallelGroup
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank."""
+
+    loss: float
+    mtp_loss: float | None  # the mean over depths
+    grad_norm: float
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss + (self.mtp_loss or 0) + self.grad_norm)
+
+
+class Engine:
+    """After building one, fill `weight_pieces()` and call `weights.publish()`."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        layout: Layout,
+        program: Program,
+        device: torch.device,
+        mtp_loss_weight: float,
+        activity: ActivityLog | None = None,
+    ) -> None:
+        self.setup, self.program, self.device = setup, program, device
+        self.activity = activity or ActivityLog(device)
+        self.mesh = mesh = Mesh(setup.pp, setup.dp, setup.tp, device)
+        architecture, dtype = setup.architecture, DTYPES[setup.precision]
+
+        tp = TensorParallelGroup(mesh.tp, setup.sequence_parallel) if setup.tp > 1 else None
+        context = Context(
+            architecture, setup.recompute, tp or TensorGroup(), Kernels(setup.compile)
+        )
+        own = program.stages_of(mesh.pp.rank())
+        self.stages = {index: Stage(context, layout, index) for index in own}
+        self.weights = _allocate(self.stages, setup, mesh)
+        links = Links(mesh, program.stage_ranks)
+        self.executor = Executor(
+            setup, layout, self.stages, context.weight_gradients, links, self.activity, device
+        )
+
+        holders = sorted({program.stage_ranks[s] for s in embedding_stages(architecture, layout)})
+        self._embedding_group = mesh.across_pipeline(holders) if len(holders) > 1 else None
+        self._has_loss = len(layout.stages) - 1 in own
+        self.needs_samples = setup.mask_documents or any(set(layout.stages[s]) - {"t"} for s in own)
+        self._batcher = Batcher(
+            architecture, setup.seq_len, setup.micro_batch_size, setup.mask_documents, device, dtype
+        )
+        extra = architecture.mtp_layers
+        depth_weights = [1.0] + [mtp_loss_weight / max(extra, 1)] * extra
+        self._depth_weights = torch.tensor(depth_weights, device=device)
+
+    def weight_pieces(self) -> list[Piece]:
+        return [piece for shard in self.weights.shards for piece in shard.pieces(shard.master)]
+
+    def owns(self, shard: Shard) -> bool:
+        """Of the ranks with a copy of a shard, one counts it in the norm and saves it."""
+        repeated_over_dp = self.setup.shard == "none" and self.mesh.dp.rank() > 0
+        repeated_over_tp = shard.spec.tp_dim is None and self.mesh.tp.rank() > 0
+        group = self._embedding_group if shard.spec.name == EMBEDDING else None
+        return not (repeated_over_dp or repeated_over_tp or (group and group.rank() > 0))
+
+    def compute_gradients(self, samples: Samples | None) -> StepResult:
+        """Leave each shard's `grad` as the whole batch's. `samples` are this dp rank's."""
+        *losses, squared_norm = self.enqueue_gradients(samples).tolist()
+        mtp_loss = sum(losses[1:]) / len(losses[1:]) if losses[1:] else None
+        return StepResult(losses[0], mtp_loss, math.sqrt(squared_norm))
+
+    def enqueue_gradients(self, samples: Samples | None) -> Tensor:
+        """All of that without waiting for the device: each depth's loss, then the squared norm."""
+        self.weights.zero_gradients()
+        batches, counts = self._microbatches(samples, self.program.microbatches)
+        sums = self.executor.run(self.program, batches, self.weights.stage_finished)
+
+        self.activity.begin("wait", "the gradients of the other ranks")
+        self.weights.finish_reduction()
+        for shard in self.weights.shards:
+            self._sum_copies(shard)
+        self.activity.begin("compute", "the gradient norm")
+        squares = [_squared_norm(shard.grad) for shard in self.weights.shards if self.owns(shard)]
+        squared_norm = sum(squares, sums.new_zeros(1, dtype=torch.float64))
+        totals = torch.cat([sums.double() / counts.clamp(min=1), squared_norm])
+        self.activity.begin("wait", "the loss and gradient norm of the other ranks")
+        dist.all_reduce(totals)
+        return totals
+
+    @torch.no_grad()
+    def sum_loss(self, samples: Samples) -> tuple[float, int]:
+        """The next-token loss summed over all dp ranks' samples, and how many tokens it covers."""
+        count = len(samples.tokens) // self.setup.micro_batch_size
+        program = forward_program(self.program.stage_ranks, count, self.setup.overlap_p2p)
+        batches, counts = self._microbatches(samples, count)
+        sums = self.executor.run(program, batches)
+        speaks = self._has_loss and self.mesh.dp.rank() == self.mesh.tp.rank() == 0
+        totals = torch.stack([sums[0].double(), counts[0].double() * speaks])
+        self.activity.begin("wait", "the validation loss of the other ranks")
+        dist.all_reduce(totals)
+        loss, tokens = totals.tolist()
+        return loss, round(tokens)
+
+    def _microbatches(
+        self, samples: Samples | None, count: int
+    ) -> tuple[Sequence[Microbatch], Tensor]:
+        """Also each depth's number of targets, which on the ranks with `L` is over all of dp."""
+        if samples is None:
+            return self._batcher.without_tokens(count), torch.ones_like(self._depth_weights)
+        inputs, targets = self._batcher.shift(samples.tokens, samples.documents)
+        counts = (targets != NO_TARGET).sum((1, 2))
+        if self._has_loss and self.setup.dp > 1:
+            self.activity.begin("wait", "the token counts of the other dp ranks")
+            dist.all_reduce(counts, group=self.mesh.dp)
+        loss_weights = self._depth_weights / counts.clamp(min=1)
+        return self._batcher.split(inputs, targets, samples.documents, loss_weights), counts
+
+    def _sum_copies(self, shard: Shard) -> None:
+        """Add up the gradients of copies that each saw only a part of the work."""
+        spec, setup = shard.spec, self.setup
+        if setup.tp > 1 and spec.tp_dim is None and (spec.per_head or setup.sequence_parallel):
+            dist.all_reduce(shard.grad, group=self.mesh.tp)
+        if spec.name == EMBEDDING and self._embedding_group:
+            dist.all_reduce(shard.grad, group=self._embedding_group)
+
+
+def _allocate(stages: dict[int, Stage], setup: Setup, mesh: Mesh) -> Weights:
+    dtype = DTYPES[setup.precision]
+    if setup.shard != "full":
+        return BucketedWeights(stages, mesh, dtype, split=setup.shard == "optimizer")
+    from parallel.fsdp import FullyShardedWeights  # slow to import
+
+    return FullyShardedWeights(stages, mesh, dtype, setup.fsdp_units)
+
+
+def _squared_norm(flat: Tensor) -> Tensor:
+    """Row by row: one fp32 sum over millions of elements would depend on how they are split."""
+    whole_rows = len(flat) - len(flat) % 4096
+    rows = torch.linalg.vector_norm(flat[:whole_rows].view(-1, 4096), dim=1)
+    return torch.cat([rows, flat[whole_rows:]]).double().square().sum()

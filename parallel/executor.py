@@ -1,0 +1,182 @@
+"""Runs one rank's part of a program. It knows no schedule, and never makes the host wait for a GPU."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from model.layout import Layout
+from model.microbatch import Microbatch
+from model.stage import Stage
+from model.weight_gradients import WeightGradients, Work
+from parallel.activity import ActivityLog
+from parallel.device import DTYPES, CopyStream
+from parallel.offload import Offloaded
+from parallel.p2p import Links
+from parallel.schedule import Action, Op, Program
+from parallel.setup import Setup
+
+
+class _Address(NamedTuple):
+    stage: int  # that produced the tensors
+    microbatch: int
+    gradient: bool
+
+
+@dataclass
+class _Parcel:
+    tensors: Sequence[Tensor]
+    arriving: list[dist.Work] = field(default_factory=list)
+    recv: Action | None = None
+
+
+class _Graph(NamedTuple):
+    """What a forward leaves for its backward. Edges in place of the outputs let those be freed."""
+
+    inputs: Sequence[Tensor]
+    outputs: list[GradientEdge]
+    offloaded: Offloaded | None
+
+
+class Executor:
+    def __init__(
+        self,
+        setup: Setup,
+        layout: Layout,
+        stages: dict[int, Stage],
+        weight_gradients: WeightGradients,
+        links: Links,
+        activity: ActivityLog,
+        device: torch.device,
+    ) -> None:
+        self.setup, self.layout, self.stages = setup, layout, stages
+        self.weight_gradients, self.links, self.activity = weight_gradients, links, activity
+        self.device = device
+        self.last_stage = len(layout.stages) - 1
+        self._copies = CopyStream(device) if setup.offload else None
+        self._parcels: dict[_Address, _Parcel] = {}
+        self._graphs: dict[tuple[int, int], _Graph] = {}
+        self._weight_work: dict[tuple[int, int], Work] = {}
+
+    def run(
+        self,
+        program: Program,
+        batches: Sequence[Microbatch],
+        stage_finished: Callable[[int], None] = lambda stage: None,
+    ) -> Tensor:
+        """Each depth's summed loss, or zeros on a rank without `L`.
+
+        `stage_finished` is told as soon as a stage's gradients are complete.
+        """
+        losses = torch.zeros(1 + self.layout.mtp_layers, device=self.device)
+        finished: Counter[int] = Counter()
+        for action in program.ranks[self.links.rank]:
+            self.links.release_sent()
+            match action.op:
+                case Op.RECV:
+                    self._receive(action)
+                case Op.SEND:
+                    self._send(action)
+                case Op.FORWARD:
+                    self._forward(action, batches[action.microbatch], losses)
+                case Op.BACKWARD:
+                    self._backward(action, losses)
+                case Op.BACKWARD_INPUT:
+                    with self.weight_gradients.deferring() as work:
+                        self._backward(action, losses)
+                    self._weight_work[action.stage, action.microbatch] = work
+                case Op.BACKWARD_WEIGHT:
+                    self._backward_weight(action)
+            if action.op in (Op.BACKWARD, Op.BACKWARD_WEIGHT):
+                finished[action.stage] += 1
+                if finished[action.stage] == program.microbatches:
+                    stage_finished(action.stage)
+        self.activity.begin("wait", "its last sends to be received")
+        self.links.finish_sends()
+        return losses
+
+    def _forward(self, action: Action, batch: Microbatch, losses: Tensor) -> None:
+        stage, training = action.stage, torch.is_grad_enabled()
+        inputs = self._take(_Address(stage - 1, action.microbatch, False)) if stage else []
+        self.activity.begin("compute", action)
+        inputs = [tensor.requires_grad_(training) for tensor in inputs]
+        offloaded = Offloaded(self._copies) if self._copies else None
+        with offloaded.saving() if offloaded else nullcontext():
+            outputs = self.stages[stage](batch, *inputs)
+        if training:
+            edges = [get_gradient_edge(output) for output in outputs]
+            self._graphs[stage, action.microbatch] = _Graph(inputs, edges, offloaded)
+        if stage == self.last_stage:
+            losses += outputs[0].detach()
+        else:
+            self._put(action, [output.detach() for output in outputs], gradient=False)
+
+    def _backward(self, action: Action, losses: Tensor) -> None:
+        graph = self._graphs.pop((action.stage, action.microbatch))
+        if graph.offloaded:
+            graph.offloaded.fetch()
+        if action.stage == self.last_stage:
+            gradients: Sequence[Tensor] = [torch.ones_like(losses)]
+        else:
+            gradients = self._take(_Address(action.stage + 1, action.microbatch, True))
+        self.activity.begin("compute", action)
+        torch.autograd.backward(graph.outputs, gradients)
+        if action.stage:
+            self._put(action, [_gradient_of(tensor) for tensor in graph.inputs], gradient=True)
+
+    def _backward_weight(self, action: Action) -> None:
+        self.activity.begin("compute", action)
+        work = self._weight_work.pop((action.stage, action.microbatch))
+        with torch.no_grad():
+            while work:
+                work.pop(0)()
+
+    def _receive(self, action: Action) -> None:
+        assert action.peer is not None
+        self.activity.begin("transfer", action)
+        count = self.layout.hidden_states_after(action.stage - action.gradient)
+        shape, dtype = self.setup.boundary_shape, DTYPES[self.setup.precision]
+        buffers = [torch.empty(shape, dtype=dtype, device=self.device) for _ in range(count)]
+        works = [self.links.receive(buffer, action.peer) for buffer in buffers]
+        parcel = self._parcels[_address(action)] = _Parcel(buffers, works, action)
+        if not self.setup.overlap_p2p:
+            self._await(parcel)
+
+    def _send(self, action: Action) -> None:
+        assert action.peer is not None
+        self.activity.begin("transfer" if self.setup.overlap_p2p else "wait", action)
+        for tensor in self._parcels.pop(_address(action)).tensors:
+            if self.setup.overlap_p2p:
+                self.links.send_and_release(tensor.contiguous(), action.peer)
+            else:
+                self.links.send(tensor.contiguous(), action.peer).wait()
+
+    def _put(self, action: Action, tensors: list[Tensor], gradient: bool) -> None:
+        """Leave a compute's result for its send, or for the neighbouring stage on this rank."""
+        self._parcels[_Address(action.stage, action.microbatch, gradient)] = _Parcel(tensors)
+
+    def _take(self, address: _Address) -> Sequence[Tensor]:
+        parcel = self._parcels.pop(address)
+        self._await(parcel)
+        return parcel.tensors
+
+    def _await(self, parcel: _Parcel) -> None:
+        if parcel.recv and parcel.arriving:
+            self.activity.begin("wait", parcel.recv)
+        while parcel.arriving:
+            parcel.arriving.pop(0).wait()
+
+
+def _address(transfer: Action) -> _Address:
+    return _Address(transfer.stage, transfer.microbatch, transfer.gradient)
+
+
+def _gradient_of(leaf: Tensor) -> Tensor:
+    assert leaf.grad is not None
+    return leaf.grad

@@ -1,0 +1,64 @@
+"""Transfers between pipeline ranks: one channel per direction, matched by order, without tags."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from parallel.mesh import Mesh
+
+
+class Links:
+    def __init__(self, mesh: Mesh, stage_ranks: Sequence[int]) -> None:
+        self.rank = mesh.pp.rank()
+        # NCCL gives each pair in a group one stream. Two groups keep the directions apart.
+        everyone = range(mesh.pp.size())
+        self._upward, self._downward = (mesh.across_pipeline(everyone) for _ in range(2))
+        # Gloo tells that a send has ended only to a thread that waits for it. NCCL can be asked.
+        self._waiters: dict[int, ThreadPoolExecutor] = {}
+        self._waited: list[Future[bool]] = []
+        self._in_flight: list[tuple[dist.Work, Tensor]] = []
+
+        # NCCL connects a pair on first use and blocks meanwhile, so all connect now, in one order.
+        pairs = {(a, b) for a, b in pairwise(stage_ranks) if a != b}
+        for source, target in sorted(pairs | {(b, a) for a, b in pairs}):
+            if self.rank == source:
+                self.send(torch.zeros(1, device=mesh.device), target).wait()
+                if mesh.device.type == "cpu":
+                    self._waiters[target] = ThreadPoolExecutor(1, "send")
+            elif self.rank == target:
+                self.receive(torch.empty(1, device=mesh.device), source).wait()
+
+    def receive(self, buffer: Tensor, peer: int) -> dist.Work:
+        work = dist.irecv(buffer, group=self._channel(peer, self.rank), group_src=peer)
+        assert work is not None
+        return work
+
+    def send(self, tensor: Tensor, peer: int) -> dist.Work:
+        work = dist.isend(tensor, group=self._channel(self.rank, peer), group_dst=peer)
+        assert work is not None
+        return work
+
+    def send_and_release(self, tensor: Tensor, peer: int) -> None:
+        """Send without waiting. The tensor is held until the send has ended."""
+        work = self.send(tensor, peer)
+        if peer in self._waiters:
+            self._waited.append(self._waiters[peer].submit(work.wait))
+        else:
+            self._in_flight.append((work, tensor))
+
+    def release_sent(self) -> None:
+        self._in_flight = [sent for sent in self._in_flight if not sent[0].is_completed()]
+
+    def finish_sends(self) -> None:
+        for future in self._waited:
+            future.result()
+        for work, _ in self._in_flight:
+            work.wait()
+        self._waited, self._in_flight = [], []
+
+    def _channel(self, source: int, target: int) -> dist.ProcessGroup:
+        return self._upward if source < target else self._downward

@@ -1,0 +1,42 @@
+"""The part of the model that one rank updates, whatever way dp splits it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from model.parameters import Box, ParameterSpec
+from model.pieces import Piece, cut_into_pieces
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A flat run of fp32 master weights, and of their gradient summed over dp."""
+
+    master: Tensor
+    grad: Tensor
+    spec: ParameterSpec  # one of its parameters; all of them decay and are summed alike
+    boxes: tuple[tuple[str, Box], ...]  # laid end to end, these contain the run
+    start: int
+
+    def pieces(self, flat: Tensor) -> Iterator[Piece]:
+        """Name the parts of `master`, `grad`, or any tensor laid out like them."""
+        return cut_into_pieces(flat, self.start, self.boxes)
+
+
+class Weights(Protocol):
+    """Gives a rank's stages their memory, and keeps them in step across dp."""
+
+    shards: list[Shard]
+
+    def zero_gradients(self) -> None: ...
+
+    def stage_finished(self, stage: int) -> None:
+        """The stage's last backward work of this step is done."""
+
+    def finish_reduction(self) -> None:
+        """After this, each shard's `grad` is the sum over dp."""
+
+    def publish(self) -> None:
+        """Make the stages compute with the master weights as they are now."""

@@ -1,0 +1,40 @@
+"""The collectives of tensor and sequence parallelism."""
+
+from collections.abc import Callable
+
+import torch.distributed as dist
+from torch import Tensor
+
+from model.tensor_group import TensorGroup
+from parallel.mesh import all_gather, reduce_scatter
+
+
+class TensorParallelGroup(TensorGroup):
+    def __init__(self, group: dist.ProcessGroup, sequence_parallel: bool) -> None:
+        self.group, self.rank, self.size = group, group.rank(), group.size()
+        self.sequence_parallel = sequence_parallel
+
+    def gather(self, rows: Tensor) -> Tensor:
+        return self._concatenate(rows) if self.sequence_parallel else rows
+
+    def start_reduce(self, partial: Tensor) -> Callable[[], Tensor]:
+        if self.sequence_parallel:
+            total = partial.new_empty(len(partial) // self.size, *partial.shape[1:])
+            work = reduce_scatter(total, partial, group=self.group, async_op=True)
+        else:
+            total = partial
+            work = dist.all_reduce(total, group=self.group, async_op=True)
+
+        def wait() -> Tensor:
+            work.wait()
+            return total
+
+        return wait
+
+    def logsumexp(self, values: Tensor) -> Tensor:
+        return self._concatenate(values[None]).logsumexp(0)
+
+    def _concatenate(self, rows: Tensor) -> Tensor:
+        whole = rows.new_empty(len(rows) * self.size, *rows.shape[1:])
+        all_gather(whole, rows.detach().contiguous(), group=self.group)
+        return whole

@@ -1,0 +1,86 @@
+"""`pipeloom train`."""
+
+import shlex
+import sys
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from conf.megatron import import_megatron
+from pipeloom.display import Display
+from pipeloom.overrides import Request, load_requests
+from pipeloom.plan_report import rank_table
+from pipeloom.ranks import errors_shown_once
+from training import run_folder
+from training.resolve import Job, plan_job, resolve_job
+
+if TYPE_CHECKING:
+    from training.rank import Rank
+
+
+def main(arguments: list[str]) -> int:
+    with errors_shown_once():
+        requests = load_requests(arguments, "train")
+        folders = _arrange_sweep(requests) if len(requests) > 1 else [None]
+        for request, folder in zip(requests, folders, strict=True):
+            job = resolve_job(request.config, new_dir=folder)
+            # Imported after the checks, which are quick, and before the ranks fork, to pay once.
+            import training.loop  # noqa: F401
+            from training.launch import launch
+
+            import_megatron("optimizer_param_scheduler")
+            outcome = launch(partial(_train, request.arguments), job)
+            if outcome.status or outcome.stopped:
+                return outcome.status
+    return 0
+
+
+def _arrange_sweep(requests: list[Request]) -> list[Path | None]:
+    """Give each job a folder of its own and all one W&B group, and check all before the first."""
+    sweep = run_folder.new_name()
+    given = [request.config.run.dir for request in requests]
+    for number, (config, _) in enumerate(requests):
+        shared = config.run.dir if given.count(config.run.dir) > 1 else None
+        if shared:
+            config.run.dir = str(Path(shared, str(number)))
+        config.wandb.group = config.wandb.group or Path(shared or sweep).absolute().name
+        plan_job(config)
+    return [sweep / str(number) for number in range(len(requests))]
+
+
+def _train(arguments: list[str], job: Job, rank: "Rank") -> int:
+    from training.loop import train
+
+    assert job.run_dir is not None and job.corpus is not None
+    setup, steps = job.setup, job.config.train.steps
+    with Display(rank.number == 0, job.run_dir / run_folder.LOG, steps) as display:
+        display.notify(
+            f"{job.plan.layout} by {job.plan.schedule} on {setup.world_size} {setup.device} rank(s)"
+            f" in {setup.precision}: pp={setup.pp} dp={setup.dp} tp={setup.tp}"
+        )
+        display.show(rank_table(setup, job.plan))
+        for notice in [f"Data: {job.corpus.describe()}", *job.notices]:
+            display.notify(notice)
+        ending = train(job, rank, display)
+
+    if not ending.metrics:
+        display.notify(f"Nothing to do: the run is at step {ending.step} already.")
+    elif ending.step < steps:
+        display.notify(f"Stopped after step {ending.step} of {steps}, and saved it.")
+    display.notify(f"Results: {job.run_dir}")
+    if ending.checkpoint:
+        display.notify(f"Checkpoint: {ending.checkpoint}")
+    command = _resume_command(arguments, job.run_dir)
+    more = " (with a higher train.steps)" if ending.step >= steps else ""
+    display.notify(f"To resume{more}: {command}")
+    return 0
+
+
+def _resume_command(arguments: list[str], run_dir: Path) -> str:
+    program = ["python", sys.argv[0]] if sys.argv[0].endswith("train.py") else ["pipeloom", "train"]
+    kept = [
+        argument
+        for argument in arguments
+        if not argument.lstrip("+").startswith(("run.dir=", "train.exit_at_step="))
+    ]
+    return shlex.join([*program, *kept, f"run.dir={run_dir}"])

@@ -1,0 +1,87 @@
+"""What a person sees of a run. Only rank 0 speaks, and train.log gets the same lines."""
+
+import math
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_LINES_A_RUN = 20
+_LONGEST_SILENCE_S = 30
+
+
+class Display:
+    def __init__(self, speaks: bool, log: Path | None = None, steps: int = 0) -> None:
+        self._speaks, self._log, self._steps = speaks, log, steps
+        self._console = Console(markup=False, highlight=False, emoji=False)
+        columns = (
+            TextColumn("step"),
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}"),
+        )
+        self._bar = Progress(*columns, console=self._console, refresh_per_second=4)
+        self._step_s: float | None = None
+        self._last_line = -math.inf
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+        if self._bar.tasks:
+            self._bar.stop()
+
+    def notify(self, message: str) -> None:
+        if self._speaks:
+            message = "".join(
+                c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message
+            )
+            self._console.print(message, soft_wrap=True)
+            self._write_log(message)
+
+    def show(self, table: RenderableType) -> None:
+        if self._speaks:
+            plain = Console(width=120, color_system=None)
+            with plain.capture() as text:
+                plain.print(table)
+            self._console.print(
+                table if self._console.is_terminal else text.get().rstrip(),
+                soft_wrap=not self._console.is_terminal,
+            )
+            self._write_log(text.get().rstrip())
+
+    def show_step(self, metrics: dict[str, float]) -> None:
+        if not self._speaks:
+            return
+        step, seconds = int(metrics["step"]), metrics["step_time_s"]
+        self._step_s = seconds if self._step_s is None else 0.8 * self._step_s + 0.2 * seconds
+        left = timedelta(seconds=round(self._step_s * (self._steps - step)))
+        status = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s  {left} left"
+        line = f"step {step}/{self._steps}  {status}"
+        if self._console.is_terminal:
+            self._advance_bar(step, status)
+        regular = step % max(self._steps // _LINES_A_RUN, 1) == 0 or step == self._steps
+        if regular or time.monotonic() - self._last_line > _LONGEST_SILENCE_S:
+            self._last_line = time.monotonic()
+            (self._write_log if self._console.is_terminal else self.notify)(line)
+        if "skipped" in metrics:
+            self.notify(f"step {step}: skipped, because the loss or the gradient is not finite")
+        if "val_loss" in metrics:
+            self.notify(f"step {step}: validation loss {metrics['val_loss']:.4f}")
+
+    def _advance_bar(self, step: int, status: str) -> None:
+        if not self._bar.tasks:
+            self._bar.add_task(status, total=self._steps)
+            self._bar.start()
+            self._console.show_cursor(True)  # a rank that is killed could not bring it back
+        self._bar.update(self._bar.task_ids[0], completed=step, description=status)
+
+    def _write_log(self, text: str) -> None:
+        if self._log:  # a full disk is reported by the next save
+            with suppress(OSError), self._log.open("a", encoding="utf-8") as log:
+                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")

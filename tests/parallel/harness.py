@@ -1,0 +1,110 @@
+"""Runs one step on real ranks, and compares it with one process."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+import torch
+
+from conf.schema import FsdpConfig
+from data.samples import Samples
+from model.init import initialize
+from model.layout import parse_layout
+from parallel.device import claim_device
+from parallel.engine import Engine
+from parallel.fsdp_units import choose_units
+from parallel.schedule import build_program
+from parallel.setup import Setup
+from tests.one_process import OneProcess, random_samples, tiny
+
+SEED, STD, MTP_WEIGHT = 0, 0.3, 0.3
+
+
+@dataclass
+class Case:
+    layout_text: str
+    schedule: str = "1f1b"
+    model: dict = field(default_factory=dict)
+    fsdp: FsdpConfig = field(default_factory=FsdpConfig)
+    settings: dict = field(default_factory=dict)
+
+    def __post_init__(self):
+        self.layout = parse_layout(self.layout_text, self.settings.get("pp", 1))
+        depth = {"num_layers": self.layout.num_layers, "mtp_layers": self.layout.mtp_layers}
+        architecture = tiny(**depth, **self.model)
+        batch = {"seq_len": 6, "micro_batch_size": 2, "microbatches": 3}
+        units = choose_units(architecture, self.fsdp)
+        self.setup = Setup(architecture, **{**batch, "fsdp_units": units, **self.settings})
+
+    def samples(self, step=0):
+        setup = self.setup
+        count = setup.dp * setup.microbatches * setup.micro_batch_size
+        return random_samples(count, setup.seq_len, setup.architecture.vocab_size, step)
+
+    def own_samples(self, engine, step=0):
+        part = engine.mesh.dp.rank()
+        return Samples(*(np.split(array, self.setup.dp)[part] for array in self.samples(step)))
+
+    def program(self):
+        setup, stages = self.setup, len(self.layout.stages)
+        return build_program(self.schedule, stages, setup.pp, setup.microbatches, setup.overlap_p2p)
+
+    def engine(self):
+        """Inside a rank: its engine, with fresh weights."""
+        rank, size = torch.distributed.get_rank(), self.setup.world_size
+        on_cpu = self.setup.device == "cpu"
+        device = torch.device("cpu") if on_cpu else claim_device("cuda", rank, size, False)
+        engine = Engine(self.setup, self.layout, self.program(), device, MTP_WEIGHT)
+        initialize(engine.weight_pieces(), self.setup.architecture, SEED, STD)
+        engine.weights.publish()
+        return engine
+
+
+def case(layout, schedule="1f1b", model=None, fsdp=None, **settings):
+    return Case(layout, schedule, model or {}, fsdp or FsdpConfig(), settings)
+
+
+def report(engine, of):
+    """(name, offsets, values, owned) for each piece of each shard's `master` or `grad`."""
+    return [
+        (piece.name, piece.offsets, piece.tensor.cpu().numpy().copy(), engine.owns(shard))
+        for shard in engine.weights.shards
+        for piece in shard.pieces(getattr(shard, of))
+    ]
+
+
+def one_step(case):
+    engine = case.engine()
+    # The step before must leave nothing behind.
+    for step in (1, 0):
+        samples = case.own_samples(engine, step)
+        result = engine.compute_gradients(samples if engine.needs_samples else None)
+    return result, report(engine, "master"), report(engine, "grad")
+
+
+def region(offsets, values):
+    return tuple(slice(o, o + length) for o, length in zip(offsets, values.shape, strict=True))
+
+
+def assert_equals_one_process(ranks, case, tolerance=2e-5, step=one_step):
+    setup = case.setup
+    reference = OneProcess(setup.architecture, SEED, STD)
+    tokens, documents = case.samples()
+    losses = reference.backward(tokens, documents if setup.mask_documents else None, MTP_WEIGHT)
+    norm = torch.cat([grad.flatten() for grad in reference.gradients.values()]).norm().item()
+    owners = {name: np.zeros(weight.shape) for name, weight in reference.weights.items()}
+
+    for result, weights, gradients in ranks.run(setup.world_size, step, case):
+        assert result.loss == pytest.approx(losses[0], rel=tolerance)
+        assert result.grad_norm == pytest.approx(norm, rel=tolerance)
+        if losses[1:]:
+            assert result.mtp_loss == pytest.approx(np.mean(losses[1:]), rel=tolerance)
+        for name, offsets, values, owned in weights:
+            expected = reference.weights[name].numpy()[region(offsets, values)]
+            assert np.array_equal(values, expected), name
+            owners[name][region(offsets, values)] += owned
+        for name, offsets, values, _ in gradients:
+            expected = reference.gradients[name].numpy()
+            error = np.abs(values - expected[region(offsets, values)]).max()
+            assert error <= tolerance * np.abs(expected).max(), name
+    assert all((count == 1).all() for count in owners.values())

@@ -1,0 +1,125 @@
+"""The promise: every layout, schedule and mix of parallelism equals one process."""
+
+import pytest
+
+from conf.schema import FsdpConfig
+from tests.parallel.harness import assert_equals_one_process, case
+
+TIED = {"tie_embeddings": True}
+HELP_TEXT = "E|(t|)*3,m|m||L"
+SHARDS = ["none", "optimizer", "full"]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("pp", [1, 2, 4, 8])
+def test_split_mtp_and_empty_stages(ranks, pp, tied):
+    assert_equals_one_process(ranks, case(HELP_TEXT, pp=pp, model={"tie_embeddings": tied}))
+
+
+@pytest.mark.parametrize("microbatches", range(1, 10))
+@pytest.mark.parametrize(
+    ("layout", "schedule"),
+    [
+        ("Et|t|t|mL", "gpipe"),
+        ("Et|t|t|mL", "1f1b"),
+        ("Et|t|t|mL", "zero_bubble"),
+        (HELP_TEXT, "1f1b"),
+        (HELP_TEXT, "zero_bubble"),
+        (HELP_TEXT, "zbv"),
+    ],
+)
+def test_any_microbatch_count(ranks, layout, schedule, microbatches):
+    settings = {"microbatches": microbatches, "overlap_p2p": microbatches % 4 != 3}
+    assert_equals_one_process(ranks, case(layout, schedule, TIED, pp=4, **settings))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zero_bubble", "zbv"])
+def test_next_and_previous_are_one_peer(ranks, schedule, overlap):
+    interleaved = case("Et|t|tm|L", schedule, pp=2, microbatches=4, overlap_p2p=overlap)
+    assert_equals_one_process(ranks, interleaved)
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+@pytest.mark.parametrize(
+    ("pp", "dp", "tp"), [(1, 2, 1), (1, 3, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2), (1, 2, 2)]
+)
+def test_each_dimension_and_pair(ranks, pp, dp, tp, shard):
+    assert_equals_one_process(ranks, case("Et|tmL", pp=pp, dp=dp, tp=tp, shard=shard))
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.parametrize("shard", SHARDS)
+def test_all_dimensions_with_tied_weights_and_mtp(ranks, shard, sequence_parallel):
+    settings = {"shard": shard, "sequence_parallel": sequence_parallel, "mask_documents": True}
+    assert_equals_one_process(ranks, case(HELP_TEXT, model=TIED, pp=2, dp=2, tp=2, **settings))
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+def test_rank_without_parameters(ranks, shard):
+    assert_equals_one_process(ranks, case("Et||tL", model=TIED, pp=3, dp=2, shard=shard))
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_biases_and_head_norms_under_tp(ranks, family, sequence_parallel):
+    model = {"family": family, "head_dim": 6}
+    split = case("Et|tL", "zero_bubble", model, pp=2, tp=2, sequence_parallel=sequence_parallel)
+    assert_equals_one_process(ranks, split)
+
+
+def test_tp_of_three_divides_neither_vocabulary_nor_ffn(ranks):
+    model = {"num_heads": 6, "num_kv_heads": 3, **TIED}
+    assert_equals_one_process(ranks, case("EtmL", model=model, tp=3, sequence_parallel=True))
+
+
+@pytest.mark.parametrize("dp", [1, 2, 4])
+def test_uneven_loss_masks(ranks, dp):
+    masked = case("Et|mmL", pp=2, dp=dp, microbatches=4 // dp, mask_documents=True)
+    assert_equals_one_process(ranks, masked)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+@pytest.mark.parametrize(
+    ("schedule", "settings"),
+    [
+        ("1f1b", {"dp": 2, "shard": "full"}),
+        ("zero_bubble", {"dp": 2, "shard": "optimizer"}),
+        ("zbv", {"tp": 2, "sequence_parallel": True}),
+    ],
+)
+def test_memory_levers(ranks, schedule, settings, recompute, offload):
+    levers = {"recompute": recompute, "offload": offload, **settings}
+    assert_equals_one_process(ranks, case("Et|t|m|L", schedule, TIED, pp=2, **levers))
+
+
+@pytest.mark.parametrize("schedule", ["zero_bubble", "zbv"])
+def test_split_backward_in_all_dimensions(ranks, schedule):
+    everything = case(HELP_TEXT, schedule, TIED, pp=2, dp=2, tp=2, shard="optimizer")
+    assert_equals_one_process(ranks, everything)
+
+
+@pytest.mark.parametrize(
+    "fsdp",
+    [
+        FsdpConfig(modules=["layers.*"]),
+        FsdpConfig(modules=["layers.1", "*.mlp", "lm_head"]),
+        FsdpConfig(min_params=500),
+    ],
+)
+def test_fsdp_units(ranks, fsdp):
+    settings = {"pp": 2, "dp": 2, "shard": "full", "recompute": "selective"}
+    assert_equals_one_process(ranks, case("Et|tmL", "gpipe", TIED, fsdp, **settings))
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+def test_bf16(ranks, shard):
+    settings = {"shard": shard, "precision": "bf16", "sequence_parallel": True}
+    everything = case("Et|mL", model=TIED, pp=2, dp=2, tp=2, **settings)
+    assert_equals_one_process(ranks, everything, tolerance=0.06)
+
+
+def test_compiled_with_split_backward(ranks):
+    settings = {"compile": True, "recompute": "selective", "shard": "optimizer"}
+    assert_equals_one_process(ranks, case("Et|t|m|L", "zbv", TIED, dp=2, **settings))

@@ -1,0 +1,173 @@
+"""Chooses the device and the number of ranks, and refuses splits that cannot work."""
+
+import math
+
+from conf.errors import UserError
+from conf.schema import Config
+from model.architecture import Architecture
+from parallel.fsdp_units import choose_units
+from parallel.setup import Setup
+from training import hardware
+from training.placement import Placement, parse_address
+
+
+def choose_ranks(config: Config, outer: Placement | None) -> list[str]:
+    """Fill parallel.dp, parallel.shard, train.device and train.precision. Returns notices."""
+    parallel, train, nodes = config.parallel, config.train, config.launch.nnodes
+    gpus = 0 if train.device == "cpu" else hardware.gpu_count()
+    per_copy = parallel.pp * parallel.tp
+    if outer:
+        _fit_to_launcher(config, outer)
+    elif parallel.dp is None:
+        fewest = nodes // math.gcd(nodes, per_copy)  # copies that give all nodes equally many ranks
+        parallel.dp = max(gpus * nodes // per_copy // fewest, 1) * fewest
+    assert parallel.dp is not None
+    world = per_copy * parallel.dp
+    if world % nodes:
+        raise UserError(
+            f"launch.nnodes={nodes} does not divide the {world} ranks (pp × dp × tp)\n"
+            "Change parallel.dp or the number of nodes."
+        )
+
+    notices = []
+    if train.device == "auto":
+        needed = gpus_needed(world // nodes, outer)
+        train.device = "cuda" if gpus >= needed else "cpu"
+        if 0 < gpus < needed:
+            notices.append(
+                f"Running on the CPU: {needed} ranks need a GPU each, and this machine has {gpus}. "
+                f"To use the GPUs, make pp × dp × tp at most {gpus}, as with parallel.pp={gpus}."
+            )
+    if train.precision == "auto":
+        fast = train.device == "cuda" and (gpus == 0 or hardware.gpu_has_bf16())
+        train.precision = "bf16" if fast else "fp32"
+    parallel.shard = parallel.shard or ("optimizer" if parallel.dp > 1 else "none")
+    return notices
+
+
+def gpus_needed(local_ranks: int, outer: Placement | None) -> int:
+    if outer and outer.launcher == "srun" and hardware.gpu_is_bound_to_task():
+        return 1
+    return outer.local_size if outer else local_ranks
+
+
+def check_launch(config: Config, setup: Setup, outer: Placement | None) -> None:
+    """What only matters once ranks are to start; a plan can be made for any cluster."""
+    launch = config.launch
+    needed = gpus_needed(setup.world_size // launch.nnodes, outer)
+    if setup.device == "cuda" and (gpus := hardware.gpu_count()) < needed:
+        raise UserError(
+            f"train.device=cuda needs {needed} GPU(s) on this machine, one a rank, and it has {gpus}"
+            "\nUse fewer ranks, more nodes (launch.nnodes), or train.device=cpu."
+        )
+    if outer:
+        return
+    if launch.node_rank >= launch.nnodes:
+        raise UserError(
+            f"launch.node_rank={launch.node_rank} is not below launch.nnodes={launch.nnodes}\n"
+            "Number the nodes from 0."
+        )
+    if launch.nnodes > 1 or launch.rendezvous:
+        parse_address(launch.rendezvous or "")
+
+
+def build_setup(config: Config, architecture: Architecture) -> Setup:
+    parallel, train = config.parallel, config.train
+    assert parallel.dp is not None and parallel.shard is not None
+    together = train.micro_batch_size * parallel.dp
+    if train.global_batch_size % together:
+        raise UserError(
+            f"train.global_batch_size={train.global_batch_size} is not a multiple of "
+            f"train.micro_batch_size={train.micro_batch_size} × parallel.dp={parallel.dp}\n"
+            f"Set it to {math.ceil(train.global_batch_size / together) * together}, "
+            "or change the other two."
+        )
+    _check_tp(config, architecture)
+    if parallel.shard != "full" and (parallel.fsdp.modules or parallel.fsdp.min_params):
+        raise UserError(
+            f"parallel.fsdp has no effect with parallel.shard={parallel.shard}\n"
+            "Set parallel.shard=full, or remove it."
+        )
+    fully_sharded = parallel.shard == "full"
+    return Setup(
+        architecture,
+        train.seq_len,
+        train.micro_batch_size,
+        microbatches=train.global_batch_size // together,
+        pp=parallel.pp,
+        dp=parallel.dp,
+        tp=parallel.tp,
+        sequence_parallel=parallel.sequence_parallel,
+        overlap_p2p=parallel.overlap_p2p,
+        shard=parallel.shard,
+        fsdp_units=choose_units(architecture, parallel.fsdp) if fully_sharded else frozenset(),
+        recompute=parallel.recompute,
+        offload=parallel.offload,
+        mask_documents=config.data.mask_documents,
+        compile=train.compile,
+        device=train.device,
+        precision=train.precision,
+        device_tflops=parallel.device_tflops,
+        link_gbps=parallel.link_gbps,
+    )
+
+
+def memory_limit_bytes(config: Config, setup: Setup, outer: Placement | None) -> int | None:
+    """In whole GiB if it is the device's, so that nodes that differ by a little plan alike."""
+    if config.parallel.memory_limit_gib:
+        return int(config.parallel.memory_limit_gib * hardware.GIB)
+    if setup.device == "cuda" and not hardware.gpu_count():
+        return None
+    if setup.device == "cuda":
+        return hardware.gpu_memory_bytes() // hardware.GIB * hardware.GIB
+    local_ranks = outer.local_size if outer else setup.world_size // config.launch.nnodes
+    return max(hardware.host_memory_bytes() // hardware.GIB, 1) * hardware.GIB // local_ranks
+
+
+def _check_tp(config: Config, architecture: Architecture) -> None:
+    tp, train = config.parallel.tp, config.train
+    if architecture.num_kv_heads % tp:
+        divisors = [
+            n for n in range(1, architecture.num_kv_heads + 1) if architecture.num_kv_heads % n == 0
+        ]
+        raise UserError(
+            f"parallel.tp={tp} does not divide model.num_kv_heads={architecture.num_kv_heads}\n"
+            f"Set parallel.tp to one of {', '.join(map(str, divisors))}."
+        )
+    for key in ("ffn_size", "vocab_size"):
+        if getattr(architecture, key) < tp:
+            raise UserError(f"model.{key} is less than parallel.tp={tp}\nLower parallel.tp.")
+    if config.parallel.sequence_parallel and tp == 1:
+        raise UserError(
+            "parallel.sequence_parallel has no effect with parallel.tp=1\n"
+            "Raise parallel.tp, or set parallel.sequence_parallel=false."
+        )
+    if config.parallel.sequence_parallel and train.micro_batch_size * train.seq_len % tp:
+        raise UserError(
+            f"parallel.sequence_parallel splits a micro-batch's tokens, but parallel.tp={tp} does "
+            f"not divide train.micro_batch_size={train.micro_batch_size} × "
+            f"train.seq_len={train.seq_len}\nMake train.seq_len a multiple of {tp}."
+        )
+
+
+def _fit_to_launcher(config: Config, outer: Placement) -> None:
+    parallel, launch = config.parallel, config.launch
+    per_copy = parallel.pp * parallel.tp
+    if outer.world_size % per_copy or parallel.dp not in (None, outer.world_size // per_copy):
+        wanted = per_copy * parallel.dp if parallel.dp else f"a multiple of {per_copy}"
+        raise UserError(
+            f"{outer.launcher} started {outer.world_size} rank(s), but parallel.pp={parallel.pp} × "
+            f"parallel.dp={parallel.dp or 'any'} × parallel.tp={parallel.tp} needs {wanted}\n"
+            "Start that many, or change these keys."
+        )
+    parallel.dp = outer.world_size // per_copy
+    own = {
+        "nnodes": launch.nnodes > 1,
+        "node_rank": launch.node_rank,
+        "max_restarts": launch.max_restarts,
+    }
+    for key in (key for key, is_set in own.items() if is_set):
+        raise UserError(
+            f"launch.{key} has no effect, because {outer.launcher} starts the ranks\n"
+            f"Remove it, and use {outer.launcher}'s own option."
+        )

@@ -1,0 +1,20 @@
+"""Validation loss."""
+
+from data.stream import validation_batches
+from parallel.engine import Engine
+from training.resolve import Job
+
+
+def validation_loss(job: Job, engine: Engine) -> tuple[float, int]:
+    """The mean next-token loss over all validation tokens, and their number."""
+    assert job.corpus is not None
+    setup = job.setup
+    rows = setup.microbatches * setup.micro_batch_size
+    total, tokens = 0.0, 0
+    for samples in validation_batches(
+        job.corpus, setup.seq_len, rows, engine.mesh.dp.rank(), setup.dp
+    ):
+        engine.activity.restart("compute", "the validation loss")
+        batch_total, batch_tokens = engine.sum_loss(samples)
+        total, tokens = total + batch_total, tokens + batch_tokens
+    return total / max(tokens, 1), tokens

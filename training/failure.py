@@ -1,0 +1,104 @@
+"""Shows a failed job's cause once, although one failure takes all ranks down."""
+
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from conf.errors import UserError
+from training.run_folder import LOG
+
+# What gloo and NCCL say on the ranks whose peer has failed.
+_PEER_LOST = (
+    "by peer",
+    "Broken pipe",
+    "Connection closed",
+    "remote process exit",
+    "gloo/transport",
+)
+
+
+class RunFailure(Exception):
+    """The run cannot go on, for a reason that needs no traceback. The command exits with 1."""
+
+
+@dataclass(frozen=True)
+class Failures:
+    """The first rank of a node to fail leaves its cause in a folder that they share."""
+
+    folder: Path
+    parent_shows: bool
+    run_dir: Path | None = None
+
+    def exit_on(self, error: BaseException, rank: int) -> NoReturn:
+        if isinstance(error, UserError | RunFailure):
+            self.exit_with(str(error), 2 if isinstance(error, UserError) else 1)
+        if any(words in str(error) for words in _PEER_LOST):
+            time.sleep(1)  # if that peer is on this node, its own cause comes first
+            self.exit_with(
+                f"rank {rank} lost contact with another rank: {str(error).splitlines()[0]}\n"
+                "The cause is in the output of that rank's node, unless it was killed.",
+                1,
+            )
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        self.exit_with(f"rank {rank} failed\n{trace}", 1)
+
+    def exit_with(self, message: str, status: int) -> NoReturn:
+        """Ends the process at once: a clean exit would wait for ranks that may never answer."""
+        first = self._claim(f"{status}\n{message}")
+        if not self.parent_shows:
+            if first:
+                self.show(message)
+            else:
+                time.sleep(1)  # an outer launcher kills all ranks when the first one exits
+        sys.stdout.flush()
+        os._exit(status)
+
+    def cause(self) -> tuple[str, int] | None:
+        with suppress(FileNotFoundError):
+            status, _, message = (self.folder / "cause").read_text("utf-8").partition("\n")
+            return message, int(status)
+        return None
+
+    def show(self, message: str) -> None:
+        print(f"error: {message}", file=sys.stderr, flush=True)
+        if self.run_dir and (self.run_dir / LOG).exists():
+            with suppress(OSError), (self.run_dir / LOG).open("a", encoding="utf-8") as log:
+                log.write(f"error: {message}\n")
+
+    def _claim(self, text: str) -> bool:
+        own = self.folder / f"cause_{os.getpid()}"
+        try:
+            own.write_text(text, "utf-8", "backslashreplace")
+            os.link(own, self.folder / "cause")
+        except FileExistsError:
+            return False
+        except OSError:  # with nowhere to agree, better twice than never
+            if self.parent_shows:
+                self.show(text.partition("\n")[2])
+        return True
+
+
+@contextmanager
+def outer_failures(run_dir: Path | None = None) -> Iterator[Failures]:
+    """For ranks that we did not start. Those of one node and attempt find the same folder."""
+    if os.environ.get("TORCHELASTIC_ERROR_FILE", os.devnull) != os.devnull:
+        yield Failures(Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parent.parent, False, run_dir)
+        return
+    attempt = [
+        os.environ.get(f"SLURM_{name}", "") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
+    ]
+    name = "-".join(
+        ["pipeloom", str(os.getuid()), *attempt] if attempt[1] else ["pipeloom", str(os.getpid())]
+    )
+    folder = Path(tempfile.gettempdir(), name)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    yield Failures(folder, False, run_dir)
+    with suppress(OSError):
+        folder.rmdir()

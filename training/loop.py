@@ -1,0 +1,90 @@
+"""The training loop."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from checkpoint.save import Saver
+from parallel.mesh import HostGroup
+from training import run_folder
+from training.evaluate import validation_loss
+from training.failure import RunFailure
+from training.rank import Rank
+from training.resolve import Job
+from training.tracking import Tracker
+from training.trainer import Metrics, Trainer
+
+
+@dataclass(frozen=True)
+class Ending:
+    step: int
+    metrics: Metrics  # of the last step; empty if there was nothing to do
+    checkpoint: Path | None
+
+
+class Display(Protocol):
+    def notify(self, message: str) -> None: ...
+    def show_step(self, metrics: Metrics) -> None: ...
+
+
+def train(job: Job, rank: Rank, display: Display) -> Ending:
+    config, run_dir = job.config, job.run_dir
+    assert run_dir is not None
+    settings, saving = config.train, config.checkpoint
+    trainer = Trainer(job, rank, display.notify)
+    saver = Saver(
+        run_dir,
+        rank.number,
+        HostGroup().gather,
+        saving.keep,
+        saving.async_save,
+        job.tokenizer_files,
+    )
+    tracker = _start_tracking(job, trainer, display) if rank.number == 0 else None
+    last = settings.exit_at_step or settings.steps
+    metrics: Metrics = {}
+    diverged = False
+
+    for step in range(trainer.steps_done + 1, last + 1):
+        metrics = trainer.step()
+        if settings.eval_every and (step % settings.eval_every == 0 or step == settings.steps):
+            metrics["val_loss"], _ = validation_loss(job, trainer.engine)
+        rank.activity.restart("storage", "writing metrics or a checkpoint")
+        if tracker:
+            tracker.log(metrics)
+        display.show_step(metrics)
+        if diverged := trainer.skipped_in_a_row >= config.optim.max_skipped_steps:
+            break
+        if saver.failed():
+            saver.wait()
+        if step == last or trainer.stop_agreed or (saving.every and step % saving.every == 0):
+            if tracker:
+                tracker.sync()
+            saver.save(trainer.state(), trainer.tensors(owned_only=True))
+        if trainer.stop_agreed:
+            break
+
+    checkpoint = saver.wait()
+    trainer.stream.close()
+    if tracker:
+        tracker.finish(metrics, failed=diverged)
+    if diverged:
+        rank.host.gather(None)
+        raise RunFailure(
+            f"the loss or the gradient was not finite for {trainer.skipped_in_a_row} steps in a row,"
+            f" up to step {trainer.steps_done}\nThose steps changed no weight. Look at the data, "
+            "or resume from an earlier checkpoint with a lower optim.lr."
+        )
+    return Ending(trainer.steps_done, metrics, checkpoint)
+
+
+def _start_tracking(job: Job, trainer: Trainer, display: Display) -> Tracker:
+    assert job.run_dir is not None
+    run_folder.write_config(job.run_dir, job.config)
+    layout: list[dict[str, str | int]] = [
+        {"stage": stage, "pipeline_rank": holder, "blocks": job.plan.layout.stages[stage]}
+        for stage, holder in enumerate(job.plan.program.stage_ranks)
+    ]
+    return Tracker(
+        job.run_dir, job.config, trainer.run_id, trainer.steps_done, layout, display.notify
+    )

@@ -1,0 +1,126 @@
+"""The life of one rank: take a device, join the others, check that they agree, do the work."""
+
+import secrets
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from checkpoint.agreement import together
+from checkpoint.damage import checksum
+from conf.errors import UserError
+from conf.limits import flatten
+from conf.version import __version__
+from parallel.activity import ActivityLog
+from parallel.device import claim_device
+from parallel.mesh import HostGroup
+from training import run_folder
+from training.failure import Failures
+from training.origin import differences
+from training.placement import Placement
+from training.rendezvous import join
+from training.resolve import Job
+from training.signals import StopRequest
+from training.watchdog import Watchdog
+
+_OWN_TO_EACH_NODE = ("launch.", "wandb.", "data.cache_dir")
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    device: torch.device
+    host: HostGroup
+    activity: ActivityLog
+    stop: StopRequest
+
+
+Work = Callable[[Job, Rank], int]
+
+
+def run_rank(
+    work: Work, job: Job, placement: Placement, failures: Failures, stop: StopRequest
+) -> int:
+    """The work's exit status. After any failure, this process ends here."""
+    config, setup = job.config, job.setup
+    try:
+        device = claim_device(
+            setup.device, placement.local_rank, placement.local_size, config.train.deterministic
+        )
+        join(placement, device, failures.folder, config.launch.join_timeout_s)
+        activity = ActivityLog(device)
+        watchdog = Watchdog(
+            activity,
+            placement.rank,
+            setup.dp * setup.tp,
+            config.parallel.timeout_s,
+            lambda report: failures.exit_with(report, 1),
+        )
+        watchdog.watch(failures.folder, placement.node)
+        rank = Rank(placement.rank, device, HostGroup(), activity, stop)
+        _check_agreement(job, rank)
+        if job.run_dir is None:
+            status = work(job, rank)
+        else:
+            status = _work_in_folder(work, job, rank, watchdog)
+        activity.restart("storage", "finishing")
+        rank.host.gather(None)  # rank 0 has said all before a launcher sees any rank exit
+        watchdog.stop()
+        dist.destroy_process_group()
+    except KeyboardInterrupt:
+        failures.exit_with("interrupted twice; the step in progress was not saved", 130)
+    except Exception as error:
+        failures.exit_on(error, placement.rank)
+    return status
+
+
+def _work_in_folder(work: Work, job: Job, rank: Rank, watchdog: Watchdog) -> int:
+    path, token = rank.host.gather([str(job.run_dir), secrets.token_hex(8)])[0]
+    run_dir, locks = Path(path), []
+    notes = run_dir / ".ranks" / token
+
+    def claim() -> None:
+        if rank.number == 0:
+            locks.append(run_folder.lock(run_dir))
+            shutil.rmtree(notes.parent, ignore_errors=True)
+            notes.mkdir(parents=True)
+
+    together(rank.host.gather, claim)
+    if blind := [n for n, sees in enumerate(rank.host.gather(notes.is_dir())) if not sees]:
+        raise UserError(
+            f"rank {blind[0]} does not see rank 0's run folder {run_dir}\n"
+            "Put run.dir on a file system that all nodes share, under the same path."
+        )
+    watchdog.watch(notes, range(job.setup.world_size))
+    job.config.run.dir = str(run_dir)
+    status = work(replace(job, run_dir=run_dir), rank)
+    rank.host.gather(None)
+    watchdog.stop()
+    for lock in locks:
+        shutil.rmtree(notes.parent, ignore_errors=True)
+        lock.release()
+    return status
+
+
+def _check_agreement(job: Job, rank: Rank) -> None:
+    facts: dict[str, Any] = {
+        "Pipeloom's version": __version__,
+        "torch's version": torch.__version__.partition("+")[0],
+        **flatten(asdict(job.config)),
+        "the tokenizer's content": job.tokenizer_fingerprint,
+        "the data's content": job.corpus.fingerprint if job.corpus else None,
+    }
+    facts = {key: value for key, value in facts.items() if not key.startswith(_OWN_TO_EACH_NODE)}
+    sums = rank.host.gather(checksum(repr(facts).encode()))
+    if odd := next((number for number, value in enumerate(sums) if value != sums[0]), None):
+        everyone = rank.host.gather(facts if rank.number in (0, odd) else None)
+        line = f"  {{key}} is {{ours}} on rank 0, and {{theirs}} on rank {odd}"
+        lines = differences(everyone[0], everyone[odd], line)
+        raise UserError(
+            "\n".join(["the ranks do not have the same job", *lines])
+            + "\nGive all nodes the same software, settings and files."
+        )

@@ -1,0 +1,86 @@
+"""A run's folder: its name, its lock and its config.yaml."""
+
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+
+from checkpoint.folders import MANIFEST, step_folders
+from conf.errors import UserError
+from conf.schema import Config
+
+LOG = "train.log"
+_LOCK = ".lock"
+
+
+def new_name() -> Path:
+    return Path("outputs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}")
+
+
+def check_usable(run_dir: Path) -> None:
+    """Creates nothing. Rank 0 takes the lock for good."""
+    with _explained(run_dir):
+        nearest = next(path for path in (run_dir, *run_dir.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise UserError(
+                f"cannot make run.dir {run_dir}: {nearest} is not a writable folder\n"
+                "Choose another run.dir."
+            )
+        _check_is_ours(run_dir)
+        if (run_dir / _LOCK).exists():
+            lock(run_dir).release()
+
+
+def lock(run_dir: Path) -> FileLock:
+    """The kernel drops it with its process, so a dead job's lock blocks nothing."""
+    with _explained(run_dir):
+        _check_is_ours(run_dir)
+        run_dir.mkdir(parents=True, exist_ok=True)
+        held = FileLock(run_dir / _LOCK)
+        try:
+            held.acquire(timeout=3)  # the ranks of a job that was just killed need a moment to go
+        except Timeout:
+            raise UserError(
+                f"another job is running in {run_dir}\nStop it, or choose another run.dir."
+            ) from None
+        (run_dir / LOG).touch()
+        return held
+
+
+def write_config(run_dir: Path, config: Config) -> None:
+    with _explained(run_dir):
+        scratch = run_dir / ".config.yaml"
+        text = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+        scratch.write_text(text, encoding="utf-8")
+        scratch.replace(run_dir / "config.yaml")
+
+
+def _check_is_ours(run_dir: Path) -> None:
+    if (run_dir / MANIFEST).exists():
+        raise UserError(
+            f"run.dir {run_dir} is a checkpoint, not a run's folder\n"
+            "Give its run's folder to resume, or start a new run from it with checkpoint.load."
+        )
+    if not ((run_dir / LOG).exists() or step_folders(run_dir)):
+        for name in ("config.yaml", "metrics.jsonl"):
+            if (run_dir / name).exists():
+                raise UserError(
+                    f"run.dir {run_dir} is not a run's folder, and its {name} would be overwritten"
+                    "\nChoose a new or empty folder."
+                )
+
+
+@contextmanager
+def _explained(run_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"cannot use run.dir {run_dir}: {error.strerror}\nChoose a folder that you can write to."
+        ) from error

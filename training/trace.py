@@ -1,0 +1,29 @@
+"""One step of all ranks in Chrome's trace format, which Perfetto opens."""
+
+from typing import Any
+
+from parallel.activity import Span
+from parallel.schedule import Action, Op
+
+
+def trace_events(spans: list[Span], rank: int, pipeline_stride: int) -> list[dict[str, Any]]:
+    """A rank is a process. An arrow leads from each send to the end of the wait for it."""
+    place = {"pid": rank, "tid": 0}
+    label = f"rank {rank} (pipeline rank {rank // pipeline_stride})"
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "process_name", "args": {"name": label}, **place}
+    ]
+    for (kind, what), start, end in spans:
+        name, details = f"wait for {what}" if kind == "wait" else str(what), {}
+        if isinstance(what, Action):
+            name = f"{'wait for ' * (kind == 'wait')}{what.op} s{what.stage} m{what.microbatch}"
+            details = {key: value for key, value in what._asdict().items() if value is not None}
+        timing = {"ts": round(start * 1e6), "dur": round(end * 1e6) - round(start * 1e6)}
+        events.append({"ph": "X", "name": name, "cat": kind, "args": details, **timing, **place})
+        if isinstance(what, Action) and (what.op == Op.SEND or kind == "wait"):
+            arrow = f"{rank % pipeline_stride} {what.stage} {what.microbatch} {what.gradient}"
+            at = start if what.op == Op.SEND else max(start, end - 2e-6)
+            end_of = {"ph": "s"} if what.op == Op.SEND else {"ph": "f", "bp": "e"}
+            flow = {"name": "transfer", "cat": "transfer", "id": arrow, "ts": round(at * 1e6)}
+            events.append({**end_of, **flow, **place})
+    return events

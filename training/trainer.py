@@ -1,0 +1,184 @@
+"""A rank's training state, and one step on it."""
+
+import json
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+
+import torch
+
+from checkpoint.load import load, load_newest
+from checkpoint.manifest import RunState
+from conf.limits import flatten
+from data.stream import TrainingStream
+from model.pieces import Piece
+from parallel import device
+from parallel.engine import StepResult
+from parallel.mesh import all_gather
+from parallel.planner import model_flops
+from training.hardware import GIB
+from training.optimizer import Optimizer
+from training.origin import differences
+from training.rank import Rank
+from training.resolve import Job
+from training.trace import trace_events
+from training.weights import build_engine, fill_weights
+
+Metrics = dict[str, float]
+
+
+class Trainer:
+    def __init__(self, job: Job, rank: Rank, notify: Callable[[str], None]) -> None:
+        assert job.corpus is not None
+        self.job, self.rank = job, rank
+        config, setup = job.config, job.setup
+        self.engine = build_engine(job, rank)
+        self.optimizer = Optimizer(self.engine.weights.shards, config.optim, config.train.steps)
+        self.steps_done = self.tokens = 0
+        self.skipped_in_a_row = 0
+        self.stop_agreed = False  # some rank was asked to stop, and all know it
+        self.run_id: str = rank.host.gather(secrets.token_hex(6))[0]
+
+        state = self._restore(notify)
+        self.engine.weights.publish()
+        self.stream = TrainingStream(
+            job.corpus,
+            setup.seq_len,
+            config.train.global_batch_size,
+            config.train.seed,
+            self.engine.mesh.dp.rank(),
+            setup.dp,
+            state.data if state else None,
+        )
+        self._flops = model_flops(setup)
+        self._peak_tflops = setup.device_tflops or device.peak_tflops(rank.device, setup.precision)
+
+    def step(self) -> Metrics:
+        """One whole step. Its metrics are the same on every rank, but for the clock."""
+        step, activity = self.steps_done + 1, self.rank.activity
+        tracing = step == self.job.config.train.trace_step
+        if tracing:
+            self.rank.host.gather(None)  # a common start, as the nodes' clocks may differ
+        started = time.perf_counter()
+        activity.restart("wait", "its data")
+        samples = self.stream.next() if self.engine.needs_samples else self.stream.skip()
+        result = self.engine.compute_gradients(samples)
+
+        lr = self.optimizer.learning_rate(step)
+        self.skipped_in_a_row = 0 if result.finite else self.skipped_in_a_row + 1
+        if result.finite:
+            activity.begin("compute", "the optimizer's step")
+            self.optimizer.step(lr, result.grad_norm)
+            activity.begin("wait", "the updated weights of the other ranks")
+            self.engine.weights.publish()
+        ranks = self._exchange_status()
+
+        self.steps_done = step
+        metrics = self._metrics(result, lr, ranks, time.perf_counter() - started)
+        if tracing:
+            self._write_trace()
+        return metrics
+
+    def state(self) -> RunState:
+        return RunState(
+            self.steps_done,
+            self.tokens,
+            self.optimizer.steps,
+            self.run_id,
+            self.stream.state(),
+            asdict(self.job.config),
+            self.job.setup.architecture,
+            self.job.tokenizer_fingerprint,
+        )
+
+    def tensors(self, owned_only: bool) -> dict[str, list[Piece]]:
+        shards = self.optimizer.shards
+        flats = {"weight": [shard.master for shard in shards], **self.optimizer.moments}
+        return {
+            kind: [
+                piece
+                for shard, flat in zip(shards, flats[kind], strict=True)
+                if self.engine.owns(shard) or not owned_only
+                for piece in shard.pieces(flat)
+            ]
+            for kind in flats
+        }
+
+    def _restore(self, notify: Callable[[str], None]) -> RunState | None:
+        job, origin, gather = self.job, self.job.origin, self.rank.host.gather
+        assert job.run_dir is not None
+        self.rank.activity.restart("storage", "loading weights")
+        tensors = self.tensors(owned_only=False)
+        if manifest := load_newest(job.run_dir, tensors, self.rank.number, gather, notify):
+            self.run_id = manifest.state.run_id
+        elif origin.folder and origin.state and not job.config.checkpoint.weights_only:
+            manifest = load(origin.folder, tensors, gather)
+        else:
+            fill_weights(job, tensors["weight"], gather)
+            if origin.folder:
+                notify(f"Starting from the weights of {origin.name}.")
+            return None
+
+        state = manifest.state
+        self.steps_done, self.tokens = state.step, state.tokens
+        self.optimizer.steps = state.optimizer_steps
+        notify(f"Resuming from step {state.step}: {manifest.folder}")
+        now = flatten(json.loads(json.dumps(asdict(job.config))))
+        if changes := differences(now, flatten(state.config), "  {key}: {theirs} -> {ours}"):
+            notify("\n".join(["Settings that changed since then:", *changes]))
+        return state
+
+    def _exchange_status(self) -> list[list[float]]:
+        """Each rank's busy seconds and peak bytes. Also agrees on whether to stop."""
+        rank, minutes = self.rank, self.job.config.train.exit_after_minutes
+        rank.activity.begin("wait", "the other ranks to end the step")
+        device.synchronize(rank.device)
+        spans = rank.activity.spans()
+        busy = sum(span.end - span.start for span in spans if span.activity.kind == "compute")
+        late = minutes is not None and time.time() - self.job.started > minutes * 60
+        status = [busy, device.peak_memory_bytes(rank.device), rank.stop.requested or late]
+        own = torch.tensor(status, dtype=torch.float64, device=rank.device)
+        everyone = own.new_empty(self.job.setup.world_size, len(status))
+        all_gather(everyone.view(-1), own)
+        rows = everyone.tolist()
+        self.stop_agreed = any(stop for _, _, stop in rows)
+        return [row[:2] for row in rows]
+
+    def _metrics(
+        self, result: StepResult, lr: float, ranks: list[list[float]], seconds: float
+    ) -> Metrics:
+        train = self.job.config.train
+        tokens = train.global_batch_size * train.seq_len
+        self.tokens += tokens
+        metrics = {
+            "step": self.steps_done,
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": lr,
+            "tokens": self.tokens,
+            "step_time_s": seconds,
+            "tokens_per_s": tokens / seconds,
+            "tflops": self._flops / seconds / 1e12 / len(ranks),
+        }
+        if result.mtp_loss is not None:
+            metrics["mtp_loss"] = result.mtp_loss
+        if not result.finite:
+            metrics["skipped"] = 1
+        if self._peak_tflops:
+            metrics["mfu"] = metrics["tflops"] / self._peak_tflops
+        for number, (busy, peak) in enumerate(ranks):
+            metrics[f"rank_{number}/busy"] = round(min(busy / seconds, 1), 4)
+            metrics[f"rank_{number}/peak_memory_gib"] = round(peak / GIB, 4)
+        return metrics
+
+    def _write_trace(self) -> None:
+        rank, setup = self.rank, self.job.setup
+        assert self.job.run_dir is not None
+        rank.activity.begin("storage", "writing a trace")
+        device.synchronize(rank.device)
+        events = trace_events(rank.activity.spans(), rank.number, setup.dp * setup.tp)
+        everyone = rank.host.gather(events)
+        if rank.number == 0:
+            trace = {"traceEvents": [event for events in everyone for event in events]}
+            (self.job.run_dir / f"trace_step_{self.steps_done}.json").write_text(json.dumps(trace))

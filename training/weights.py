@@ -1,0 +1,26 @@
+"""Gives a rank its first weights, from wherever the job's origin says."""
+
+from checkpoint.agreement import Gather, together
+from checkpoint.huggingface.weights import import_weights
+from checkpoint.load import load
+from model.init import initialize
+from model.pieces import Piece
+from parallel.engine import Engine
+from training.rank import Rank
+from training.resolve import Job
+
+
+def build_engine(job: Job, rank: Rank) -> Engine:
+    plan, weight = job.plan, job.config.model.mtp_loss_weight
+    return Engine(job.setup, plan.layout, plan.program, rank.device, weight, rank.activity)
+
+
+def fill_weights(job: Job, pieces: list[Piece], gather: Gather) -> None:
+    folder, config = job.origin.folder, job.config
+    if folder and job.origin.kind != "pretrained":
+        load(folder, {"weight": pieces}, gather)
+        return
+    if folder:
+        together(gather, lambda: import_weights(folder, pieces))
+        pieces = [piece for piece in pieces if piece.name.startswith("mtp.")]
+    initialize(pieces, job.setup.architecture, config.train.seed, config.model.init_std)
