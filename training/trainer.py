@@ -41,6 +41,7 @@ class Trainer:
         self.run_id: str = rank.host.gather(secrets.token_hex(6))[0]
 
         state = self._restore(notify)
+        rank.activity.restart("wait", "the weights of the other ranks")
         self.engine.weights.publish()
         self.stream = TrainingStream(
             job.corpus,
