@@ -1,6 +1,7 @@
 """Shows a failed job's cause once, although one failure takes all ranks down."""
 
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -13,6 +14,8 @@ from typing import NoReturn
 
 from conf.errors import UserError
 from training.run_folder import LOG
+
+INTERRUPTED = "interrupted twice; the steps since the last checkpoint are not saved"
 
 # What gloo and NCCL say on the ranks whose peer has failed.
 _PEER_LOST = (
@@ -35,11 +38,12 @@ class Failures:
     folder: Path
     parent_shows: bool
     run_dir: Path | None = None
+    shared: bool = True  # else the folder is this process's own, and goes with it
 
     def exit_on(self, error: BaseException, rank: int) -> NoReturn:
         if isinstance(error, UserError | RunFailure):
             self.exit_with(str(error), 2 if isinstance(error, UserError) else 1)
-        if any(words in str(error) for words in _PEER_LOST):
+        if isinstance(error, RuntimeError) and any(words in str(error) for words in _PEER_LOST):
             time.sleep(1)  # if that peer is on this node, its own cause comes first
             self.exit_with(
                 f"rank {rank} lost contact with another rank: {str(error).splitlines()[0]}\n"
@@ -57,7 +61,10 @@ class Failures:
                 self.show(message)
             else:
                 time.sleep(1)  # an outer launcher kills all ranks when the first one exits
-        sys.stdout.flush()
+        if not self.shared:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        with suppress(OSError):
+            sys.stdout.flush()
         os._exit(status)
 
     def cause(self) -> tuple[str, int] | None:
@@ -90,15 +97,21 @@ def outer_failures(run_dir: Path | None = None) -> Iterator[Failures]:
     """For ranks that we did not start. Those of one node and attempt find the same folder."""
     if os.environ.get("TORCHELASTIC_ERROR_FILE", os.devnull) != os.devnull:
         yield Failures(Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parent.parent, False, run_dir)
-        return
-    attempt = [
-        os.environ.get(f"SLURM_{name}", "") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
-    ]
-    name = "-".join(
-        ["pipeloom", str(os.getuid()), *attempt] if attempt[1] else ["pipeloom", str(os.getpid())]
-    )
-    folder = Path(tempfile.gettempdir(), name)
+    elif folder := _slurm_step_folder():
+        yield Failures(folder, False, run_dir)
+        with suppress(OSError):
+            folder.rmdir()
+    else:
+        with tempfile.TemporaryDirectory(prefix="pipeloom-") as own:
+            yield Failures(Path(own), False, run_dir, shared=False)
+
+
+def _slurm_step_folder() -> Path | None:
+    """A failure's cause stays in it. Job ids repeat, so srun's port is part of the name."""
+    if "SLURM_STEP_ID" not in os.environ:
+        return None
+    names = ("JOB_ID", "STEP_ID", "RESTART_COUNT", "SRUN_COMM_PORT")
+    step = "-".join(os.environ.get(f"SLURM_{name}", "0") for name in names)
+    folder = Path(tempfile.gettempdir(), f"pipeloom-{os.getuid()}-{step}")
     folder.mkdir(mode=0o700, exist_ok=True)
-    yield Failures(folder, False, run_dir)
-    with suppress(OSError):
-        folder.rmdir()
+    return folder if folder.lstat().st_uid == os.getuid() else None

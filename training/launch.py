@@ -1,24 +1,29 @@
 """Starts this node's ranks, or joins those that torchrun or srun started."""
 
 import logging
-import multiprocessing
 import os
 import signal
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import active_children, resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
-from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.api import MultiprocessContext, SignalException
 
-from training.failure import Failures, outer_failures
+from training.failure import INTERRUPTED, Failures, outer_failures
 from training.placement import Placement, parse_address
 from training.rank import Work, run_rank
 from training.resolve import Job
 from training.signals import STOP_SIGNALS, StopRequest, die_with_parent, handlers_restored
+
+_FINISHED = "finished"  # left in the node's folder once the work has returned
+_HANGUPS = (signal.SIGHUP, signal.SIGQUIT)
 
 
 class Outcome(NamedTuple):
@@ -40,6 +45,7 @@ def launch(work: Work, job: Job) -> Outcome:
 
     restarts = job.config.launch.max_restarts if job.run_dir else 0
     with handlers_restored():
+        stop.listen()
         for restart in range(1, restarts + 2):
             outcome = _attempt(work, job, stop)
             if restart > restarts or stop.requested or not outcome.failed or outcome.status != 1:
@@ -59,49 +65,82 @@ def _attempt(work: Work, job: Job, stop: StopRequest) -> Outcome:
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="pipeloom-") as folder:
         failures = Failures(Path(folder), True, job.run_dir)
+        method = _start_method(job.setup.device)
         sys.stdout.flush()
-        # Signals wait until this process and each rank have their handlers.
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        context = start_processes(
-            "rank",
-            _rank_main,
-            args={p.local_rank: (work, job, p, failures, os.getpid()) for p in placements},
-            envs={local: {} for local in range(count)},
-            logs_specs=DefaultLogsSpecs(log_dir=folder),
-            # Forked ranks share the parent's imports, but CUDA does not survive a fork.
-            start_method="fork"
-            if job.setup.device == "cpu" and sys.platform == "linux"
-            else "spawn",
-        )
         try:
-            stop.listen()
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            ranks = {pid: placements[local].rank for local, pid in context.pids().items()}
+            with _signals_held(method):
+                context = start_processes(
+                    "rank",
+                    _rank_main,
+                    args={p.local_rank: (work, job, p, failures, os.getpid()) for p in placements},
+                    envs={local: {} for local in range(count)},
+                    logs_specs=DefaultLogsSpecs(log_dir=folder),
+                    start_method=method,
+                )
+            # The context's own wait() would print a report of its own for every failure.
+            assert isinstance(context, MultiprocessContext) and context._pc
+            ranks = dict(zip(placements[0].node, context._pc.processes, strict=True))
             ended = _supervise(ranks, stop, graceful=job.run_dir is not None)
         except SignalException as hangup:
             return Outcome(128 + hangup.sigval, stopped=True)
+        except KeyboardInterrupt:
+            if job.run_dir:
+                failures.show(INTERRUPTED)
+            raise
         finally:
-            context.close(signal.SIGKILL)
+            _kill_ranks()
         return _explain(ended, failures)._replace(stopped=stop.requested)
 
 
-def _supervise(ranks: dict[int, int], stop: StopRequest, graceful: bool) -> dict[int, int]:
+def _start_method(device: str) -> str:
+    """Forked ranks share the parent's imports, but CUDA does not survive a fork."""
+    return "fork" if device == "cpu" and sys.platform == "linux" else "spawn"
+
+
+@contextmanager
+def _signals_held(method: str) -> Iterator[None]:
+    """Ranks start with the stop signals blocked, and hear them once they have their handlers."""
+    if method == "spawn":
+        resource_tracker.ensure_running()  # its start would unblock them
+    # Left to itself, the elastic launcher takes the stop signals over, and undoes nohup.
+    heard = [number.name for number in _HANGUPS if signal.getsignal(number) != signal.SIG_IGN]
+    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(heard)
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        del os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"]
+
+
+def _supervise(alive: dict[int, BaseProcess], stop: StopRequest, graceful: bool) -> dict[int, int]:
     """Wait until all ranks have ended or one has failed. Returns the bad exit codes by rank."""
-    alive: list[BaseProcess] = [p for p in multiprocessing.active_children() if p.pid in ranks]
-    codes = {rank: 1 for pid, rank in ranks.items() if pid not in (p.pid for p in alive)}
+    codes: dict[int, int] = {}
     told = False
     while alive and not codes:
-        wait([process.sentinel for process in alive], timeout=0.1)
+        wait([process.sentinel for process in alive.values()], timeout=0.1)
+        ended = {rank: process.exitcode for rank, process in alive.items()}
+        alive = {rank: alive[rank] for rank, code in ended.items() if code is None}
+        codes = {rank: code for rank, code in ended.items() if code}
         if stop.requested and not told:
             if not graceful:
                 raise KeyboardInterrupt
             told = True
-            for process in alive:
-                os.kill(process.pid or 0, signal.SIGUSR1)
-        ended = {process: process.exitcode for process in alive}
-        alive = [process for process, code in ended.items() if code is None]
-        codes = {ranks[process.pid or 0]: code for process, code in ended.items() if code}
+            if stop.interrupted:
+                print("\nSaving after this step. Ctrl-C again stops at once.", flush=True)
+            for process in alive.values():
+                assert process.pid
+                os.kill(process.pid, signal.SIGUSR1)
     return codes
+
+
+def _kill_ranks() -> None:
+    """Also those of a start that was cut short, which no context knows."""
+    ranks = active_children()
+    for process in ranks:
+        process.kill()
+    for process in ranks:
+        process.join(30)  # one that is stuck in a driver never ends
 
 
 def _explain(codes: dict[int, int], failures: Failures) -> Outcome:
@@ -115,6 +154,10 @@ def _explain(codes: dict[int, int], failures: Failures) -> Outcome:
     if cause := failures.cause():
         failures.show(cause[0])
         return Outcome(cause[1], failed=True)
+    if codes and not (failures.folder / _FINISHED).exists():
+        rank, code = min(codes.items())
+        failures.show(f"rank {rank} exited with status {code} before its work was done")
+        return Outcome(1, failed=True)
     return Outcome(max(codes.values(), default=0))
 
 
@@ -123,12 +166,15 @@ def _rank_main(
 ) -> NoReturn:
     die_with_parent(parent)
     stop = StopRequest()
-    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears the same Ctrl-C
+    for number in (*_HANGUPS, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
     if job.run_dir:
         stop.listen()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears the same Ctrl-C
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     status = run_rank(work, job, placement, failures, stop)
-    sys.stdout.flush()
+    (failures.folder / _FINISHED).touch()
+    if stop.requested:  # perhaps on another node only, and a multirun must end on all
+        os.kill(parent, signal.SIGUSR1)
     os._exit(status)

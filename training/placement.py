@@ -16,6 +16,11 @@ class Placement:
     local_size: int
     launcher: str  # pipeloom, torchrun or srun
     address: tuple[str, int] | None  # of the rendezvous; one node of our own needs none
+    hosted: bool = False  # torchrun listens at that address already
+
+    @property
+    def one_node(self) -> bool:
+        return self.local_size == self.world_size
 
     @property
     def node(self) -> range:
@@ -29,7 +34,8 @@ def outer_placement(launch: LaunchConfig) -> Placement | None:
         rank, size = _number("RANK"), _number("WORLD_SIZE")
         local_rank = _number("LOCAL_RANK") if "LOCAL_RANK" in os.environ else 0
         local_size = _number("LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in os.environ else 1
-        return Placement(rank, size, local_rank, local_size, "torchrun", _address(launch))
+        hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and not launch.rendezvous
+        return Placement(rank, size, local_rank, local_size, "torchrun", _address(launch), hosted)
     # sbatch sets SLURM_PROCID too; only srun makes a step.
     if launch.nnodes == 1 and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         rank, size = _number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS")

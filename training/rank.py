@@ -2,6 +2,8 @@
 
 import secrets
 import shutil
+import sys
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -19,7 +21,7 @@ from parallel.activity import ActivityLog
 from parallel.device import claim_device
 from parallel.mesh import HostGroup
 from training import run_folder
-from training.failure import Failures
+from training.failure import INTERRUPTED, Failures, RunFailure
 from training.origin import differences
 from training.placement import Placement
 from training.rendezvous import join
@@ -51,7 +53,7 @@ def run_rank(
         device = claim_device(
             setup.device, placement.local_rank, placement.local_size, config.train.deterministic
         )
-        join(placement, device, failures.folder, config.launch.join_timeout_s)
+        join(placement, device, failures, stop, config.launch.join_timeout_s)
         activity = ActivityLog(device)
         watchdog = Watchdog(
             activity,
@@ -68,12 +70,17 @@ def run_rank(
         else:
             status = _work_in_folder(work, job, rank, watchdog)
         activity.restart("storage", "finishing")
-        rank.host.gather(None)  # rank 0 has said all before a launcher sees any rank exit
+        sys.stdout.flush()
+        # Also, rank 0 has said all before a launcher sees any rank exit.
+        if any(rank.host.gather(stop.requested)):
+            stop.requested = True
         watchdog.stop()
         dist.destroy_process_group()
     except KeyboardInterrupt:
-        failures.exit_with("interrupted twice; the step in progress was not saved", 130)
-    except Exception as error:
+        failures.exit_with(INTERRUPTED, 130)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, UserError | RunFailure) and not placement.one_node:
+            time.sleep(1)  # our exit ends this node's ranks, which may still be telling the others
         failures.exit_on(error, placement.rank)
     return status
 
@@ -112,6 +119,7 @@ def _check_agreement(job: Job, rank: Rank) -> None:
         "torch's version": torch.__version__.partition("+")[0],
         **flatten(asdict(job.config)),
         "the tokenizer's content": job.tokenizer_fingerprint,
+        "the schedule's checksum": checksum(repr(job.plan.program).encode()),
         "the data's content": job.corpus.fingerprint if job.corpus else None,
     }
     facts = {key: value for key, value in facts.items() if not key.startswith(_OWN_TO_EACH_NODE)}

@@ -5,10 +5,11 @@ import os
 import secrets
 import socket
 import sys
+import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -16,22 +17,40 @@ import torch.distributed as dist
 
 from conf.errors import UserError
 from parallel.mesh import NO_TIMEOUT
+from training.failure import Failures, RunFailure
 from training.placement import Placement
+from training.signals import StopRequest
 
 _POLL_S = 0.02
+_GRACE_S = 15  # longer than one try to reach the store
 _ADVICE = (
     "Start all nodes with the same settings and rendezvous, each with its own node rank, "
     "within launch.join_timeout_s."
 )
 
 
-def join(placement: Placement, device: torch.device, node_folder: Path, timeout_s: float) -> None:
-    _choose_interface(placement)
+def join(
+    placement: Placement,
+    device: torch.device,
+    failures: Failures,
+    stop: StopRequest,
+    timeout_s: float,
+) -> None:
+    # The meeting explains its own delays. This is for a connection that hangs inside torch.
+    stuck = (
+        f"rank {placement.rank} could not connect to the other ranks within "
+        f"launch.join_timeout_s={timeout_s:g}\nLet the nodes reach each other on all TCP ports, "
+        "or name the right network in GLOO_SOCKET_IFNAME."
+    )
+    backstop = threading.Timer(timeout_s + _GRACE_S, failures.exit_with, [stuck, 1])
+    backstop.daemon = True
+    backstop.start()
     if placement.address is None:
-        store: dist.Store = dist.FileStore(str(node_folder / "store"))
+        store: dist.Store = dist.FileStore(str(failures.folder / "store"))
     else:
-        store = _Meeting(placement, placement.address, timeout_s).attend()
-    store.set_timeout(timedelta(seconds=timeout_s))
+        store = _Meeting(placement, placement.address, stop, timeout_s).attend()
+    _choose_interface(placement, store)
+    store.set_timeout(NO_TIMEOUT)
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
         store=store,
@@ -39,6 +58,7 @@ def join(placement: Placement, device: torch.device, node_folder: Path, timeout_
         world_size=placement.world_size,
         timeout=NO_TIMEOUT,
     )
+    backstop.cancel()
 
 
 class _Meeting:
@@ -48,11 +68,14 @@ class _Meeting:
     signs. Only a rank that is alive now can sign, and rank 0 opens once all have.
     """
 
-    def __init__(self, placement: Placement, address: tuple[str, int], timeout_s: float) -> None:
-        self.rank, self.size = placement.rank, placement.world_size
-        self.ours = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        self.alone = placement.local_size == placement.world_size
-        self.host, self.port = ("127.0.0.1", address[1]) if self.alone and self.ours else address
+    def __init__(
+        self, placement: Placement, address: tuple[str, int], stop: StopRequest, timeout_s: float
+    ) -> None:
+        self.rank, self.size, self.stop = placement.rank, placement.world_size, stop
+        self.ours = not placement.hosted
+        self.host, self.port = address
+        if placement.one_node and self.ours:
+            self.host = "127.0.0.1"
         self.timeout_s, self.deadline = timeout_s, time.monotonic() + timeout_s
 
     def attend(self) -> dist.Store:
@@ -94,6 +117,8 @@ class _Meeting:
                 f"rank 0 did not admit rank {self.rank}; another process may have that rank"
             )
         fresh = dist.PrefixStore(store.get(f"answer/{greeting}").decode(), store)
+        if (route := _route(self.host, self.port)) and not _is_loopback(route.own):
+            fresh.set("node_0", route.target)
         fresh.set(f"signed/{self.rank}", "")
         while not fresh.check(["open"]):
             self._pause(f"not all {self.size} ranks joined at {self.host}:{self.port}")
@@ -101,8 +126,10 @@ class _Meeting:
 
     def _listen(self) -> dist.Store:
         try:
-            if self.alone or not socket.has_dualstack_ipv6():
-                listener = socket.create_server(("127.0.0.1" if self.alone else "", self.port))
+            if self.host in ("127.0.0.1", "localhost"):
+                listener = socket.create_server(("127.0.0.1", self.port))
+            elif not socket.has_dualstack_ipv6():
+                listener = socket.create_server(("", self.port))
             else:
                 listener = socket.create_server(
                     ("", self.port), family=socket.AF_INET6, dualstack_ipv6=True
@@ -130,33 +157,42 @@ class _Meeting:
                 self._pause(f"cannot reach the rendezvous at {self.host}:{self.port}: {error}", 0.2)
 
     def _pause(self, problem: str, seconds: float = _POLL_S) -> None:
+        if self.stop.requested:
+            raise RunFailure(f"stopped by a signal before the job began; so far, {problem}")
         if time.monotonic() > self.deadline:
             raise UserError(f"after {self.timeout_s:g} s, {problem}\n{_ADVICE}")
         time.sleep(seconds)
 
 
-def _choose_interface(placement: Placement) -> None:
+def _choose_interface(placement: Placement, store: dist.Store) -> None:
     """One node stays on loopback. Gloo's own choice, the host name's address, is often that too."""
-    if placement.local_size == placement.world_size:
-        os.environ.update(GLOO_SOCKET_IFNAME=_loopback(), NCCL_SOCKET_IFNAME=_loopback())
-    elif placement.address and (interface := _interface_towards(placement.address)):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if placement.one_node or placement.address is None:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        return
+    host, port = placement.address
+    route = _route(host, port)
+    # On node 0 its own name may stand for loopback. The others know where they reached it.
+    if route and _is_loopback(route.own) and store.check(["node_0"]):
+        route = _route(store.get("node_0").decode(), port)
+    for name, addresses in psutil.net_if_addrs().items():
+        if route and any(held.address == route.own for held in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
-def _interface_towards(address: tuple[str, int]) -> str | None:
-    try:
-        family, _, _, _, target = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)  # sends nothing; it only picks the route
-            own = probe.getsockname()[0]
-    except OSError:
-        return None
-    # A node's own name may point to loopback, which says nothing about where the others are.
-    if ipaddress.ip_address(own).is_loopback and address[0] not in ("localhost", own):
-        return None
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, held in interfaces if own in (a.address for a in held)), None)
+class _Route(NamedTuple):
+    own: str
+    target: str
 
 
-def _loopback() -> str:
-    return "lo0" if sys.platform == "darwin" else "lo"
+def _route(host: str, port: int) -> _Route | None:
+    with suppress(OSError):
+        for family, kind, _, _, target in socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(target)  # sends nothing; it only picks the route
+                return _Route(probe.getsockname()[0], probe.getpeername()[0])
+    return None
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback

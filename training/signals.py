@@ -15,7 +15,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.requested = False
-        self._interrupted = False
+        self.interrupted = False
 
     def listen(self) -> None:
         for number in STOP_SIGNALS:
@@ -24,9 +24,9 @@ class StopRequest:
     def _handle(self, number: int, _: object) -> None:
         self.requested = True
         if number == signal.SIGINT:
-            if self._interrupted:
+            if self.interrupted:
                 raise KeyboardInterrupt
-            self._interrupted = True
+            self.interrupted = True
 
 
 @contextmanager

@@ -18,6 +18,12 @@ def closed_port(monkeypatch):
         yield url
 
 
+@pytest.fixture(autouse=True)
+def outside_the_project(tmp_path_factory, monkeypatch):
+    """`wandb sync` makes a folder of its own wherever it runs."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
 @pytest.fixture
 def key(monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", key := "5ec7e7" * 6 + "0000")
