@@ -13,7 +13,8 @@ from model.context import Context
 from model.embedding import own_rows
 from model.microbatch import NO_TARGET, Microbatch
 from model.parameters import head_chunk_tokens
-from model.weight_gradients import add_product, gradient_buffer
+from model.products import add_product, project
+from model.weight_gradients import gradient_buffer
 
 
 class Head(nn.Module):
@@ -67,13 +68,13 @@ def _losses(
         hidden_grad = torch.empty_like(hidden)
         size = head_chunk_tokens(len(hidden))
         for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            scores = _log_probabilities(hidden[chunk] @ weight.T, context)
+            scores = _log_probabilities(project(hidden[chunk], weight), context)
             sums[depth] -= (scores.gather(1, columns[chunk]) * hits[chunk]).sum()
             if weight_grad is not None:
                 scores = context.kernels.logit_gradient(
                     scores, columns[chunk], hits[chunk], weights[chunk], weight.dtype
                 )
-                torch.mm(scores, weight, out=hidden_grad[chunk])
+                hidden_grad[chunk] = project(scores, weight.T)
                 add_product(weight_grad, scores, hidden[chunk])
             del scores  # before the next chunk's are made
         if weight_grad is not None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from model.context import Context
+from model.products import add_product, project
 from model.tensor_group import TensorGroup
-from model.weight_gradients import add_product
 
 # A cheap function, and the tensor from which it gives a layer's input again.
 Remake = tuple[Callable[[Tensor], Tensor], Tensor]
@@ -46,15 +46,14 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.layer, ctx.weight, ctx.remake = layer, weight, remake[0]
         ctx.save_for_backward(remake[1])
-        product = nn.functional.linear(layer.input_group.gather(x), weight, bias)
-        return layer.output_group.reduce(product)
+        return layer.output_group.reduce(project(layer.input_group.gather(x), weight, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layer: Linear = ctx.layer
         grad = layer.output_group.gather(grad)
         x = ctx.remake(*ctx.saved_tensors).detach()
-        x_grad = layer.input_group.start_reduce(grad @ ctx.weight)
+        x_grad = layer.input_group.start_reduce(project(grad, ctx.weight.T))
         weight_grad = layer.context.weight_gradients.add(
             ctx.weight, lambda total: add_product(total, grad, layer.input_group.gather(x))
         )

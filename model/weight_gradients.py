@@ -42,11 +42,3 @@ def gradient_buffer(weight: Tensor) -> tuple[Tensor, Tensor | None]:
         return weight.grad, None
     fresh = torch.zeros_like(weight, dtype=torch.float32)
     return fresh, fresh
-
-
-def add_product(total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
-    """total += output_gradᵀ · inputs, summed in fp32 whatever the factors' precision."""
-    if inputs.is_cuda and inputs.dtype != total.dtype:
-        torch.addmm(total, output_grad.T, inputs, out_dtype=total.dtype, out=total)
-    else:
-        total.addmm_(output_grad.T.float(), inputs.float())

@@ -1,0 +1,41 @@
+"""The model's matrix products, each by the fastest routine that the device has."""
+
+import torch
+from torch import Tensor
+
+# Below this many multiplications, oneDNN's call costs more than it saves.
+_ONEDNN_FROM = 1 << 22
+# oneDNN cannot add in place, so a gradient is made in bands of rows that stay in the cache.
+_BAND_ROWS = 512
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x · weightᵀ + bias."""
+    if _suits_onednn(x, weight):
+        output: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+        return output
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def add_product(total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
+    """total += output_gradᵀ · inputs, summed in fp32 whatever the factors' precision."""
+    if inputs.is_cuda and inputs.dtype != total.dtype:
+        torch.addmm(total, output_grad.T, inputs, out_dtype=total.dtype, out=total)
+    elif _suits_onednn(inputs, total):
+        bands = zip(total.split(_BAND_ROWS), output_grad.T.split(_BAND_ROWS), strict=True)
+        for band, band_grad in bands:
+            band.add_(project(band_grad, inputs.T))
+    else:
+        total.addmm_(output_grad.T.float(), inputs.float())
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """On a CPU torch multiplies fp32 with MKL, which uses AVX-512 only on Intel's processors."""
+    return (
+        x.is_cpu
+        and x.dtype == torch.float32
+        and len(x) * weight.numel() >= _ONEDNN_FROM
+        and torch.backends.mkldnn.enabled
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
