@@ -1,7 +1,7 @@
 """Checksums, and the error that says a checkpoint cannot be trusted."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +18,14 @@ def damaged(folder: Path, problem: str) -> DamagedCheckpoint:
     return DamagedCheckpoint(
         f"the checkpoint {folder} is damaged: {printable(problem)}\n"
         "Restore it from a copy, or use an earlier step."
+    )
+
+
+def none_loads(run_dir: Path, problems: Iterable[str]) -> DamagedCheckpoint:
+    return DamagedCheckpoint(
+        f"no checkpoint of {run_dir} can be loaded\n"
+        + "".join(f"  {problem}\n" for problem in problems)
+        + "Restore one from a copy, or start anew in another run.dir. Nothing was deleted."
     )
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from checkpoint import folders
 from checkpoint.agreement import Gather, together
+from checkpoint.damage import none_loads
 from checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest
 from checkpoint.shards import ShardReader, Tensors
 from conf.errors import UserError
@@ -48,11 +49,7 @@ def load_newest(
             notify(f"{problem}\nFalling back to {name}. Nothing was deleted.")
         return manifest
     if problems:
-        raise DamagedCheckpoint(
-            f"no checkpoint of {run_dir} can be loaded\n"
-            + "".join(f"  {problem}\n" for problem in problems.values())
-            + "Restore one from a copy, or start anew in another run.dir. Nothing was deleted."
-        )
+        raise none_loads(run_dir, problems.values())
     return None
 
 

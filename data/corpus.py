@@ -63,6 +63,8 @@ class Corpus:
             for part in parts[:3]
         ]
         more = f" and {len(parts) - 3} more" if len(parts) > 3 else ""
+        if not self.training:
+            return f"{', '.join(names)}{more}: {counted(self.validation_tokens, 'token')}"
         tokens = counted(sum(part.tokens for part in self.training), "training token")
         return f"{', '.join(names)}{more}: {tokens}, {self.validation_tokens:,} for validation"
 

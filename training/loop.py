@@ -40,6 +40,7 @@ def train(job: Job, rank: Rank, display: Display) -> Ending:
         saving.async_save,
         job.tokenizer_files,
     )
+    rank.activity.begin("storage", "opening or closing the metrics")
     tracker = _start_tracking(job, trainer, display) if rank.number == 0 else None
     last = settings.exit_at_step or settings.steps
     metrics: Metrics = {}
@@ -50,16 +51,20 @@ def train(job: Job, rank: Rank, display: Display) -> Ending:
         if settings.eval_every and (step % settings.eval_every == 0 or step == settings.steps):
             metrics["val_loss"], _ = validation_loss(job, trainer.engine)
         rank.activity.restart("storage", "writing metrics or a checkpoint")
+        due = step == last or trainer.stop_agreed or (saving.every and step % saving.every == 0)
         if tracker:
-            tracker.log(metrics)
+            with run_folder.explained(run_dir):
+                tracker.log(metrics)
+                if due:
+                    tracker.sync()
         display.show_step(metrics)
         if diverged := trainer.skipped_in_a_row >= config.optim.max_skipped_steps:
             break
         if saver.failed():
             saver.wait()
-        if step == last or trainer.stop_agreed or (saving.every and step % saving.every == 0):
-            if tracker:
-                tracker.sync()
+        if trainer.stop_agreed:
+            display.notify(f"Stopping: saving step {step}.")
+        if due:
             saver.save(trainer.state(), trainer.tensors(owned_only=True))
         if trainer.stop_agreed:
             break
@@ -85,6 +90,9 @@ def _start_tracking(job: Job, trainer: Trainer, display: Display) -> Tracker:
         {"stage": stage, "pipeline_rank": holder, "blocks": job.plan.layout.stages[stage]}
         for stage, holder in enumerate(job.plan.program.stage_ranks)
     ]
-    return Tracker(
-        job.run_dir, job.config, trainer.run_id, trainer.steps_done, layout, display.notify
-    )
+    if not trainer.steps_done and (job.run_dir / "metrics.jsonl").exists():
+        display.notify(f"{job.run_dir} holds no checkpoint, so the run starts again at step 1.")
+    with run_folder.explained(job.run_dir):
+        return Tracker(
+            job.run_dir, job.config, trainer.run_id, trainer.steps_done, layout, display.notify
+        )

@@ -1,10 +1,11 @@
 """Where a run's first weights come from, and the architecture that follows."""
 
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from checkpoint.damage import none_loads
 from checkpoint.folders import find_checkpoint, step_folders
 from checkpoint.huggingface.config import read_pretrained
 from checkpoint.manifest import DamagedCheckpoint, Manifest, RunState, read_manifest
@@ -12,6 +13,7 @@ from conf.errors import UserError
 from conf.limits import flatten, walk
 from conf.schema import Config, ModelConfig, RopeConfig
 from model.architecture import Architecture
+from training.run_folder import explained
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,15 @@ def find_origin(config: Config) -> Origin:
         )
     if config.run.dir and (manifest := _newest_readable(Path(config.run.dir).expanduser())):
         return _from_checkpoint("resume", config.run.dir, manifest)
+    name = config.model.init_from
     if path := config.checkpoint.load:
-        return _from_checkpoint("checkpoint", path, read_manifest(find_checkpoint(path)))
-    if name := config.model.init_from:
+        manifest = read_manifest(find_checkpoint(path))
+        origin = _from_checkpoint("checkpoint", path, manifest)
+        if name and name != manifest.state.config["model"]["init_from"]:
+            notice = f"model.init_from={name} is not read: the weights are those of {path}."
+            return replace(origin, notices=(notice,))
+        return origin
+    if name:
         model = read_pretrained(name, config.train.seq_len)
         return Origin(
             "pretrained", name, model.architecture, model.max_positions, name, notices=model.notices
@@ -143,21 +151,20 @@ def _check_rope(rope: RopeConfig) -> None:
 def _newest_readable(run_dir: Path) -> Manifest | None:
     """The ranks check the tensors, and report each checkpoint that they pass over."""
     problems = []
-    for folder in step_folders(run_dir):
+    with explained(run_dir):
+        folders = step_folders(run_dir)
+    for folder in folders:
         try:
-            manifest = read_manifest(folder)
-            manifest.tokenizer_files()
-            return manifest
+            return read_manifest(folder)
         except DamagedCheckpoint as error:
-            problems.append(error)
+            problems.append(str(error).splitlines()[0])
     if problems:
-        raise problems[0]
+        raise none_loads(run_dir, problems)
     return None
 
 
 def _from_checkpoint(kind: str, name: str, manifest: Manifest) -> Origin:
     state, folder = manifest.state, manifest.folder
-    manifest.tokenizer_files()  # checks their sums
     positions = state.config["model"]["max_positions"]
     return Origin(
         kind, name, state.architecture, positions, str(folder / "tokenizer"), folder, state

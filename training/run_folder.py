@@ -25,7 +25,7 @@ def new_name() -> Path:
 
 def check_usable(run_dir: Path) -> None:
     """Creates nothing. Rank 0 takes the lock for good."""
-    with _explained(run_dir):
+    with explained(run_dir):
         nearest = next(path for path in (run_dir, *run_dir.parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise UserError(
@@ -39,7 +39,7 @@ def check_usable(run_dir: Path) -> None:
 
 def lock(run_dir: Path) -> FileLock:
     """The kernel drops it with its process, so a dead job's lock blocks nothing."""
-    with _explained(run_dir):
+    with explained(run_dir):
         _check_is_ours(run_dir)
         run_dir.mkdir(parents=True, exist_ok=True)
         held = FileLock(run_dir / _LOCK)
@@ -54,7 +54,7 @@ def lock(run_dir: Path) -> FileLock:
 
 
 def write_config(run_dir: Path, config: Config) -> None:
-    with _explained(run_dir):
+    with explained(run_dir):
         scratch = run_dir / ".config.yaml"
         text = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
         scratch.write_text(text, encoding="utf-8")
@@ -62,9 +62,9 @@ def write_config(run_dir: Path, config: Config) -> None:
 
 
 def _check_is_ours(run_dir: Path) -> None:
-    if (run_dir / MANIFEST).exists():
+    if (run_dir / MANIFEST).exists() or any(run_dir.glob(f"step_*/{MANIFEST}")):
         raise UserError(
-            f"run.dir {run_dir} is a checkpoint, not a run's folder\n"
+            f"run.dir {run_dir} is a checkpoint or a folder of them, not a run's folder\n"
             "Give its run's folder to resume, or start a new run from it with checkpoint.load."
         )
     if not ((run_dir / LOG).exists() or step_folders(run_dir)):
@@ -77,10 +77,11 @@ def _check_is_ours(run_dir: Path) -> None:
 
 
 @contextmanager
-def _explained(run_dir: Path) -> Iterator[None]:
+def explained(run_dir: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise UserError(
-            f"cannot use run.dir {run_dir}: {error.strerror}\nChoose a folder that you can write to."
+            f"cannot use run.dir {run_dir}: {error.strerror}\n"
+            "Give it room and write access, or choose another."
         ) from error

@@ -1,10 +1,12 @@
 """Explains a hang in the pipeline's terms, and ends the job.
 
-A thread on each rank watches the rank's activity. Once stalled, it keeps a note of where it stands
-in a shared folder, which needs no rank to be alive. A rank without a fresh note has stopped.
+A thread on each rank watches the rank's activity. A stalled rank asks the others where they stand,
+and they answer with notes. Both are files in a shared folder, so they need no rank to be alive, and
+no backend. A rank whose note no longer changes has stopped.
 """
 
 import json
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -15,7 +17,13 @@ from typing import Any
 from parallel.activity import Activity, ActivityLog
 from parallel.schedule import Action, Op
 
+# Time is counted in ticks, so that a job that was suspended as a whole does not count that time.
+_TICKS_A_TIMEOUT = 20
+_ASK_FROM, _READ_FROM, _ROUND = 4, 10, 8  # the first verdict comes a round after the first reading
+_QUESTION = "question"
 _LISTED = 24
+
+Notes = dict[int, dict[str, Any]]  # by rank
 
 
 class Watchdog:
@@ -29,14 +37,14 @@ class Watchdog:
     ) -> None:
         self._activity, self._rank, self._stride = activity, rank, pipeline_stride
         self._timeout_s, self._give_up = timeout_s, give_up
-        self._tick_s = min(timeout_s / 20, 10)
+        self._tick_s = min(timeout_s / _TICKS_A_TIMEOUT, threading.TIMEOUT_MAX)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-        self._place = Path(), range(0)
+        self._folder, self._ranks = Path(), range(0)
 
     def watch(self, folder: Path, ranks: range) -> None:
         """Start, or move to a folder that more ranks share."""
-        self._place = folder, ranks
+        self._folder, self._ranks = folder, ranks
         if not self._thread.is_alive():
             self._thread.start()
 
@@ -44,84 +52,73 @@ class Watchdog:
         self._done.set()
         if self._thread.is_alive():
             self._thread.join()
-            self._forget()
+            for name in (_QUESTION, f"rank_{self._rank}"):
+                with suppress(OSError):
+                    (self._folder / name).unlink()
 
     def _watch(self) -> None:
-        # Counted in ticks, so that a job that was suspended as a whole does not count that time.
-        last, ticks, noted = None, 0, False
+        last, ticks = None, 0
+        answered: dict[str, Any] = {}
+        notes: Notes = {}
         while not self._done.wait(self._tick_s):
             activity, moment = self._activity.current()
             last, ticks = moment, ticks + 1 if moment is last else 0
-            stalled_s = ticks * self._tick_s
-            if stalled_s >= self._timeout_s * 0.2:
-                noted = True
-                self._note(activity)
-            elif noted:
-                noted = False
-                self._forget()
-            if stalled_s >= self._timeout_s * 0.7 and (report := self._report(moment)):
-                self._give_up(report)
+            own = {"kind": activity.kind, "text": self._describe(activity), "ticks": ticks}
+            if ticks >= _ASK_FROM:
+                self._write(_QUESTION, {})
+            if (question := self._read(_QUESTION)) != answered:
+                answered = question
+                self._write(f"rank_{self._rank}", own)
+            if ticks >= _READ_FROM and (ticks - _READ_FROM) % _ROUND == 0:
+                before, notes = notes, {rank: self._read(f"rank_{rank}") for rank in self._ranks}
+                if ticks > _READ_FROM:
+                    fresh = (rank for rank in notes if notes[rank] not in ({}, before.get(rank)))
+                    self._judge(own, {rank: notes[rank] for rank in fresh})
 
-    def _report(self, moment: object) -> str | None:
-        """None if the wait ended after all, or if storage is slow and all ranks still answer."""
-        before = self._notes()
-        for _ in range(4):
-            if self._done.wait(self._tick_s) or self._activity.current()[1] is not moment:
-                return None
-            self._note(self._activity.current()[0])
-        after = self._notes()
-        silent = [rank for rank in self._place[1] if after.get(rank) == before.get(rank)]
-        if self._rank in silent:  # the folder cannot be written, so it tells nothing of the others
-            after, silent = {self._rank: self._describe(self._activity.current()[0])}, []
-        if not silent and any(note["storage"] for note in after.values()):
-            return None
+    def _judge(self, own: dict[str, Any], answers: Notes) -> None:
+        """A job hangs unless all ranks answer, and one of them moves or waits for storage."""
+        # Without our own note the folder cannot be written, and tells nothing of the others.
+        silent = [rank for rank in self._ranks if rank not in answers and self._rank in answers]
+        answers[self._rank] = own
+        if not silent and any(note["ticks"] < _ROUND for note in answers.values()):
+            return
+        order = sorted(answers, key=lambda rank: (answers[rank]["kind"] == "wait", rank))
+        storing = [rank for rank in order if answers[rank]["kind"] == "storage"]
+        if storing and not silent:
+            if self._rank == storing[0]:
+                seconds = own["ticks"] * self._tick_s
+                message = f"After {seconds:.0f} s, rank {self._rank} still {own['text']}."
+                print(message, "The job waits for storage.", file=sys.stderr, flush=True)
+            return
         lines = [f"  rank {rank} stopped answering" for rank in silent]
-        answering = sorted(set(after) - set(silent), key=lambda rank: (after[rank]["waits"], rank))
-        lines += [f"  rank {rank} {after[rank]['text']}" for rank in answering]
+        lines += [f"  rank {rank} {answers[rank]['text']}" for rank in order]
         more = [f"  and {len(lines) - _LISTED} more ranks"] if len(lines) > _LISTED else []
-        return "\n".join(
-            [
-                f"the job hangs: no progress within parallel.timeout_s={self._timeout_s:g}",
-                *lines[:_LISTED],
-                *more,
-                "Look at the first rank listed and its machine. If it is only slow, raise the limit.",
-            ]
+        title = f"the job hangs: no progress within parallel.timeout_s={self._timeout_s:g}"
+        advice = (
+            "Look at the first rank listed and its machine. If it is only slow, raise the limit."
         )
+        self._give_up("\n".join([title, *lines[:_LISTED], *more, advice]))
 
-    def _describe(self, activity: Activity) -> dict[str, Any]:
+    def _describe(self, activity: Activity) -> str:
         kind, what = activity
-        if isinstance(what, Action):
-            text = self._describe_action(what)
-        else:
-            text = {"wait": "waits for ", "compute": "is computing ", "storage": "is "}[kind] + what
-        return {"text": text, "storage": kind == "storage", "waits": kind == "wait"}
+        if not isinstance(what, Action):
+            return {"wait": "waits for ", "compute": "is computing ", "storage": "is "}[kind] + what
+        where = f"stage {what.stage}, micro-batch {what.microbatch}"
+        if what.peer is None:
+            return f"is computing the {what.op} of {where}"
+        peer = what.peer * self._stride + self._rank % self._stride
+        verb = "send" if what.op == Op.RECV else "receive"
+        tensor = "gradient" if what.gradient else "output"
+        return f"waits for rank {peer} to {verb} the {tensor} of {where}"
 
-    def _describe_action(self, action: Action) -> str:
-        where = f"stage {action.stage}, micro-batch {action.microbatch}"
-        if action.peer is None:
-            return f"is computing the {action.op} of {where}"
-        peer = action.peer * self._stride + self._rank % self._stride
-        verb = "send" if action.op == Op.RECV else "receive"
-        return f"waits for rank {peer} to {verb} the {'gradient' if action.gradient else 'output'} of {where}"
-
-    def _note(self, activity: Activity) -> None:
-        path = self._path(self._rank)
+    def _write(self, name: str, note: dict[str, Any]) -> None:
+        draft = self._folder / f"draft_{self._rank}"
         with suppress(OSError):
-            path.with_suffix(".new").write_text(
-                json.dumps({**self._describe(activity), "at": time.time()})
-            )
-            path.with_suffix(".new").replace(path)
+            draft.write_text(json.dumps({**note, "at": time.time()}))
+            draft.replace(self._folder / name)
 
-    def _notes(self) -> dict[int, dict[str, Any]]:
-        notes = {}
-        for rank in self._place[1]:
-            with suppress(OSError, ValueError):
-                notes[rank] = json.loads(self._path(rank).read_text())
-        return notes
-
-    def _forget(self) -> None:
-        with suppress(OSError):
-            self._path(self._rank).unlink()
-
-    def _path(self, rank: int) -> Path:
-        return self._place[0] / f"rank_{rank}.json"
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self._folder / name).read_text()))
+        except (OSError, ValueError):
+            return {}

@@ -12,7 +12,11 @@ from training.resolve import Job
 
 def build_engine(job: Job, rank: Rank) -> Engine:
     plan, weight = job.plan, job.config.model.mtp_loss_weight
-    return Engine(job.setup, plan.layout, plan.program, rank.device, weight, rank.activity)
+    # A link that cannot be opened is a hang like any other; loading may take any time.
+    rank.activity.restart("wait", "its links to the other ranks to open")
+    engine = Engine(job.setup, plan.layout, plan.program, rank.device, weight, rank.activity)
+    rank.activity.restart("storage", "loading weights")
+    return engine
 
 
 def fill_weights(job: Job, pieces: list[Piece], gather: Gather) -> None:

@@ -4,7 +4,9 @@ import json
 import math
 from typing import TYPE_CHECKING
 
+from checkpoint.folders import find_checkpoint
 from conf.errors import UserError
+from conf.schema import Config
 from pipeloom.display import Display
 from pipeloom.overrides import load_config
 from pipeloom.ranks import errors_shown_once
@@ -17,27 +19,47 @@ if TYPE_CHECKING:
 def main(arguments: list[str]) -> int:
     with errors_shown_once():
         config = load_config(arguments, "eval")
-        config.checkpoint.load, config.run.dir = config.run.dir or config.checkpoint.load, None
-        if not (config.checkpoint.load or config.model.init_from):
-            raise UserError(
-                "there are no weights to evaluate\nSet checkpoint.load, run.dir or model.init_from."
-            )
+        notices = _choose_weights(config)
         job = resolve_job(config, training=False)
+        job.notices.extend(notices)
         from training.launch import launch
 
         return launch(_evaluate, job).status
+
+
+def _choose_weights(config: Config) -> list[str]:
+    """Those that training would start from, as `checkpoint.load`. Returns notices."""
+    run_dir, load = config.run.dir, config.checkpoint.load
+    config.run.dir = None
+    if not (run_dir or load or config.model.init_from):
+        raise UserError(
+            "there are no weights to evaluate\nSet checkpoint.load, run.dir or model.init_from."
+        )
+    if not run_dir:
+        return []
+    try:
+        find_checkpoint(run_dir)
+    except UserError:
+        if load or config.model.init_from:
+            return [f"run.dir {run_dir} holds no checkpoint, so these are not its weights."]
+        raise
+    config.checkpoint.load = run_dir
+    return [f"checkpoint.load={load} is not read: run.dir has a checkpoint."] if load else []
 
 
 def _evaluate(job: Job, rank: "Rank") -> int:
     from training.evaluate import validation_loss
     from training.weights import build_engine, fill_weights
 
+    assert job.corpus is not None
     display = Display(rank.number == 0)
     weights = job.origin.folder if job.origin.state else job.origin.name
-    for notice in [f"Weights: {weights}", *job.notices]:
+    data = f"{job.corpus.describe()}, in samples of {job.setup.seq_len}"
+    for notice in [f"Weights: {weights}", f"Data: {data}", *job.notices]:
         display.notify(notice)
     engine = build_engine(job, rank)
     fill_weights(job, engine.weight_pieces(), rank.host.gather)
+    rank.activity.restart("wait", "the weights of the other ranks")
     engine.weights.publish()
     loss, tokens = validation_loss(job, engine)
     result = {"loss": loss, "perplexity": math.exp(loss) if loss < 700 else math.inf}
