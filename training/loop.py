@@ -76,9 +76,9 @@ def train(job: Job, rank: Rank, display: Display) -> Ending:
     if diverged:
         rank.host.gather(None)
         raise RunFailure(
-            f"the loss or the gradient was not finite for {trainer.skipped_in_a_row} steps in a row,"
-            f" up to step {trainer.steps_done}\nThose steps changed no weight. Look at the data, "
-            "or resume from an earlier checkpoint with a lower optim.lr."
+            f"the loss or the gradient was not finite for {trainer.skipped_in_a_row} steps in a "
+            f"row, up to step {trainer.steps_done}\nThose steps changed no weight. Look at the "
+            "data, or resume from an earlier checkpoint with a lower optim.lr."
         )
     return Ending(trainer.steps_done, metrics, checkpoint)
 

@@ -12,7 +12,7 @@ import pytest
 
 from tests.checkpoint.runs import contents, flip_byte, names_in
 from tests.training import faults, runs
-from tests.training.runs import HALF, SHAPES, STEPS, checkpoint, results, train
+from tests.training.runs import HALF, SHAPES, STEPS, checkpoint, results, slow_unless, train
 
 unbroken = runs.unbroken
 
@@ -22,10 +22,6 @@ PAIRS = [
     ("all-optimizer", "dp-none"), ("all-none", "dp-full"), ("empty-rank", "tp"),
     ("tp", "dp-optimizer"), ("dp-full", "empty-rank"), ("zbv", "pp"), ("dp-none", "one"),
 ]  # fmt: skip
-
-
-def slow_unless(quick, *values):
-    return pytest.param(*values, marks=[] if quick else [pytest.mark.system])
 
 
 @pytest.mark.parametrize("shape", [slow_unless(s not in ("dp4", "pp"), s) for s in SHAPES])
