@@ -81,6 +81,12 @@ class Trainer:
             self._write_trace()
         return metrics
 
+    def wants_to_stop(self) -> bool:
+        """This rank has had a signal, or has passed the wall-time limit."""
+        minutes = self.job.config.train.exit_after_minutes
+        late = minutes is not None and time.time() - self.job.started > minutes * 60
+        return self.rank.stop.requested or late
+
     def state(self) -> RunState:
         return RunState(
             self.steps_done,
@@ -132,13 +138,12 @@ class Trainer:
 
     def _exchange_status(self) -> list[list[float]]:
         """Each rank's busy seconds and peak bytes. Also agrees on whether to stop."""
-        rank, minutes = self.rank, self.job.config.train.exit_after_minutes
+        rank = self.rank
         rank.activity.begin("wait", "the other ranks to end the step")
         device.synchronize(rank.device)
         spans = rank.activity.spans()
         busy = sum(span.end - span.start for span in spans if span.activity.kind == "compute")
-        late = minutes is not None and time.time() - self.job.started > minutes * 60
-        status = [busy, device.peak_memory_bytes(rank.device), rank.stop.requested or late]
+        status = [busy, device.peak_memory_bytes(rank.device), self.wants_to_stop()]
         own = torch.tensor(status, dtype=torch.float64, device=rank.device)
         everyone = own.new_empty(self.job.setup.world_size, len(status))
         all_gather(everyone.view(-1), own)
