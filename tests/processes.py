@@ -139,6 +139,7 @@ def _run_command(arguments, cwd, environment, paths, setup):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = environment.get("TMPDIR", str(paths[0].parent))  # a killed one leaves files
     for stream, path in zip((sys.stdout, sys.stderr), paths, strict=True):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), stream.fileno())
     if setup:
