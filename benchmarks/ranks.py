@@ -120,6 +120,7 @@ def _serve(pipe, place, watch_memory, build, arguments):
 def _join(place):
     threads = max(1, len(os.sched_getaffinity(0)) // place.size)
     os.environ["OMP_NUM_THREADS"] = str(threads)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(threads)
     device = torch.device("cpu")
     if place.device_type != "cpu":

@@ -104,7 +104,8 @@ def _lines(chunks: Iterator[str]) -> Iterator[str]:
 
 
 def _json_field(line: str, key: str) -> object:
-    way_out = "JSON Lines has one whole object on each line; `jq -c` writes that."
+    command = "jq -c '.[]'" if line.startswith("[") else "jq -c ."
+    way_out = f"JSON Lines has one whole object on each line; `{command}` writes that."
     try:
         record = _JSON.decode(line)
     except json.JSONDecodeError as error:

@@ -70,7 +70,7 @@ def _attend_within(documents: Documents, query: Tensor, key: Tensor, value: Tens
     if query.is_cuda and query.dtype == torch.bfloat16 and width % 8 == 0 and width <= 256:
         return _attend_by_flash(documents, query, key, value)
     parts = zip(*(x.split(documents.lengths) for x in (query, key, value)), strict=True)
-    return torch.cat([_attend(*part, samples=1) for part in parts])
+    return torch.cat([_attend(q, k, v, samples=1) for q, k, v in parts])
 
 
 def _attend_by_flash(documents: Documents, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -24,17 +24,19 @@ class DecoderLayer(nn.Module):
         self.mlp = MLP(context)
 
     def forward(self, x: Tensor, batch: Microbatch) -> Tensor:
-        if self.recompute_all and torch.is_grad_enabled():
-            x = checkpoint(self._compute, x, batch, use_reentrant=False, preserve_rng_state=False)
-            return x
-        return self._compute(x, batch)
+        if not (self.recompute_all and torch.is_grad_enabled()):
+            return self._compute(x, batch)
+        output: Tensor = checkpoint(
+            self._compute, x, batch, use_reentrant=False, preserve_rng_state=False
+        )
+        return output
 
     def _compute(self, x: Tensor, batch: Microbatch) -> Tensor:
         norm = self.input_layernorm.function()
         x = x + self.self_attn(norm(x), (norm, x), batch)
         norm = self.post_attention_layernorm.function()
-        x = x + self.mlp(norm(x), (norm, x))
-        return x
+        output: Tensor = x + self.mlp(norm(x), (norm, x))
+        return output
 
 
 class MLP(nn.Module):

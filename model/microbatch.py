@@ -39,6 +39,12 @@ class Microbatch:
         return cos[self.documents.positions], sin[self.documents.positions]
 
 
+def depth_weights(architecture: Architecture, mtp_weight: float, device: torch.device) -> Tensor:
+    """The objective is the next-token loss plus `mtp_weight` times the other depths' mean."""
+    extra = architecture.mtp_layers
+    return torch.tensor([1.0] + [mtp_weight / max(extra, 1)] * extra, device=device)
+
+
 class Batcher:
     def __init__(
         self,

@@ -35,7 +35,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         x.is_cpu
         and x.dtype == torch.float32
         and len(x) * weight.numel() >= _ONEDNN_FROM
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )

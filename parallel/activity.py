@@ -11,7 +11,7 @@ from parallel.schedule import Action
 
 
 class Activity(NamedTuple):
-    """`kind` is compute, transfer (posting one), wait, or storage (a wait that may take any time)."""
+    """`kind` is compute, transfer (posting one), wait, or storage (which may take any time)."""
 
     kind: str
     what: Action | str

@@ -12,7 +12,7 @@ from data.samples import Samples
 from model.context import Context
 from model.kernels import Kernels
 from model.layout import Layout
-from model.microbatch import NO_TARGET, Batcher, Microbatch
+from model.microbatch import NO_TARGET, Batcher, Microbatch, depth_weights
 from model.parameters import EMBEDDING, embedding_stages
 from model.pieces import Piece
 from model.stage import Stage
@@ -78,9 +78,7 @@ class Engine:
         self._batcher = Batcher(
             architecture, setup.seq_len, setup.micro_batch_size, setup.mask_documents, device, dtype
         )
-        extra = architecture.mtp_layers
-        depth_weights = [1.0] + [mtp_loss_weight / max(extra, 1)] * extra
-        self._depth_weights = torch.tensor(depth_weights, device=device)
+        self._depth_weights = depth_weights(architecture, mtp_loss_weight, device)
 
     def weight_pieces(self) -> list[Piece]:
         return [piece for shard in self.weights.shards for piece in shard.pieces(shard.master)]

@@ -1,4 +1,4 @@
-"""Runs one rank's part of a program. It knows no schedule, and never makes the host wait for a GPU."""
+"""Runs one rank's part of a program. It knows no schedule, and never waits for a GPU."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -59,7 +59,7 @@ class Executor:
         self.weight_gradients, self.links, self.activity = weight_gradients, links, activity
         self.device = device
         self.last_stage = len(layout.stages) - 1
-        self._copies = CopyStream(device) if setup.offload else None
+        self.copies = CopyStream(device) if setup.offload else None
         self._parcels: dict[_Address, _Parcel] = {}
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._weight_work: dict[tuple[int, int], Work] = {}
@@ -106,7 +106,7 @@ class Executor:
         inputs = self._take(_Address(stage - 1, action.microbatch, False)) if stage else []
         self.activity.begin("compute", action)
         inputs = [tensor.requires_grad_(training) for tensor in inputs]
-        offloaded = Offloaded(self._copies) if self._copies else None
+        offloaded = Offloaded(self.copies) if self.copies else None
         with offloaded.saving() if offloaded else nullcontext():
             outputs = self.stages[stage](batch, *inputs)
         if training:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-# The trainer's watchdog ends a stalled job, and says why. A backend's own limit must not come first.
+# The trainer's watchdog ends a stalled job, and says why. A backend's limit must not come first.
 NO_TIMEOUT = timedelta(days=7)
 
 # torch 2.13 renamed these two.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import yaml
-from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
@@ -20,6 +20,7 @@ from conf.errors import UserError
 from conf.limits import check_limits, walk
 from conf.schema import Config
 from pipeloom.cli import COMMANDS
+from pipeloom.own_configs import OwnConfigs, search_path
 from pipeloom.quoting import quote_value
 from pipeloom.usage import GROUPS, usage
 
@@ -127,15 +128,14 @@ def _combinations(pairs: list[tuple[str, str, str]], multirun: bool) -> list[lis
 
 def _compose(overrides: list[str], folder: str | None, name: str | None) -> Config:
     ConfigStore.instance().store("schema", Config)
-    own = Path(folder).absolute() if folder else None
-    if own and name:
-        context, other = initialize_config_dir(str(own), version_base="1.3"), "pkg://conf"
-    else:
-        context = initialize_config_module("conf", version_base="1.3")
-        other = f"file://{own}" if own else ""
-    search = [f"hydra.searchpath={quote_value('', other, str, False).join('[]')}"] if other else []
-    with _explained(), context:
-        composed = compose(name or "config", [*search, *overrides])
+    with _explained(), initialize_config_module("conf", version_base="1.3"):
+        if folder:
+            place = quote_value("", search_path(folder), str, False)
+            overrides = [f"hydra.searchpath=[{place}]", *overrides]
+        if folder and name:  # stored under another name, as Hydra would find our config.yaml first
+            ConfigStore.instance().store("own", OwnConfigs("user", folder).load_config(name).config)
+            name = "own"
+        composed = compose(name or "config", overrides)
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed))
     assert isinstance(config, Config)
     return config
@@ -155,7 +155,6 @@ def _explained() -> Iterator[None]:
         HydraException,
         OmegaConfBaseException,
         yaml.YAMLError,
-        UnicodeError,
         OSError,
         ValueError,
     ) as error:
@@ -171,7 +170,7 @@ def _explained() -> Iterator[None]:
             raise UserError(f"{key}: {_first_line(cause)}\nSee --help for the keys.") from error
         raise UserError(
             f"cannot compose the config: {str(error).strip()}\n"
-            "Config files are YAML in UTF-8; see --help for the groups and keys."
+            "Config files are YAML; see --help for the groups and keys."
         ) from error
 
 

@@ -57,8 +57,8 @@ def check_launch(config: Config, setup: Setup, outer: Placement | None) -> None:
     needed = gpus_needed(setup.world_size // launch.nnodes, outer)
     if setup.device == "cuda" and (gpus := hardware.gpu_count()) < needed:
         raise UserError(
-            f"train.device=cuda needs {needed} GPU(s) on this machine, one a rank, and it has {gpus}"
-            "\nUse fewer ranks, more nodes (launch.nnodes), or train.device=cpu."
+            f"train.device=cuda needs {needed} GPU(s) on this machine, one a rank, and it has "
+            f"{gpus}\nUse fewer ranks, more nodes (launch.nnodes), or train.device=cpu."
         )
     if outer:
         return

@@ -1,5 +1,7 @@
 """Validation loss."""
 
+from collections.abc import Iterator
+
 from data.stream import validation_batches
 from parallel.engine import Engine
 from training.resolve import Job
@@ -7,6 +9,12 @@ from training.resolve import Job
 
 def validation_loss(job: Job, engine: Engine) -> tuple[float, int]:
     """The mean next-token loss over all validation tokens, and their number."""
+    *_, whole = running_losses(job, engine)
+    return whole
+
+
+def running_losses(job: Job, engine: Engine) -> Iterator[tuple[float, int]]:
+    """The same after each batch, for the tokens so far."""
     assert job.corpus is not None
     setup = job.setup
     rows = setup.microbatches * setup.micro_batch_size
@@ -17,4 +25,4 @@ def validation_loss(job: Job, engine: Engine) -> tuple[float, int]:
         engine.activity.restart("compute", "the validation loss")
         batch_total, batch_tokens = engine.sum_loss(samples)
         total, tokens = total + batch_total, tokens + batch_tokens
-    return total / max(tokens, 1), tokens
+        yield total / max(tokens, 1), tokens

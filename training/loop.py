@@ -1,5 +1,6 @@
 """The training loop."""
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -7,12 +8,14 @@ from typing import Protocol
 from checkpoint.save import Saver
 from parallel.mesh import HostGroup
 from training import run_folder
-from training.evaluate import validation_loss
+from training.evaluate import running_losses
 from training.failure import RunFailure
 from training.rank import Rank
 from training.resolve import Job
 from training.tracking import Tracker
 from training.trainer import Metrics, Trainer
+
+_VALIDATION_GRACE_S = 5
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def train(job: Job, rank: Rank, display: Display) -> Ending:
     for step in range(trainer.steps_done + 1, last + 1):
         metrics = trainer.step()
         if settings.eval_every and (step % settings.eval_every == 0 or step == settings.steps):
-            metrics["val_loss"], _ = validation_loss(job, trainer.engine)
+            metrics |= _validate(trainer, display)
         rank.activity.restart("storage", "writing metrics or a checkpoint")
         due = step == last or trainer.stop_agreed or (saving.every and step % saving.every == 0)
         if tracker:
@@ -81,6 +84,19 @@ def train(job: Job, rank: Rank, display: Display) -> Ending:
             "data, or resume from an earlier checkpoint with a lower optim.lr."
         )
     return Ending(trainer.steps_done, metrics, checkpoint)
+
+
+def _validate(trainer: Trainer, display: Display) -> Metrics:
+    """A long validation gives way to a request to stop, as the kill may follow within seconds."""
+    deadline = time.monotonic() + _VALIDATION_GRACE_S
+    metrics = {}
+    for loss, _ in running_losses(trainer.job, trainer.engine):
+        metrics = {"val_loss": loss}
+        if any(trainer.rank.host.gather(trainer.wants_to_stop() and time.monotonic() > deadline)):
+            trainer.stop_agreed = True
+            display.notify(f"step {trainer.steps_done}: validation left out, to save in time")
+            return {}
+    return metrics
 
 
 def _start_tracking(job: Job, trainer: Trainer, display: Display) -> Tracker:

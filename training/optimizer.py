@@ -37,7 +37,7 @@ class Optimizer:
         return float(self._scheduler.get_lr({}))
 
     def step(self, lr: float, grad_norm: float) -> None:
-        """Clips by the global norm inside the fused kernel, which saves a pass over the gradients."""
+        """Clips by the global norm inside the fused kernel, which saves a pass."""
         config = self.config
         excess = (grad_norm + 1e-6) / config.clip_norm if config.clip_norm else 0.0
         for index, shard in enumerate(self.shards):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import psutil
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from conf.errors import UserError
 from parallel.mesh import NO_TIMEOUT
@@ -46,7 +47,7 @@ def join(
     backstop.daemon = True
     backstop.start()
     if placement.address is None:
-        store: dist.Store = dist.FileStore(str(failures.folder / "store"))
+        store: Store = FileStore(str(failures.folder / "store"))
     else:
         store = _Meeting(placement, placement.address, stop, timeout_s).attend()
     _choose_interface(placement, store)
@@ -78,7 +79,7 @@ class _Meeting:
             self.host = "127.0.0.1"
         self.timeout_s, self.deadline = timeout_s, time.monotonic() + timeout_s
 
-    def attend(self) -> dist.Store:
+    def attend(self) -> Store:
         if self.rank == 0:
             return self._lead(self._listen() if self.ours else self._connect())
         while True:
@@ -86,10 +87,10 @@ class _Meeting:
                 return self._follow(self._connect())
             self._pause(f"the rendezvous at {self.host}:{self.port} keeps breaking off")
 
-    def _lead(self, store: dist.Store) -> dist.Store:
+    def _lead(self, store: Store) -> Store:
         prefix = secrets.token_hex(8)
         store.set("world_size", str(self.size))
-        fresh = dist.PrefixStore(prefix, store)
+        fresh = PrefixStore(prefix, store)
         missing = list(range(1, self.size))
         while missing := [rank for rank in missing if not fresh.check([f"signed/{rank}"])]:
             for rank in missing:
@@ -102,7 +103,7 @@ class _Meeting:
         fresh.set("open", "")
         return fresh
 
-    def _follow(self, store: dist.Store) -> dist.Store:
+    def _follow(self, store: Store) -> Store:
         if self.ours and (size := int(store.get("world_size"))) != self.size:
             refusal = (
                 f"rank {self.rank} expects a world of {self.size} ranks, and rank 0 one of {size}\n"
@@ -116,7 +117,7 @@ class _Meeting:
             self._pause(
                 f"rank 0 did not admit rank {self.rank}; another process may have that rank"
             )
-        fresh = dist.PrefixStore(store.get(f"answer/{greeting}").decode(), store)
+        fresh = PrefixStore(store.get(f"answer/{greeting}").decode(), store)
         if (route := _route(self.host, self.port)) and not _is_loopback(route.own):
             fresh.set("node_0", route.target)
         fresh.set(f"signed/{self.rank}", "")
@@ -124,7 +125,7 @@ class _Meeting:
             self._pause(f"not all {self.size} ranks joined at {self.host}:{self.port}")
         return fresh
 
-    def _listen(self) -> dist.Store:
+    def _listen(self) -> Store:
         try:
             if self.host in ("127.0.0.1", "localhost"):
                 listener = socket.create_server(("127.0.0.1", self.port))
@@ -139,7 +140,7 @@ class _Meeting:
                 f"rank 0 cannot listen on port {self.port}: {os.strerror(error.errno or 0)}\n"
                 "Choose a free port in launch.rendezvous, and give only one node the node rank 0."
             ) from error
-        return dist.TCPStore(
+        return TCPStore(
             "127.0.0.1",
             self.port,
             is_master=True,
@@ -147,12 +148,12 @@ class _Meeting:
             master_listen_fd=listener.detach(),
         )
 
-    def _connect(self) -> dist.Store:
+    def _connect(self) -> Store:
         # Asking first keeps torch from logging a stack trace for each refused attempt.
         while True:
             try:
                 socket.create_connection((self.host, self.port), timeout=3).close()
-                return dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=10))
+                return TCPStore(self.host, self.port, timeout=timedelta(seconds=10))
             except OSError as error:
                 self._pause(f"cannot reach the rendezvous at {self.host}:{self.port}: {error}", 0.2)
 
@@ -164,7 +165,7 @@ class _Meeting:
         time.sleep(seconds)
 
 
-def _choose_interface(placement: Placement, store: dist.Store) -> None:
+def _choose_interface(placement: Placement, store: Store) -> None:
     """One node stays on loopback. Gloo's own choice, the host name's address, is often that too."""
     if placement.one_node or placement.address is None:
         loopback = "lo0" if sys.platform == "darwin" else "lo"

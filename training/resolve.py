@@ -43,6 +43,14 @@ class Job:
     run_dir: Path | None = None  # this node's proposal; rank 0's holds
     started: float = field(default_factory=time.time)
 
+    @property
+    def headline(self) -> str:
+        setup, plan = self.setup, self.plan
+        return (
+            f"{plan.layout} by {plan.schedule} on {setup.world_size} {setup.device} rank(s) in "
+            f"{setup.precision}: pp={setup.pp} dp={setup.dp} tp={setup.tp}"
+        )
+
 
 def resolve_plan(config: Config) -> tuple[Setup, Plan]:
     job = plan_job(config)
@@ -77,8 +85,6 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
     job = plan_job(config)
     config, origin = job.config, job.origin
     check_launch(config, job.setup, job.outer)
-    if job.plan.overflow:
-        raise UserError(job.plan.overflow)
     run_dir = None
     if training:
         _check_steps(config, origin)
@@ -99,7 +105,10 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
         run_dir=run_dir,
         started=started,
     )
-    return fetch_origin(_open_data(job, tokenizer, training))
+    job = _open_data(job, tokenizer, training)
+    if job.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
+        raise UserError(job.plan.overflow)
+    return fetch_origin(job)
 
 
 def fetch_origin(job: Job) -> Job:

@@ -11,6 +11,7 @@ import torch
 from checkpoint.load import load, load_newest
 from checkpoint.manifest import RunState
 from conf.limits import flatten
+from data.samples import Samples
 from data.stream import TrainingStream
 from model.pieces import Piece
 from parallel import device
@@ -63,8 +64,7 @@ class Trainer:
             self.rank.host.gather(None)  # a common start, as the nodes' clocks may differ
         started = time.perf_counter()
         activity.restart("wait", "its data")
-        samples = self.stream.next() if self.engine.needs_samples else self.stream.skip()
-        result = self.engine.compute_gradients(samples)
+        result = self.engine.compute_gradients(self._next_samples())
 
         lr = self.optimizer.learning_rate(step)
         self.skipped_in_a_row = 0 if result.finite else self.skipped_in_a_row + 1
@@ -111,6 +111,12 @@ class Trainer:
             ]
             for kind in flats
         }
+
+    def _next_samples(self) -> Samples | None:
+        if self.engine.needs_samples:
+            return self.stream.next()
+        self.stream.skip()
+        return None
 
     def _restore(self, notify: Callable[[str], None]) -> RunState | None:
         job, origin, gather = self.job, self.job.origin, self.rank.host.gather

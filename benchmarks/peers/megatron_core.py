@@ -13,13 +13,11 @@ from torch.nn import functional as F
 
 from benchmarks.peers.loop import Loop
 from conf.megatron import import_megatron
-from model.layout import parse_layout
 
 
-def build(device, workload, layout_text):
+def build(device, workload, layout):
     warnings.filterwarnings("ignore", module="megatron")  # about GPU extras that are not installed
     setup = workload.setup
-    layout = parse_layout(layout_text, setup.pp, setup.architecture.num_layers, 0)
     virtual_stages = len(layout.stages) // setup.pp
     state = import_megatron("parallel_state")
     state.initialize_model_parallel(

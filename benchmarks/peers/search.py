@@ -39,12 +39,12 @@ def tuned_choices(setup):
         for schedule, stages in _schedules(setup)
         if schedule not in ("GPipe", "LoopedBFS") and stages <= 2 * setup.pp
         for head_cost in _HEAD_COSTS
-        for layout in _balanced_layouts(setup, schedule, stages, head_cost)[:_SPLITS]
+        for layout in balanced_layouts(setup, schedule, stages, head_cost)[:_SPLITS]
     ]
     return list(dict.fromkeys(choices))
 
 
-def _balanced_layouts(setup, schedule, stages, head_cost):
+def balanced_layouts(setup, schedule, stages, head_cost=1.0):
     """The splits that a person would try, likeliest first: by the arithmetic on the fullest rank,
     and then by how unequal the stages are. Only the last may have no decoder layer."""
     shape, ranks = setup.architecture, stage_ranks(schedule, stages, setup.pp)
@@ -83,7 +83,7 @@ def fastest(workload, choices, rounds):
                 )
                 for choice in heat
             }
-            times = alternate({choice: ranks[choice].step for choice in heat}, rounds)
+            times = alternate({choice: ranks[choice].step for choice in heat}, rounds, warmup=1)
         speeds = {choice: paired_ratio(times[best], times[choice]) for choice in heat}
         for choice in heat:
             seconds = statistics.median(times[choice])

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from benchmarks.peers.llama import LlamaStage
 from benchmarks.peers.loop import Loop
+from conf.errors import UserError
 from model.layout import parse_layout
 
 V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
@@ -22,6 +23,16 @@ class Choice(NamedTuple):
 
     def __str__(self):
         return f"{self.schedule}:{self.layout}"
+
+    def check(self, setup):
+        try:
+            get_schedule_class(self.schedule)
+            parse_layout(self.layout, setup.pp, setup.architecture.num_layers, 0)
+        except (UserError, ValueError) as error:
+            raise UserError(
+                f"torch cannot run {self}: {str(error).splitlines()[0]}\n"
+                "Give --best and --tuned for this workload, or find them with --search."
+            ) from error
 
 
 def stage_ranks(schedule, stages, pp):

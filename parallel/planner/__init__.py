@@ -4,6 +4,6 @@ from parallel.planner.advice import format_bytes
 from parallel.planner.estimate import Plan
 from parallel.planner.flops import model_flops
 from parallel.planner.memory import Memory
-from parallel.planner.plan import make_plan
+from parallel.planner.plan import NothingFits, make_plan
 
-__all__ = ["Memory", "Plan", "format_bytes", "make_plan", "model_flops"]
+__all__ = ["Memory", "NothingFits", "Plan", "format_bytes", "make_plan", "model_flops"]

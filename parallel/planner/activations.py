@@ -54,7 +54,7 @@ class Activations:
         if not self.setup.offload:
             return Footprint(inputs + saved, deferred, forward, backward)
         if self.setup.device == "cpu":  # the host's memory is the device's
-            return Footprint(2 * inputs + saved, deferred, forward + self._kept("none"), backward)
+            return Footprint(2 * inputs + saved, deferred, forward, backward)
         return Footprint(inputs, deferred, forward + saved, backward + inputs + saved)
 
     def step_data(self, reads_tokens: bool) -> int:

@@ -42,15 +42,22 @@ def _way_out(setup: Setup, plan: Plan, limit: int) -> str:
     remedies = list(_remedies(setup, plan, limit))
     trials = [[remedy] for remedy in remedies]
     trials += [remedies[:count] for count in range(2, len(remedies) + 1)]
+    lowest, start = plan.peak_bytes, ""
     for trial in trials:
-        if _peak(setup, plan, limit, trial) <= limit:
-            words = " ".join(remedy.setting for remedy in trial).split()
-            settings = {word.partition("=")[0]: word for word in words}  # the last of a key wins
-            return f"It fits with {' '.join(settings.values())}."
+        peak = _peak(setup, plan, limit, trial)
+        if peak <= limit:
+            return f"It fits with {_settings(trial)}."
+        if peak < 0.95 * lowest:
+            lowest, start = peak, f"With {_settings(trial)} it still needs {format_bytes(peak)}. "
     return (
-        "Spread the model over more ranks: raise parallel.pp or parallel.tp, "
+        f"{start}Spread the model over more ranks: raise parallel.pp or parallel.tp, "
         "or raise parallel.dp with parallel.shard=full."
     )
+
+
+def _settings(remedies: list[_Remedy]) -> str:
+    words = " ".join(remedy.setting for remedy in remedies).split()
+    return " ".join({word.partition("=")[0]: word for word in words}.values())  # a key's last wins
 
 
 def _remedies(setup: Setup, plan: Plan, limit: int) -> Iterator[_Remedy]:
@@ -68,7 +75,7 @@ def _remedies(setup: Setup, plan: Plan, limit: int) -> Iterator[_Remedy]:
         yield _Remedy("parallel.sequence_parallel=true", {"sequence_parallel": True})
     if setup.recompute == "none":
         yield _Remedy("parallel.recompute=selective", {"recompute": "selective"})
-    if setup.micro_batch_size > 1:
+    if setup.micro_batch_size > 1 and not (setup.sequence_parallel and setup.seq_len % setup.tp):
         count = setup.microbatches * setup.micro_batch_size
         yield _Remedy("train.micro_batch_size=1", {"micro_batch_size": 1, "microbatches": count})
     # Put-off weight work holds most of what recompute would save.

@@ -1,5 +1,6 @@
 """Puts a price in time and memory on each stage and rank of a layout."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -80,6 +81,14 @@ class Pipeline:
     def saved(self) -> list[int]:
         """Each rank's bytes for one micro-batch in flight."""
         return [sum(self.footprints[stage].saved for stage in own) for own in self.rank_stages]
+
+    @cached_property
+    def busiest_link(self) -> float:
+        """Seconds that one micro-batch keeps the most used channel busy."""
+        channels: defaultdict[frozenset[int], float] = defaultdict(float)
+        for ranks, cost in zip(pairwise(self.stage_ranks), self.costs, strict=False):
+            channels[frozenset(ranks)] += cost.link
+        return max(channels.values(), default=0.0)
 
     @cached_property
     def updates(self) -> list[float]:

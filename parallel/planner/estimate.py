@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from model.layout import Layout
 from parallel.planner.costs import Pipeline
@@ -13,13 +14,15 @@ from parallel.schedule.build import FIXED_ORDERS
 from parallel.schedule.lowering import lower
 from parallel.schedule.orders import Orders
 from parallel.schedule.placer import Placement
-from parallel.schedule.zero_bubble import POLICIES, excess, placements, room_of_1f1b
+from parallel.schedule.simulator import time_orders
+from parallel.schedule.zero_bubble import POLICIES, excess, most_saved, placements, room_of_1f1b
 
-# Step times this close count as equal, and less memory wins. It applies once among a layout's
-# orders and once among layouts, so at most 1% is given away.
-TOLERANCE = 1.005
+# Among the orders of one layout, times this close count as equal, and less memory wins.
+_TOLERANCE = 1.004
 # How many computes to place for one room. Work is counted, never timed, to stay deterministic.
 _EFFORT = 25_000
+# What adding the transfers and simulating costs, in placements, with and without overlap.
+_RUN_WORK = {True: 3, False: 7}
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,42 @@ def estimate(pipeline: Pipeline, limit: float, frugal: bool = True) -> Plan:
     return plan
 
 
-def effort(pipeline: Pipeline) -> int:
-    """The work of one estimate that is not frugal, in computes placed."""
-    computes = _computes(pipeline)
-    return computes * (2 if pipeline.schedule in FIXED_ORDERS else 2 + _tries(pipeline))
+class Sketch(NamedTuple):
+    seconds: float
+    peaks: list[float]
+    work: int  # that it took, in computes placed
+
+
+def sketch(pipeline: Pipeline, limit: float) -> Sketch:
+    """The fastest order's cost, for a search.
+
+    Long programs are judged without their transfers, unless those block.
+    """
+    setup, costs, computes = pipeline.model.setup, pipeline.costs, _computes(pipeline)
+    tries = 0 if pipeline.schedule in FIXED_ORDERS else _tries(pipeline)
+    if computes * POLICIES <= _EFFORT / 2:
+        plan = estimate(pipeline, limit, frugal=False)
+        peaks = [float(memory.peak) for memory in plan.memory]
+        return Sketch(plan.step_seconds, peaks, computes * (_RUN_WORK[setup.overlap_p2p] + tries))
+    shape, work = (pipeline.stage_ranks, setup.microbatches), max(1, tries)
+    if tries:
+        orders, length, held = _Splitter(pipeline).fastest(limit)
+    else:
+        orders = FIXED_ORDERS[pipeline.schedule](len(costs), setup.pp, setup.microbatches)
+        held = [most_saved(order, costs) for order in orders]
+        length = time_orders(orders, *shape, costs).length
+    if not setup.overlap_p2p:
+        program = lower(orders, *shape, costs, overlap=False, quick=True)
+        length, work = simulate(program, costs, overlap=False).length, work + 2
+    seconds = max(length, setup.microbatches * pipeline.busiest_link) + max(pipeline.updates)
+    peaks = [overhead(pipeline, rank) + size for rank, size in enumerate(held)]
+    return Sketch(seconds, peaks, computes * work)
+
+
+def estimate_work(pipeline: Pipeline) -> int:
+    """About how many computes a frugal `estimate` places."""
+    tries = 0 if pipeline.schedule in FIXED_ORDERS else _tries(pipeline)
+    return _computes(pipeline) * (1 + _RUN_WORK[pipeline.model.setup.overlap_p2p] + 5 * tries)
 
 
 def _computes(pipeline: Pipeline) -> int:
@@ -111,7 +146,8 @@ class _Splitter:
         self.plenty = 3 * max(self.usual, deferred) * (1 + 3 * links / sum(pipeline.loads))
 
     def room(self, cap: float) -> list[float]:
-        return [min(cap - fixed, self.plenty) for fixed in self.overheads]
+        # A hair under the cap, as a placement forgives rounding errors.
+        return [min(cap * (1 - 1e-8) - fixed, self.plenty) for fixed in self.overheads]
 
     def peak(self, placement: Placement) -> float:
         return max(map(sum, zip(self.overheads, placement.peaks, strict=True)))
@@ -127,12 +163,12 @@ class _Splitter:
         best = fastest
         for _ in range(8 if _tries(self.pipeline) == POLICIES else 4):
             high = self.peak(best)
-            if high <= low * TOLERANCE:
+            if high <= low * _TOLERANCE:
                 break
             cap = math.sqrt(low * high)
             room = self.room(cap)
             for placement in self._place(room):
-                if placement.length <= fastest.length * TOLERANCE and not excess(placement, room):
+                if placement.length <= fastest.length * _TOLERANCE and not excess(placement, room):
                     best = placement
                     break
             else:

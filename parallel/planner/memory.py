@@ -42,7 +42,9 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
             peak = max(peak, (sum(highest), *highest))
             activations += change.kept
             buffers += change.produced
-    state = pipeline.states[rank]
+    state, setup = pipeline.states[rank], pipeline.model.setup
+    if setup.device == "cpu" and setup.shard == "optimizer" and setup.dp > 1:
+        peak = max(peak, (state.gradients, 0, state.gradients))  # gloo scatters from a copy
     data = _step_data(pipeline, rank)
     return Memory(state.weights, state.gradients, state.optimizer, peak[1], peak[2] + data)
 
@@ -73,15 +75,43 @@ def _changes(pipeline: Pipeline, stage: int) -> dict[Op, _Change]:
     saved, deferred, forward, backward = pipeline.footprints[stage]
     before = pipeline.boundary_bytes[stage - 1] if stage else 0
     after = pipeline.boundary_bytes[stage]
-    gathered = pipeline.model.weights.gathered(pipeline.layout, stage)
+    gathered = _gathered(pipeline, stage)
     # A split backward frees nothing on its way: it trades saved tensors for gradients.
-    split = max(backward, deferred - saved + backward // 2)
+    split = max(backward, deferred - saved + backward * 3 // 4)
     return {
         Op.FORWARD: _Change(saved, saved + forward, before, after, gathered[0]),
         Op.BACKWARD: _Change(-saved, backward, after, before, gathered[1]),
         Op.BACKWARD_INPUT: _Change(deferred - saved, split, after, before),
         Op.BACKWARD_WEIGHT: _Change(-deferred, 0),
     }
+
+
+def _gathered(pipeline: Pipeline, stage: int) -> tuple[int, int]:
+    """What FSDP adds to the fullest moment of a stage's forward, and of its backward."""
+    model, blocks = pipeline.model, pipeline.layout.blocks[stage]
+    if model.setup.shard != "full" or not blocks:
+        return 0, 0
+    size, hidden = model.activations.element, model.activations.hidden
+    prints = [model.activations.blocks[block.kind] for block in blocks]
+    units, rests = zip(*map(model.weights.fsdp_units, blocks), strict=True)
+    before, after = [0, *units[:-1]], [*units[1:], 0]
+    scattering = size + (8 if model.setup.device == "cpu" else 4)  # gloo makes one more copy
+    forward = backward = later = 0  # `later` is what the blocks after this one save
+    for block, unit, coming, done in reversed([*zip(prints, units, before, after, strict=True)]):
+        # Forward keeps the buffer that a unit was gathered in, besides the unit itself.
+        forward = max(forward, block.forward_scratch + 2 * size * unit - later)
+        # Backward has the next unit's weights arriving, and the last one's gradients leaving.
+        # In its middle, few of this unit's gradients exist; at its end, they are copied too.
+        around = size * coming + 4 * done
+        middle = block.backward_scratch + around + (size + 1) * unit - later
+        later += block.saved + hidden
+        end = around + scattering * unit - later
+        backward = max(backward, middle, end)
+    whole, rest = pipeline.footprints[stage], sum(rests)
+    return (
+        max(0, forward - whole.forward_scratch) + 2 * size * rest,
+        max(0, backward - whole.backward_scratch) + (2 * size + 4) * rest,
+    )
 
 
 def _step_data(pipeline: Pipeline, rank: int) -> int:

@@ -18,6 +18,10 @@ _VIRTUAL_STAGES = (1, 2, 3, 4, 6, 8)
 _MOST_PASSES = 1_000_000  # stages times micro-batches
 
 
+class NothingFits(UserError):
+    """The search found no plan within the memory limit."""
+
+
 def make_plan(
     setup: Setup,
     layout: Layout | Literal["even", "auto"],
@@ -49,7 +53,7 @@ def make_plan(
         return plan
     overflow = explain_overflow(setup, plan, memory_limit_bytes)
     if layout == "auto" or schedule == "auto":
-        raise UserError(f"no plan fits: in the closest, {overflow}")
+        raise NothingFits(f"no plan fits: in the closest, {overflow}")
     return replace(plan, overflow=overflow)
 
 

@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from parallel.planner.costs import CostModel, Pipeline
-from parallel.planner.estimate import TOLERANCE, Plan, effort, estimate
+from parallel.planner.estimate import Plan, estimate, estimate_work, sketch
 from parallel.planner.splits import (
     Split,
     all_splits,
@@ -24,8 +24,9 @@ from parallel.planner.splits import (
 )
 from parallel.schedule.build import SPLIT_SCHEDULES
 
-# The work of a round, in computes placed: for a toy, for each block of the model, and at most.
-_BASE_EFFORT, _EFFORT_PER_BLOCK, _MOST_EFFORT = 150_000, 3_000, 500_000
+_BUDGET = 400_000  # the work of a round, in computes placed: a second or two
+# Steps this close count as equally fast, and less memory wins. With estimate's own, under 1%.
+_TOLERANCE = 1.0055
 _WORTH_SAVING = 0.98  # of the peak memory
 
 
@@ -34,7 +35,7 @@ class Score(NamedTuple):
     seconds: float
 
     def close_to(self, best: "Score") -> bool:
-        return self <= (best.excess, best.seconds * TOLERANCE)
+        return self <= (best.excess, best.seconds * _TOLERANCE)
 
 
 _UNKNOWN = Score(math.inf, math.inf)
@@ -50,21 +51,27 @@ def choose(plans: Iterable[Plan], limit: float) -> Plan:
 
 def search(model: CostModel, shapes: list[tuple[str, int]], limit: float) -> Plan:
     """`shapes` are the schedules and stage counts to consider."""
-    fast = _Round(model, shapes, limit)
-    _, fastest = min(fast.trials(), key=lambda trial: trial[0])
-    plans = [estimate(fastest, limit)]
-    if fast.goal.excess:
-        return plans[0]
+    trials = sorted(_Round(model, shapes, limit).trials(), key=lambda trial: trial[0])
+    plans = []
+    for score, fastest in trials[:3]:  # a sketch that just fits may hide a plan that just doesn't
+        plans.append(estimate(fastest, limit))
+        if score.excess or plans[-1].peak_bytes <= limit:
+            break
+    best = choose(plans, limit)
+    if best.peak_bytes > limit:
+        return best
 
-    lean = _Round(model, shapes, plans[0].peak_bytes * _WORTH_SAVING)
-    lean.goal = Score(0, plans[0].step_seconds * TOLERANCE)
+    lean = _Round(model, shapes, best.peak_bytes * _WORTH_SAVING)
+    lean.goal = Score(0, best.step_seconds * _TOLERANCE)
+    lean.budget -= estimate_work(fastest)
     for score, pipeline in lean.trials():
         if score < lean.goal:
             # Its order is made again under the real limit, as it is when a user names the layout.
             plans.append(estimate(pipeline, limit))
-            lean.budget -= 4 * effort(pipeline)
-            lean.limit = choose(plans, limit).peak_bytes * _WORTH_SAVING
-    return choose(plans, limit)
+            best = choose(plans, limit)
+            lean.budget -= estimate_work(pipeline)
+            lean.limit = best.peak_bytes * _WORTH_SAVING
+    return best
 
 
 def _score(plan: Plan, limit: float) -> Score:
@@ -88,7 +95,7 @@ class _Family:
         """Lowest first: each family once, then by work done, weighted by how far it is behind."""
         behind = max(0.0, self.best.seconds / goal.seconds - 1) if self.spent else 0.0
         behind += 0.1 * (self.best.excess > goal.excess)
-        return self.spent * (1 + 100 * behind), self.waiting[0][1]
+        return self.spent * (1 + 300 * behind), self.waiting[0][1]
 
 
 class _Round:
@@ -101,7 +108,7 @@ class _Round:
         for family, (schedule, num_stages) in zip(self.families, shapes, strict=True):
             self._add(family, balanced_splits(model, schedule, num_stages, limit), Score(0, 0))
             self._add(family, all_splits(blocks, num_stages), _UNKNOWN)
-        self.budget = min(_MOST_EFFORT, _BASE_EFFORT + _EFFORT_PER_BLOCK * blocks)
+        self.budget = _BUDGET
 
     def trials(self) -> Iterator[tuple[Score, Pipeline]]:
         fixed_goal = self.goal != _UNKNOWN
@@ -113,14 +120,15 @@ class _Round:
     def _try_next(self, family: _Family) -> tuple[Score, Pipeline]:
         split = heappop(family.waiting)[2]
         pipeline = self._price(family, split)
-        plan = estimate(pipeline, self.limit, frugal=False)
-        score, work = _score(plan, self.limit), effort(pipeline)
+        seconds, peaks, work = sketch(pipeline, self.limit)
+        score = Score(max(0.0, max(peaks) - self.limit), seconds)
         if score.close_to(family.best):
             family.best = min(family.best, score)
-            pressures = [memory.peak for memory in plan.memory] if score.excess else pipeline.loads
+            pressures = peaks if score.excess else pipeline.loads
             work += self._add(family, neighbours(split, pipeline, pressures), score)
+        # A first try is cheap, or long programs would use all up before each family had one.
+        self.budget -= work if family.spent else work // 3
         family.spent += work
-        self.budget -= work
         return score, pipeline
 
     def _add(self, family: _Family, splits: Iterable[Split], origin: Score) -> int:
@@ -131,7 +139,7 @@ class _Round:
                 family.seen.add(split)
                 bound = _bound(self._price(family, split), self.limit)
                 heappush(family.waiting, (origin, bound, split))
-                work += 2 * len(split)
+                work += 3 * len(split)
         return work
 
     def _price(self, family: _Family, split: Split) -> Pipeline:
@@ -145,11 +153,14 @@ def _bound(pipeline: Pipeline, limit: float) -> Score:
     down = list(accumulate((cost.forward + cost.link for cost in costs), initial=0.0))
     backwards = (cost.backward_input + cost.backward_weight * (not split) for cost in costs)
     up = list(accumulate((t + c.link for t, c in zip(backwards, costs, strict=True)), initial=0.0))
-    seconds, memory = down[-1] + up[-1], 0.0
+    seconds, memory = max(down[-1] + up[-1], microbatches * pipeline.busiest_link), 0.0
     for rank, (first, *others) in enumerate(pipeline.rank_stages):
         # A rank waits for its first input. Unless weight work can fill that time, it also ends
         # before its last gradient has come home.
         idle = down[first] + up[first] * (not split)
+        if not pipeline.model.setup.overlap_p2p:  # the first and last transfers are counted above
+            own = (first, *others)
+            idle += (microbatches - 1) * 2 * sum(costs[s].link + costs[s - 1].link for s in own)
         seconds = max(seconds, idle + microbatches * pipeline.loads[rank])
         known = not others or pipeline.schedule == "gpipe"
         held = (known and in_flight(pipeline, rank)) or 1

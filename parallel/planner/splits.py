@@ -58,18 +58,21 @@ def _deal(
     memory = [overhead(bare, r) + bare.saved[r] * flight for r, flight in enumerate(flights)]
     loads, times = list(bare.loads), [sum(cost[:3]) for cost in bare.costs]
 
-    def rating(stage: int) -> tuple[float, ...]:
-        rank = bare.stage_ranks[stage]
-        over = max(0.0, memory[rank] + growth[rank] - limit)
-        layers = round(4 * loads[rank] / sum(layer[:3]))  # near-equal loads tie
-        return over, layers, round(4 * times[stage] / sum(layer[:3])), -stage if late else stage
+    layer_time, last_open = sum(layer[:3]), num_stages - len(tail)
+    open_stages = [[stage for stage in own if stage <= last_open] for own in bare.rank_stages]
+
+    def by_time(time: float, index: int) -> tuple[int, int]:
+        return round(4 * time / layer_time), -index if late else index  # near-equal times tie
+
+    def rating(rank: int) -> tuple[float, ...]:
+        return max(0.0, memory[rank] + growth[rank] - limit), *by_time(loads[rank], rank)
 
     for _ in range(setup.architecture.num_layers):
-        stage = min(range(num_stages - len(tail) + 1), key=rating)
-        rank = bare.stage_ranks[stage]
+        rank = min((rank for rank in range(setup.pp) if open_stages[rank]), key=rating)
+        stage = min(open_stages[rank], key=lambda stage: by_time(times[stage], stage))
         split[stage] += 1
-        times[stage] += sum(layer[:3])
-        loads[rank] += sum(layer[:3])
+        times[stage] += layer_time
+        loads[rank] += layer_time
         memory[rank] += growth[rank]
     return tuple(split)
 

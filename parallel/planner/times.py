@@ -1,7 +1,9 @@
 """Seconds for one micro-batch on one rank, from the FLOPs, bytes and messages of each block."""
 
+import math
 from typing import NamedTuple
 
+from model.parameters import head_chunk_tokens
 from parallel.planner.activations import Activations
 from parallel.planner.flops import attention_flops, decoder_weights
 from parallel.planner.hardware import hardware_of
@@ -37,7 +39,7 @@ class Times:
         executor = self.hardware.dispatch / 8
         if not self.hardware.asynchronous:  # the core copies each message to or from its socket
             executor += remote_states * (
-                self.hardware.latency / 2 + self._stream(3 * self.sizes.hidden)
+                self.hardware.latency + self._stream(5 * self.sizes.hidden)
             )
         own = Passes(executor, executor, self.hardware.dispatch / 16)
         return _total(own, *(self._blocks[kind] for kind in kinds))
@@ -58,7 +60,8 @@ class Times:
 
     def _decoder(self) -> Passes:
         sizes, model = self.sizes, self.setup.architecture
-        products = self._multiply(decoder_weights(model) / self.setup.tp)
+        weights = decoder_weights(model) / self.setup.tp
+        products = self._multiply(weights)
         flops = sizes.tokens * attention_flops(model, self.setup.seq_len) / self.setup.tp
         attention = flops / self.hardware.attention_flops
         # How often the norms, residuals, RoPE and SwiGLU read or write a tensor of each size.
@@ -70,9 +73,8 @@ class Times:
         again = {"none": 0.0, "selective": onward / 2, "full": forward}[self.setup.recompute]
         regather = self._tp_sum() if self.setup.sequence_parallel else 0.0
         copy = sizes.blocks["t"].saved / self.hardware.host_bytes if self.setup.offload else 0.0
-        return Passes(
-            self._beside(forward, copy), self._beside(backward + again, copy), products + regather
-        )
+        later = self._accumulate(weights, 2 * sizes.blocks["t"].deferred) + regather
+        return Passes(self._beside(forward, copy), self._beside(backward + again, copy), later)
 
     def _embedding(self) -> Passes:
         rows = self._dispatched(self._stream(6 * self.sizes.all_rows), layers=0.2)
@@ -88,9 +90,11 @@ class Times:
     def _head(self) -> Passes:
         """Its forward does the backward's products too."""
         sizes = self.sizes
-        products = 3 * self._multiply(sizes.vocabulary * self.setup.architecture.hidden_size)
-        softmax = self._stream(5 * 4 * sizes.tokens * sizes.vocabulary)
-        forward = self._dispatched(products + softmax) + self._tp_sum()
+        weights = sizes.vocabulary * self.setup.architecture.hidden_size
+        logits = 4 * sizes.tokens * sizes.vocabulary
+        chunks = math.ceil(sizes.tokens / head_chunk_tokens(sizes.tokens))
+        products = 2 * self._multiply(weights) + self._accumulate(weights, 4 * logits, chunks)
+        forward = self._dispatched(products + self._stream(5 * logits)) + self._tp_sum()
         backward = self._dispatched(self._stream(12 * sizes.hidden), layers=0.3)
         return Passes(sizes.depths * forward, sizes.depths * backward)
 
@@ -107,6 +111,10 @@ class Times:
 
     def _multiply(self, weights: float) -> float:
         return 2 * self.sizes.tokens * weights / self.hardware.matmul_flops
+
+    def _accumulate(self, weights: float, moved: float, parts: int = 1) -> float:
+        """A weight gradient: its factors are rearranged, and each part is added to the fp32 sum."""
+        return self._beside(self._multiply(weights), self._stream(moved + parts * 12 * weights))
 
     def _stream(self, size: float) -> float:
         return size / self.hardware.memory_bytes

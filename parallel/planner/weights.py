@@ -2,11 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from model.layout import Block, Layout
+from model.layout import Block
 from model.parameters import EMBEDDING, block_parameters
 from parallel.setup import Setup
 
@@ -54,26 +53,16 @@ class Weights:
         """How many of a rank's parameters its own optimizer updates."""
         return count if self.setup.shard == "none" else math.ceil(count / self.setup.dp)
 
-    def gathered(self, layout: Layout, stage: int) -> tuple[int, int]:
-        """FSDP's bytes while a stage's forward runs, and while its backward runs."""
-        if self.setup.shard != "full":
-            return 0, 0
-        units: Counter[str] = Counter()
-        for block in layout.blocks[stage]:
-            units.update(self._units(block))
-        rest = units.pop("", 0)
-        largest, second, *_ = *sorted(units.values(), reverse=True), 0, 0
-        # A unit is gathered into one buffer and copied out of it, while the next one arrives.
-        # Its fp32 gradients are copied into one buffer too, while the last one's are scattered.
-        forward = self.element * (2 * rest + 2 * largest)
-        backward = (self.element + 4) * (rest + largest + second) + 4 * max(rest, largest)
-        return forward, backward
+    def fsdp_units(self, block: Block) -> tuple[int, int]:
+        """The parameters of a block's largest FSDP unit, and those that are in no unit."""
+        units = self._units(block)
+        return max((size for name, size in units.items() if name), default=0), units[""]
 
     def _units_of(self, block: Block) -> Counter[str]:
         """A block's parameters by the innermost FSDP unit around them; "" is the stage itself."""
         units: Counter[str] = Counter()
         for spec in block_parameters(self.setup.architecture, block):
-            parts: Sequence[str] = spec.path.split(".")
+            parts = spec.path.split(".")
             around = (".".join(parts[:count]) for count in range(len(parts) - 1, 0, -1))
             unit = next((name for name in around if name in self.setup.fsdp_units), "")
             units[unit] += spec.numel(self.setup.tp - 1, self.setup.tp)

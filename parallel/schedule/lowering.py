@@ -19,14 +19,21 @@ _BLOCKING_CHOICES = (0.5, 0.01, 0.99)
 
 
 def lower(
-    orders: Orders, stage_ranks: Sequence[int], microbatches: int, costs: Costs, overlap: bool
+    orders: Orders,
+    stage_ranks: Sequence[int],
+    microbatches: int,
+    costs: Costs,
+    overlap: bool,
+    quick: bool = False,
 ) -> Program:
+    """`quick` takes the likeliest place for blocking transfers, without trying the others."""
+    points = _HIDES_RECEIVES if overlap else _BLOCKING_CHOICES[: 1 if quick else None]
     timeline = time_orders(orders, stage_ranks, microbatches, _above_zero(costs))
     programs = [
         Program(_merge(orders, stage_ranks, timeline, point), tuple(stage_ranks), microbatches)
-        for point in (_HIDES_RECEIVES if overlap else _BLOCKING_CHOICES)
+        for point in points
     ]
-    if overlap:
+    if len(programs) == 1:
         return programs[0]
     return min(programs, key=lambda program: simulate(program, costs, overlap=False).length)
 

@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from parallel.schedule.costs import Costs, durations, link_times
 from parallel.schedule.orders import Orders
@@ -23,7 +24,7 @@ class Timeline:
     spans: list[list[Span]]  # for each rank, the start and end of each of its actions
     busy: list[float]  # for each rank, its time in compute
 
-    @property
+    @cached_property
     def length(self) -> float:
         return max((end for spans in self.spans for _, end in spans), default=0.0)
 

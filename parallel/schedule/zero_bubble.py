@@ -88,7 +88,11 @@ def _extra_warmup(
 
 
 def _spare(order: list[Action], costs: Costs, room: float) -> float:
-    """The room left at the order's fullest moment, if weight work is never put off."""
+    return room * (1 + 1e-9) - most_saved(order, costs)
+
+
+def most_saved(order: list[Action], costs: Costs) -> float:
+    """The activations at the order's fullest moment, if weight work is never put off."""
     forward = Op.FORWARD
-    changes = (costs[stage].saved * (1 if op is forward else -1) for op, stage, *_ in order)
-    return room * (1 + 1e-9) - max(accumulate(changes))
+    changes = (costs[stage].saved * (1 if op is forward else -1) for op, stage, _, _, _ in order)
+    return max(accumulate(changes))

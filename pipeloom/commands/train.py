@@ -54,10 +54,7 @@ def _train(arguments: list[str], job: Job, rank: "Rank") -> int:
     assert job.run_dir is not None and job.corpus is not None
     setup, steps = job.setup, job.config.train.steps
     with Display(rank.number == 0, job.run_dir / run_folder.LOG, steps) as display:
-        display.notify(
-            f"{job.plan.layout} by {job.plan.schedule} on {setup.world_size} {setup.device} rank(s)"
-            f" in {setup.precision}: pp={setup.pp} dp={setup.dp} tp={setup.tp}"
-        )
+        display.notify(job.headline)
         display.show(rank_table(setup, job.plan))
         for notice in [f"Data: {job.corpus.describe()}", *job.notices]:
             display.notify(notice)

@@ -77,6 +77,7 @@ def test_parquet_gives_its_rows_in_order(tmp_path, kind):
         (b'{"Text": "a", "TEXT": "b"}', "more than one key"),
         (b'{"text": ["a"]}', "the text is not a string"),
         (b'[{"text": "a"}]', "this is not a JSON object"),
+        (b"[", "broken JSON.*\n.*jq -c '.\\[]'"),
         (b'{"text": "\\ud83d"}', ".* half of a character"),
         (b'{"text": "caf\xe9"}', r"bytes that are not UTF-8 \(e9\)"),
         (b'{"text": "a\0"}', "a zero byte"),

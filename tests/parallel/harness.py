@@ -10,7 +10,6 @@ from conf.schema import FsdpConfig
 from data.samples import Samples
 from model.init import initialize
 from model.layout import parse_layout
-from parallel.device import claim_device
 from parallel.engine import Engine
 from parallel.fsdp_units import choose_units
 from parallel.schedule import build_program
@@ -51,10 +50,7 @@ class Case:
 
     def engine(self):
         """Inside a rank: its engine, with fresh weights."""
-        rank, size = torch.distributed.get_rank(), self.setup.world_size
-        on_cpu = self.setup.device == "cpu"
-        device = torch.device("cpu") if on_cpu else claim_device("cuda", rank, size, False)
-        engine = Engine(self.setup, self.layout, self.program(), device, MTP_WEIGHT)
+        engine = Engine(self.setup, self.layout, self.program(), torch.device("cpu"), MTP_WEIGHT)
         initialize(engine.weight_pieces(), self.setup.architecture, SEED, STD)
         engine.weights.publish()
         return engine
@@ -67,7 +63,7 @@ def case(layout, schedule="1f1b", model=None, fsdp=None, **settings):
 def report(engine, of):
     """(name, offsets, values, owned) for each piece of each shard's `master` or `grad`."""
     return [
-        (piece.name, piece.offsets, piece.tensor.cpu().numpy().copy(), engine.owns(shard))
+        (piece.name, piece.offsets, piece.tensor.numpy().copy(), engine.owns(shard))
         for shard in engine.weights.shards
         for piece in shard.pieces(getattr(shard, of))
     ]

@@ -58,7 +58,7 @@ def under_nohup():
 def test_one_node_stays_on_loopback_outlives_nohup_s_hangup_and_dies_with_its_parent(
     start, tmp_path
 ):
-    run = start("train", *ENDLESS, setup=under_nohup, env={"TMPDIR": str(tmp_path)})
+    run = start("train", *ENDLESS, setup=under_nohup)
     run.wait_until(lambda: metrics(tmp_path / "run"))
     processes = family(run)
     assert len(processes) == 3

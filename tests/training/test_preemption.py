@@ -89,6 +89,23 @@ def test_neither_the_timeout_nor_a_signal_cuts_a_slow_last_save_short(start, tmp
     runs.assert_identical(tmp_path / "run", unbroken("pp"), step=1)
 
 
+def signal_in_a_long_validation():
+    from parallel.engine import Engine
+    from training import loop
+
+    loop._VALIDATION_GRACE_S = 0
+    faults.before(
+        Engine, "sum_loss", lambda *_: dist.get_rank() and signal.raise_signal(signal.SIGTERM)
+    )
+
+
+def test_a_long_validation_gives_way_to_the_save(cli, tmp_path, unbroken):
+    command = train("pp", "train.eval_every=2")
+    output = cli(*command, setup=signal_in_a_long_validation).stdout
+    assert "step 2: validation left out" in output and "Stopped after step 2" in output
+    runs.assert_identical(tmp_path / "run", unbroken("pp"), step=2)
+
+
 def run_out_of_time_at(number):
     """Only rank 1's clock passes the limit."""
 

@@ -124,7 +124,10 @@ def test_a_port_that_another_program_holds_and_never_answers_on(node, port):
 def test_the_same_command_under_torchrun(tmp_path, port, job_losses):
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, ROOT / "train.py", *JOB]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run(
+        command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200
+    )
     assert done.returncode == 0 and done.stdout.count("Results:") == 1, done.stdout + done.stderr
     assert_one_run_with(job_losses, tmp_path)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import resource
 import stat
@@ -168,6 +169,26 @@ def test_what_is_no_run_folder_is_refused(cli, tmp_path, unbroken, folder, words
     assert contents(tmp_path) == before
 
 
+def overflow_after_step_1():
+    from parallel import engine
+
+    def overflow(step):
+        if step > 1:
+            engine._squared_norm = lambda flat: flat.new_full((), math.inf)
+
+    faults.before_step(overflow)
+
+
+def test_skipped_steps_are_saved_as_such_and_too_many_end_the_run(cli, tmp_path, unbroken):
+    run, command = tmp_path / "run", train("pp", "checkpoint.every=1")
+    finished = cli(*command, setup=overflow_after_step_1, status=1)
+    assert "not finite for 3 steps in a row, up to step 4" in finished.stderr
+    after, before = runs.tensors(checkpoint(run, 3)), runs.tensors(checkpoint(unbroken("pp"), 1))
+    assert all((after[key] == before[key]).all() for key in before)
+    cli(*command)
+    assert [state(run, step)["optimizer_steps"] for step in (3, 4)] == [1, 2]
+
+
 def limit_file_size(size):
     sys.dont_write_bytecode = True  # Python would keep a .pyc that the limit cut short
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
@@ -186,7 +207,7 @@ def test_a_failed_save_ends_the_job_with_one_message(cli, tmp_path, unbroken, st
 
 
 def test_a_disk_too_full_for_the_metrics_is_one_message(cli, tmp_path):
-    command = train("one", "train.steps=1000")
+    command = train("pp", "train.steps=1000")
     finished = cli(*command, setup=partial(limit_file_size, 8_000), status=2)
     assert "cannot use run.dir" in finished.stderr and "Traceback" not in finished.output
 

@@ -1,0 +1,73 @@
+"""Pipeloom's real trainer as a contender, and the workload that it hands to its peers."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+
+from benchmarks.peers.loop import Workload
+from conf.errors import UserError
+from conf.schema import RopeConfig
+from data.stream import TrainingStream
+from model.init import initialize
+from model.parameters import model_parameters
+from model.pieces import Piece
+from parallel.activity import ActivityLog
+from parallel.device import claim_device
+from parallel.mesh import HostGroup
+from pipeloom.overrides import load_config
+from training.optimizer import Optimizer
+from training.rank import Rank
+from training.resolve import resolve_job
+from training.signals import StopRequest
+from training.trainer import Trainer
+
+
+def make_job(overrides, folder):
+    """The reference workload with these changes."""
+    arguments = ["+experiment=bench_cpu", "parallel.dp=1", f"run.dir={folder}/run", *overrides]
+    return resolve_job(load_config(arguments, "train"))
+
+
+class Pipeloom:
+    def __init__(self, device, job, onednn=True):
+        torch.backends.mkldnn.enabled = onednn
+        size, deterministic = job.setup.world_size, job.config.train.deterministic
+        device = claim_device(device.type, device.index or 0, size, deterministic)
+        rank = Rank(dist.get_rank(), device, HostGroup(), ActivityLog(device), StopRequest())
+        self.trainer = Trainer(job, rank, print)
+
+    def step(self):
+        metrics = self.trainer.step()
+        return metrics["loss"], metrics["grad_norm"]
+
+
+def share_workload(job, folder):
+    """Write down the job's first weights, its samples and its learning rates."""
+    _check_plain(job.setup)
+    config, shape = job.config, job.setup.architecture
+    train = config.train
+    tensors = {name: torch.empty(spec.shape) for name, spec in model_parameters(shape).items()}
+    pieces = [Piece(name, (0,) * tensor.dim(), tensor) for name, tensor in tensors.items()]
+    initialize(pieces, shape, train.seed, config.model.init_std)
+
+    steps = range(1, train.steps + 1)
+    stream = TrainingStream(job.corpus, train.seq_len, train.global_batch_size, train.seed, 0, 1)
+    tensors["tokens"] = torch.from_numpy(np.stack([stream.next().tokens for _ in steps]))
+    stream.close()
+    rates = map(Optimizer([], config.optim, train.steps).learning_rate, steps)
+    tensors["learning_rates"] = torch.tensor(list(rates), dtype=torch.float64)
+
+    save_file(tensors, file := f"{folder}/workload.safetensors")
+    return Workload(job.setup, config.optim, file)
+
+
+def _check_plain(setup):
+    shape = setup.architecture
+    extras = [shape.mtp_layers, shape.tie_embeddings, setup.mask_documents]
+    plain = shape.family == "llama" and shape.rope == RopeConfig(theta=shape.rope.theta)
+    if any(extras) or not plain or not 1 < setup.pp == setup.world_size:
+        raise UserError(
+            "the peers train a plain, untied Llama on a pipeline of two or more ranks\n"
+            "Change only sizes, parallel.pp and Pipeloom's own speed settings."
+        )

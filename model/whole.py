@@ -1,0 +1,57 @@
+"""The whole model in one process, with no mesh, schedule or buckets: what layouts must equal."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from model.architecture import Architecture
+from model.context import Context
+from model.layout import even_layout
+from model.microbatch import NO_TARGET, Batcher, depth_weights
+from model.pieces import Piece, cut_into_pieces
+from model.stage import Stage
+
+
+class WholeModel:
+    """In fp32. Fill `pieces`; `weights` and `gradients` name views of the model's own tensors."""
+
+    def __init__(self, architecture: Architecture, device: torch.device) -> None:
+        self.architecture, self.device = architecture, device
+        layout = even_layout(architecture.num_layers, architecture.mtp_layers, 1)
+        self.stage = Stage(Context(architecture), layout, 0)
+        self.pieces: list[Piece] = []
+        self.gradients: dict[str, Tensor] = {}
+        parameters: dict[str, nn.Parameter] = {}
+        for stored in self.stage.stored:
+            if (name := stored.spec.name) not in parameters:
+                weight = parameters[name] = nn.Parameter(torch.empty(stored.shape, device=device))
+                weight.grad = torch.zeros_like(weight)
+                self.pieces += cut_into_pieces(weight.detach().view(-1), 0, stored.boxes)
+                for piece in cut_into_pieces(weight.grad.view(-1), 0, stored.boxes):
+                    self.gradients[piece.name] = piece.tensor
+            self.stage.attach(stored.spec.path, parameters[name])
+        self.weights = {piece.name: piece.tensor for piece in self.pieces}
+
+    def backward(
+        self,
+        tokens: NDArray[np.int64],
+        documents: NDArray[np.int32] | None = None,
+        mtp_loss_weight: float = 0.1,
+        samples_at_once: int | None = None,
+    ) -> list[float]:
+        """Set `gradients` from [samples, seq_len + 1] tokens; return each depth's mean loss."""
+        self.stage.zero_grad(set_to_none=False)
+        masked, size = documents is not None, samples_at_once or len(tokens)
+        documents = np.zeros(tokens.shape, np.int32) if documents is None else documents
+        seq_len = tokens.shape[1] - 1
+        batcher = Batcher(self.architecture, seq_len, size, masked, self.device, torch.float32)
+        inputs, targets = batcher.shift(tokens, documents)
+        counts = (targets != NO_TARGET).sum((1, 2)).clamp(min=1)
+        weights = depth_weights(self.architecture, mtp_loss_weight, self.device) / counts
+        totals = torch.zeros_like(weights, dtype=torch.float64)
+        for batch in batcher.split(inputs, targets, documents, weights):
+            (sums,) = self.stage(batch)
+            sums.sum().backward()
+            totals += sums.detach()
+        return (totals / counts).tolist()

@@ -1,0 +1,90 @@
+"""`pipeloom verify`."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from conf.schema import Config
+from pipeloom.display import Display
+from pipeloom.overrides import load_config
+from pipeloom.ranks import errors_shown_once
+from training import hardware
+from training.degrees import check_launch, gpus_needed
+from training.origin import Origin
+from training.resolve import Job, fetch_origin, plan_job
+from training.shrink import shrink, widths
+
+if TYPE_CHECKING:
+    from training.rank import Rank
+    from training.verify import Comparison, Difference
+
+_LISTED = 5
+
+
+def main(arguments: list[str]) -> int:
+    with errors_shown_once():
+        job = _fit_to_machine(load_config(arguments, "verify"))
+        check_launch(job.config, job.setup, job.outer)
+        import training.verify  # noqa: F401
+        from training.launch import launch
+
+        return launch(_verify, fetch_origin(job)).status
+
+
+def _fit_to_machine(asked: Config) -> Job:
+    """Planned first, so that the layout and the order of work are those of the real run."""
+    job = plan_job(asked)
+    config, setup, train = job.config, job.setup, job.config.train
+    local_ranks = job.outer.local_size if job.outer else setup.world_size // config.launch.nnodes
+    if setup.device == "cuda" and hardware.gpu_count() < gpus_needed(local_ranks, job.outer):
+        train.device = "cpu"
+        job.notices.append("Verifying on the CPU: this machine lacks a GPU for each rank.")
+    if asked.train.precision == "auto" and setup.precision != "fp32":
+        train.precision = "fp32"
+        job.notices.append("Verifying in fp32, where faults show; train.precision=bf16 overrules.")
+    setup = replace(setup, device=train.device, precision=train.precision)
+
+    narrow = shrink(setup, job.plan, local_ranks)
+    if narrow == setup:
+        return replace(job, setup=setup)
+    changes = []
+    for (name, before), after in zip(widths(setup).items(), widths(narrow).values(), strict=True):
+        setattr(train if name == "seq_len" else config.model, name, after)
+        changes += [f"{name} {before} -> {after}"] * (before != after)
+    job.notices.append(
+        f"Shrunk to fit this machine, with fresh weights: {', '.join(changes)}. "
+        "Layout, schedule and parallelism are unchanged."
+    )
+    return replace(job, setup=narrow, origin=Origin())
+
+
+def _verify(job: Job, rank: "Rank") -> int:
+    from training.verify import compare
+
+    display = Display(rank.number == 0)
+    for line in [job.headline, *job.notices, "Running a step on random tokens."]:
+        display.notify(line)
+    comparison = compare(job, rank)
+    display.notify("\n".join(_report(comparison)))
+    return 0 if comparison.matches else 1
+
+
+def _report(comparison: "Comparison") -> list[str]:
+    from training.verify import relative
+
+    lines = ["", f"{'':18}{'in parallel':>14}{'one process':>14}{'difference':>12}"]
+    for name, (ours, reference) in comparison.scalars.items():
+        lines.append(f"{name:18}{ours:14.7g}{reference:14.7g}{relative(ours, reference):12.1e}")
+    if unequal := [each for each in comparison.weights if each.size]:
+        lines += ["", f"Initial weights differ in {len(unequal)} parameter(s):", *_rows(unequal)]
+    else:
+        lines += ["", f"Initial weights are bit-equal in all {len(comparison.weights)} parameters."]
+    if names := comparison.miscounted:
+        lines.append(f"Not held exactly once: {', '.join(names[:_LISTED])}")
+    lines += ["Worst raw gradients, as a share of each one's largest entry:"]
+    lines += _rows(comparison.gradients)
+    verdict = "OK: equal to" if comparison.matches else "MISMATCH: not equal to"
+    return [*lines, "", f"{verdict} one process within {comparison.tolerance:g}."]
+
+
+def _rows(differences: list["Difference"]) -> list[str]:
+    return [f"  {size:7.1e}  {name} (rank {rank})" for size, name, rank in differences[:_LISTED]]

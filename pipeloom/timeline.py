@@ -1,0 +1,175 @@
+"""Pictures of a planned step: a few lines of text, or an SVG."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rich.text import Text
+
+from model.layout import Layout
+from parallel.planner import Plan, format_bytes
+from parallel.schedule import Op
+
+
+class _Kind(NamedTuple):
+    name: str
+    letter: str
+    style: str  # in a terminal
+    fills: tuple[str, str]  # in the SVG; a rank's stages take turns
+
+
+_KINDS = {
+    Op.FORWARD: _Kind("forward", "F", "blue", ("#5aa2f7", "#b1d3fd")),
+    Op.BACKWARD: _Kind("backward", "B", "green", ("#34bf8c", "#a5e9cd")),
+    Op.BACKWARD_INPUT: _Kind("input gradient", "B", "green", ("#34bf8c", "#a5e9cd")),
+    Op.BACKWARD_WEIGHT: _Kind("weight gradient", "W", "yellow", ("#f0a03c", "#fbd9a5")),
+}
+_UPDATE = _Kind("update", "U", "magenta", ("#b195f5", "#b195f5"))
+_MOST_LINES = 16
+
+# The picture brings its own background, so it reads the same on light and dark pages.
+_CARD, _TRACK, _BRIGHT, _DIM, _INK = "#161c28", "#283142", "#eef2f8", "#a3afc2", "#10151f"
+_WIDTH, _MARGIN, _TOP, _ROW, _BAR = 1100, 24, 84, 44, 36
+_LEFT, _RIGHT = 140, _WIDTH - 104
+
+
+class _Bar(NamedTuple):
+    start: float
+    end: float
+    kind: _Kind
+    shade: int = 0
+    label: str = ""
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{round(seconds, 2):,g} s"
+
+
+def stage_name(plan: Plan, stage: int) -> str:
+    return str(Layout((plan.layout.stages[stage],))) or "-"
+
+
+def text_timeline(plan: Plan, width: int) -> Text:
+    """Each character shows what the rank does in the middle of its slice of the step."""
+    count, half = len(plan.program.ranks), _MOST_LINES // 2
+    digits = len(str(count - 1))
+    cells = max(10, width - digits - 6)
+    moments = [(cell + 0.5) / cells * plan.step_seconds for cell in range(cells)]
+    text = Text()
+    for rank in range(count):
+        if half <= rank < count - half:
+            text.append("...\n" if rank == half else "")
+            continue
+        bars = _bars(plan, rank)
+        text.append(f"rank {rank:>{digits}} ")
+        for moment in moments:
+            bar = bars[bisect_right(bars, moment, key=lambda bar: bar.start) - 1]
+            busy = bar.start <= moment < bar.end
+            text.append(*((bar.kind.letter, bar.kind.style) if busy else (".", "dim")))
+        text.append("\n")
+    legend = [f"{kind.letter} {kind.name}" for kind in _kinds_in(plan)]
+    return text.append("   ".join([*legend, ". idle"]), "dim")
+
+
+def svg_timeline(plan: Plan) -> str:
+    count = len(plan.program.ranks)
+    bottom = _TOP + count * _ROW
+    height = bottom + 68
+    title = f"{_shortened(str(plan.layout), 60)} by {plan.schedule}"
+    about = f"One step as planned, with pp={count} and {plan.program.microbatches} micro-batches"
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
+        f'viewBox="0 0 {_WIDTH} {height}" font-size="13" '
+        'font-family="Helvetica Neue, Helvetica, Arial, DejaVu Sans, sans-serif">',
+        f"<title>{about}: {title}</title>",
+        _rect(0, 0, _WIDTH, height, _CARD, radius=12),
+        _text(_MARGIN, 38, title, _BRIGHT, size=19, code=True),
+        _text(_MARGIN, 62, about),
+        _text(_WIDTH - _MARGIN, 38, f"{plan.bubble:.1%} idle", _BRIGHT, "end", size=19),
+        _text(_WIDTH - _MARGIN, _TOP - 8, "peak memory", anchor="end", size=12),
+        *(part for rank in range(count) for part in _row(plan, rank)),
+        *_axis(plan.step_seconds, bottom),
+        *_legend(plan, bottom + 46),
+        "</svg>\n",
+    ]
+    return "\n".join(parts)
+
+
+def _bars(plan: Plan, rank: int) -> list[_Bar]:
+    timeline = plan.timeline
+    shades = {stage: turn % 2 for turn, stage in enumerate(plan.program.stages_of(rank))}
+    bars = [
+        _Bar(start, end, _KINDS[action.op], shades[action.stage], str(action.microbatch))
+        for action, (start, end) in zip(plan.program.ranks[rank], timeline.spans[rank], strict=True)
+        if action.op in _KINDS
+    ]
+    update, length = plan.busy[rank] * plan.step_seconds - timeline.busy[rank], timeline.length
+    return [*bars, _Bar(length, length + update, _UPDATE)]
+
+
+def _kinds_in(plan: Plan) -> list[_Kind]:
+    ops = {action.op for action in plan.program.ranks[0]}
+    return [*(kind for op, kind in _KINDS.items() if op in ops), _UPDATE]
+
+
+def _row(plan: Plan, rank: int) -> Iterator[str]:
+    top, scale = _TOP + rank * _ROW, (_RIGHT - _LEFT) / plan.step_seconds
+    stages = " ".join(stage_name(plan, stage) for stage in plan.program.stages_of(rank))
+    yield _text(_MARGIN, top + 15, f"rank {rank}", _BRIGHT, size=14)
+    yield _text(_MARGIN, top + 31, _shortened(stages, 15), size=12, code=True)
+    yield _rect(_LEFT, top, _RIGHT - _LEFT, _BAR, _TRACK)
+    for start, end, kind, shade, label in _bars(plan, rank):
+        left, width = _LEFT + start * scale, (end - start) * scale
+        gap = min(1.0, width / 8)
+        yield _rect(left + gap / 2, top, width - gap, _BAR, kind.fills[shade])
+        if label and width >= 7 * len(label) + 1:
+            yield _text(left + width / 2, top + _BAR / 2 + 4, label, _INK, "middle", size=11)
+    peak = format_bytes(plan.memory[rank].peak)
+    yield _text(_WIDTH - _MARGIN, top + _BAR / 2 + 5, peak, _BRIGHT, "end")
+
+
+def _axis(seconds: float, top: float) -> Iterator[str]:
+    power = 10 ** math.floor(math.log10(seconds / 8))
+    step = next(power * factor for factor in (1, 2, 5, 10) if seconds / (power * factor) <= 8)
+    for tick in range(int(seconds / step) + 1):
+        x = _LEFT + (_RIGHT - _LEFT) * tick * step / seconds
+        yield _rect(x, top - 5, 1, 5, _DIM, radius=0)
+        yield _text(x, top + 14, format_seconds(tick * step), anchor="middle", size=12)
+
+
+def _legend(plan: Plan, baseline: float) -> Iterator[str]:
+    several = len(plan.layout.stages) > len(plan.program.ranks)
+    entries = [(kind.name, kind.fills[: 1 + several]) for kind in _kinds_in(plan)]
+    x = float(_MARGIN)
+    for name, fills in [*entries, ("idle", (_TRACK,))]:
+        for fill in dict.fromkeys(fills):
+            yield _rect(x, baseline - 12, 14, 14, fill)
+            x += 15
+        yield _text(x + 6, baseline, name)
+        x += 28 + 7 * len(name)
+    note = "Numbers are micro-batches" + "; shades are a rank's stages" * several
+    yield _text(_WIDTH - _MARGIN, baseline, note, anchor="end", size=12)
+
+
+def _rect(x: float, y: float, width: float, height: float, fill: str, radius: int = 2) -> str:
+    size = f'width="{width:.2f}" height="{height}"'
+    return f'<rect x="{x:.2f}" y="{y}" {size} rx="{radius}" fill="{fill}"/>'
+
+
+def _text(
+    x: float,
+    y: float,
+    words: str,
+    fill: str = _DIM,
+    anchor: str = "start",
+    size: int = 13,
+    code: bool = False,
+) -> str:
+    font = ' font-family="Menlo, Consolas, DejaVu Sans Mono, monospace"' * code
+    style = f'fill="{fill}" text-anchor="{anchor}" font-size="{size}"{font}'
+    return f'<text x="{x:.1f}" y="{y:g}" {style}>{words}</text>'
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"

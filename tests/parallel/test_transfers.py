@@ -1,0 +1,90 @@
+"""The executor over links that behave as NCCL may, and the life of its buffers."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from parallel.mesh import Mesh
+from parallel.p2p import Links
+from parallel.schedule import Op
+from tests.parallel.harness import assert_equals_one_process, case, one_step
+
+
+class Queued:
+    def __init__(self, future):
+        self.wait, self.is_completed = future.result, future.done
+
+
+def step_on_one_stream(case):
+    """All of a rank's transfers run in turn, each blocks until matched, and sends are read late."""
+    stream = ThreadPoolExecutor(1)
+
+    def queue(transfer, tensor, **options):
+        def run():
+            time.sleep(0.002)
+            transfer(tensor, **options).wait()
+
+        return Queued(stream.submit(run))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "isend", partial(queue, dist.isend))
+        patch.setattr(dist, "irecv", partial(queue, dist.irecv))
+        return one_step(case)
+
+
+@pytest.mark.parametrize("pp", [2, 4])
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zero_bubble", "zbv"])
+def test_blocking_transfers_that_read_their_buffers_late(ranks, schedule, pp):
+    uneven = case("E|(t|)*3,m|m||L", schedule, pp=pp, microbatches=5)
+    assert_equals_one_process(ranks, uneven, step=step_on_one_stream)
+
+
+def life_of_a_send():
+    links = Links(Mesh(2, 1, 1, torch.device("cpu")), (0, 1))
+    if dist.get_rank() == 1:
+        dist.barrier()
+        links.receive(received := torch.empty(1000), 0).wait()
+        return received.sum().item()
+    tensor = torch.ones(1000)
+    memory = StorageWeakRef(tensor.untyped_storage())
+    links.send_and_release(tensor, 1)
+    del tensor
+    links.release_sent()
+    freed_early = memory.expired()
+    dist.barrier()
+    deadline = time.monotonic() + 20
+    while not memory.expired() and time.monotonic() < deadline:
+        links.release_sent()
+        time.sleep(0.001)
+    freed = memory.expired()
+    links.finish_sends()
+    return freed_early, freed
+
+
+def test_a_buffer_lives_until_its_send_ends_and_no_longer(ranks):
+    assert ranks.run(2, life_of_a_send) == [(False, True), 1000]
+
+
+def computes_before_each_reduction(case):
+    engine, seen = case.engine(), []
+    all_reduce = dist.all_reduce
+
+    def noting(tensor, *arguments, async_op=False, **options):
+        if async_op:
+            seen.append(engine.activity.current()[0].what)
+        return all_reduce(tensor, *arguments, async_op=async_op, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_reduce", noting)
+        engine.compute_gradients(case.own_samples(engine))
+    return [(action.op, action.stage, action.microbatch) for action in dict.fromkeys(seen)]
+
+
+def test_a_stage_is_reduced_as_soon_as_its_last_backward_ends(ranks):
+    for seen in ranks.run(2, computes_before_each_reduction, case("Et|tL", dp=2)):
+        assert seen == [(Op.BACKWARD, 1, 2), (Op.BACKWARD, 0, 2)]

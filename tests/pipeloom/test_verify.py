@@ -1,0 +1,66 @@
+import re
+
+import pytest
+
+from parallel.engine import Engine
+from tests.training.runs import JOB, parallel
+from training import shrink, weights
+
+
+def test_all_dimensions_match(cli):
+    output = cli("verify", *JOB, *parallel("all-optimizer"), "data.mask_documents=true").stdout
+    assert output.count("OK: equal to one process") == 1
+    assert "bit-equal" in output and "multi-token loss" in output and "Shrunk" not in output
+
+
+def forget_the_tied_sum():
+    Engine._sum_copies = lambda engine, shard: None
+
+
+def seed_by_rank():
+    from torch.distributed import get_rank
+
+    initialize = weights.initialize
+    weights.initialize = lambda pieces, shape, seed, std: initialize(
+        pieces, shape, seed + get_rank(), std
+    )
+
+
+def count_copies_twice():
+    Engine.owns = lambda engine, shard: True
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (forget_the_tied_sum, r"largest entry:\n.*e[-+]0[01]  embedding.weight .*\n  (0\.0e\+00|.*e-0[5-9])"),
+        (seed_by_rank, r"Initial weights differ in \d+ parameter"),
+        (count_copies_twice, "Not held exactly once: embedding.weight\n"),
+    ],
+)
+def test_a_planted_fault_is_caught_and_named(cli, fault, words):
+    output = cli("verify", *JOB, *parallel("pp"), setup=fault, status=1).stdout
+    assert "MISMATCH" in output and re.search(words, output), output
+
+
+def slow_machine():
+    shrink._MOST_FLOPS["cpu"] = 1e8
+
+
+def test_a_large_model_is_shrunk_in_width_only(cli):
+    job = [
+        "model=llama3_8b",
+        "model.num_layers=2",
+        "train.global_batch_size=8",
+        "train.seq_len=999",
+    ]
+    ranks = ["parallel.pp=2", "parallel.tp=2", "parallel.sequence_parallel=true", "parallel.dp=1"]
+    output = cli("verify", *job, *ranks, "train.device=cpu", setup=slow_machine).stdout
+    assert "Et|tL by 1f1b on 4 cpu rank(s) in fp32: pp=2 dp=1 tp=2" in output
+    assert "Shrunk to fit this machine, with fresh weights: hidden_size 4096 -> 32" in output
+
+
+def test_a_checkpoints_weights_in_bf16(cli):
+    cli("train", *JOB, "run.dir=run")
+    output = cli("verify", *JOB, *parallel("tp"), "run.dir=run", "train.precision=bf16").stdout
+    assert "bit-equal" in output and "within 0.1." in output

@@ -1,0 +1,109 @@
+import pytest
+
+from conf.errors import UserError
+from model.parameters import model_parameters
+from pipeloom.overrides import load_config
+from training import hardware
+from training.resolve import plan_job, resolve_job
+
+
+@pytest.fixture(autouse=True)
+def gpus(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hardware, "gpu_memory_bytes", lambda: 80 * hardware.GIB)
+    monkeypatch.setattr(hardware, "gpu_has_bf16", lambda: True)
+
+    def gpus(count):
+        monkeypatch.setattr(hardware, "gpu_count", lambda: count)
+
+    gpus(0)
+    return gpus
+
+
+def planned(arguments):
+    return plan_job(load_config(arguments.split(), "train"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (
+            "train.global_batch_size=30",
+            "not a multiple of train.micro_batch_size=4 × parallel.dp=1",
+        ),
+        ("model.num_heads=5", "num_heads=5 does not divide model.hidden_size=64"),
+        ("model.num_kv_heads=3", "num_kv_heads=3 does not divide model.num_heads=4"),
+        ("model.head_dim=7", "RoPE turns pairs"),
+        ("train.seq_len=1000000", "train.seq_len"),
+        ("model.vocab_size=100", "vocab"),
+        ("model.num_kv_heads=2 parallel.tp=4", "tp=4 does not divide model.num_kv_heads=2"),
+        ("parallel.sequence_parallel=true", "no effect with parallel.tp=1"),
+        (
+            "parallel.tp=2 parallel.sequence_parallel=true train.seq_len=7 "
+            "train.micro_batch_size=1",
+            "Make train.seq_len a multiple of 2",
+        ),
+        ("parallel.fsdp.min_params=5", "no effect with parallel.shard=none"),
+        ("parallel.shard=full parallel.fsdp.modules=[blocks.*]", "matches no module"),
+        ("parallel.shard=full parallel.schedule=zbv", "cannot run with parallel.shard=full"),
+        ("parallel.pp=2 parallel.layout=Et|(tt|)*7L", "9 stages"),
+        ("parallel.layout=EttL model.num_layers=3", "model.num_layers"),
+        ("parallel.layout=EttL parallel.virtual_stages=2", "gives each rank 1"),
+        ("parallel.memory_limit_gib=0.001", "rank 0"),
+        ("model.rope.factor=2", "no effect with model.rope.kind=default"),
+        ("model.rope.kind=yarn", "needs model.rope.original_positions"),
+        ("optim.min_lr=1", "above optim.lr"),
+        ("optim.betas=[0.9]", "two numbers"),
+        ("train.exit_at_step=101", "after the last"),
+        ("train.device=cuda", "needs 1 GPU"),
+        ("checkpoint.weights_only=true", "Set checkpoint.load too"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_launch(tmp_path, arguments, words):
+    with pytest.raises(UserError, match=words):
+        resolve_job(load_config(arguments.split(), "train"))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("change", "layers", "stages"),
+    [
+        ("parallel.pp=2", 8, 8),
+        ("parallel.pp=1", 8, 8),
+        ("parallel.layout=even", 8, 4),
+        ("parallel.layout=even parallel.virtual_stages=2 model.num_layers=16", 16, 8),
+        ("parallel.layout=E|(t|)*3,m|m||L", 3, 8),
+    ],
+)
+def test_the_layout_sets_the_depth(change, layers, stages):
+    job = planned(f"+experiment=llama_pp4 {change}")
+    assert (job.setup.architecture.num_layers, len(job.plan.layout.stages)) == (layers, stages)
+
+
+@pytest.mark.parametrize(
+    ("count", "arguments", "expected"),
+    [
+        (0, "parallel.pp=2", ("cpu", "fp32", 1, "none")),
+        (8, "parallel.pp=2", ("cuda", "bf16", 4, "optimizer")),
+        (8, "parallel.pp=2 train.device=cpu", ("cpu", "fp32", 1, "none")),
+        (4, "parallel.pp=4 launch.nnodes=2", ("cuda", "bf16", 2, "optimizer")),
+    ],
+)
+def test_what_is_left_unset_follows_the_machine(gpus, count, arguments, expected):
+    gpus(count)
+    setup = planned(arguments).setup
+    assert (setup.device, setup.precision, setup.dp, setup.shard) == expected
+
+
+def test_too_few_gpus_mean_the_cpu_and_advice(gpus):
+    gpus(2)
+    job = planned("+experiment=llama_pp4")
+    assert job.setup.device == "cpu"
+    assert "parallel.pp=2" in job.notices[0]
+
+
+@pytest.mark.parametrize(("name", "count"), [("8b", 8_030_261_248), ("70b", 70_553_706_496)])
+def test_llama_3_has_its_published_size_and_fits(name, count):
+    job = planned(f"+experiment=llama3_{name}")
+    assert sum(spec.numel() for spec in model_parameters(job.setup.architecture).values()) == count
+    assert job.plan.overflow is None and job.plan.peak_bytes < 80e9
