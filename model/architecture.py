@@ -24,6 +24,11 @@ class Architecture:
     rope: RopeConfig = field(default_factory=RopeConfig, hash=False)
 
     @property
+    def blocks(self) -> str:
+        """The whole model in the layout's letters."""
+        return "E" + "t" * self.num_layers + "m" * self.mtp_layers + "L"
+
+    @property
     def qkv_bias(self) -> bool:
         return self.family == "qwen2"
 

@@ -115,9 +115,8 @@ def stored_tensors(specs: list[ParameterSpec], tp_rank: int = 0, tp: int = 1) ->
 
 def model_parameters(architecture: Architecture) -> dict[str, ParameterSpec]:
     """Each logical parameter once, by name, in the model's order."""
-    whole = Layout(("E" + "t" * architecture.num_layers + "m" * architecture.mtp_layers + "L",))
     table: dict[str, ParameterSpec] = {}
-    for spec in stage_parameters(architecture, whole, 0):
+    for spec in stage_parameters(architecture, Layout((architecture.blocks,)), 0):
         table.setdefault(spec.name, spec)
     return table
 

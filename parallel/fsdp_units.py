@@ -43,9 +43,8 @@ def choose_units(architecture: Architecture, config: FsdpConfig) -> frozenset[st
 
 def _module_sizes(architecture: Architecture) -> Counter[str]:
     """Parameters under each module that can be a unit. A layer's own norms stay with the layer."""
-    blocks = "E" + "t" * architecture.num_layers + "m" * architecture.mtp_layers + "L"
     sizes: Counter[str] = Counter()
-    for spec in stage_parameters(architecture, Layout((blocks,)), 0):
+    for spec in stage_parameters(architecture, Layout((architecture.blocks,)), 0):
         for module in _parents(spec.path):
             if not module.endswith("layernorm"):
                 sizes[module] += spec.numel()

@@ -53,7 +53,7 @@ class Trainer:
             setup.dp,
             state.data if state else None,
         )
-        self._flops = model_flops(setup)
+        self._flops = _flops_by_rank(job)
         self._peak_tflops = setup.device_tflops or device.peak_tflops(rank.device, setup.precision)
 
     def step(self) -> Metrics:
@@ -171,18 +171,22 @@ class Trainer:
             "tokens": self.tokens,
             "step_time_s": seconds,
             "tokens_per_s": tokens / seconds,
-            "tflops": self._flops / seconds / 1e12 / len(ranks),
+            **self._speed("", sum(self._flops) / len(ranks) / seconds),
         }
         if result.mtp_loss is not None:
             metrics["mtp_loss"] = result.mtp_loss
         if not result.finite:
             metrics["skipped"] = 1
-        if self._peak_tflops:
-            metrics["mfu"] = metrics["tflops"] / self._peak_tflops
         for number, (busy, peak) in enumerate(ranks):
             metrics[f"rank_{number}/busy"] = round(min(busy / seconds, 1), 4)
             metrics[f"rank_{number}/peak_memory_gib"] = round(peak / GIB, 4)
+            metrics |= self._speed(f"rank_{number}/", self._flops[number] / seconds)
         return metrics
+
+    def _speed(self, prefix: str, flops_per_s: float) -> Metrics:
+        tflops = flops_per_s / 1e12
+        mfu = {f"{prefix}mfu": tflops / self._peak_tflops} if self._peak_tflops else {}
+        return {f"{prefix}tflops": tflops, **mfu}
 
     def _write_trace(self) -> None:
         rank, setup = self.rank, self.job.setup
@@ -194,3 +198,13 @@ class Trainer:
         if rank.number == 0:
             trace = {"traceEvents": [event for events in everyone for event in events]}
             (self.job.run_dir / f"trace_step_{self.steps_done}.json").write_text(json.dumps(trace))
+
+
+def _flops_by_rank(job: Job) -> list[float]:
+    setup, plan = job.setup, job.plan
+    alike = setup.dp * setup.tp
+    blocks = (
+        "".join(plan.layout.stages[stage] for stage in plan.program.stages_of(rank))
+        for rank in range(setup.pp)
+    )
+    return [flops for own in blocks for flops in [model_flops(setup, own) / alike] * alike]

@@ -15,14 +15,20 @@ def attention_flops(architecture: Architecture, seq_len: int) -> int:
     return 2 * seq_len * architecture.num_heads * architecture.head_dim
 
 
-def model_flops(setup: Setup) -> float:
-    """The FLOPs of one step over all ranks. Recompute and masked attention do not count."""
+def model_flops(setup: Setup, blocks: str | None = None) -> float:
+    """The FLOPs of one step over all ranks, for these blocks or else the whole model.
+
+    Recompute and masked attention do not count.
+    """
     model = setup.architecture
     layer = 2 * decoder_weights(model) + attention_flops(model, setup.seq_len)
-    forward = (
-        (model.num_layers + model.mtp_layers) * layer
-        + model.mtp_layers * 4 * model.hidden_size**2
-        + (1 + model.mtp_layers) * 2 * model.hidden_size * model.vocab_size
-    )
+    forward = {
+        "E": 0,
+        "t": layer,
+        "m": layer + 4 * model.hidden_size**2,
+        "L": (1 + model.mtp_layers) * 2 * model.hidden_size * model.vocab_size,
+    }
     tokens = setup.seq_len * setup.micro_batch_size * setup.microbatches * setup.dp
-    return 3.0 * forward * tokens
+    return (
+        3.0 * tokens * sum(forward[kind] for kind in (model.blocks if blocks is None else blocks))
+    )

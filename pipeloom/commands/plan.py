@@ -33,7 +33,9 @@ def main(arguments: list[str]) -> int:
     else:
         # A pipe has no width, so nothing is wrapped there.
         console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
-        console.print(report(job.setup, job.plan, min(console.width, 100)))
+        with console.capture() as text:
+            console.print(report(job.setup, job.plan, min(console.width, 100)))
+        print(*(line.rstrip() for line in text.get().splitlines()), sep="\n")
     for notice in job.notices:
         print(notice, file=sys.stderr)
     if job.plan.overflow:

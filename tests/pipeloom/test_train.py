@@ -95,6 +95,12 @@ def test_a_trace_and_each_ranks_load(cli, tmp_path):
     busy = sum(e["dur"] for e in events if e.get("cat") == "compute" and e["pid"] == 1) / 1e6
     assert line["rank_1/busy"] == pytest.approx(busy / line["step_time_s"], abs=0.01)
     assert line["rank_0/peak_memory_gib"] > 0 and line["mfu"] == pytest.approx(line["tflops"] / 0.1)
+    # Rank 0 holds Et and L, rank 1 t and m. For a token: products with each weight, and attention.
+    layer = 2 * 16 * (4 * 16 + 3 * 22) + 2 * 8 * 16
+    forwards = [layer + 2 * 2 * 16 * 257, 2 * layer + 2 * 32 * 16]
+    expected = [3 * flops * line["tokens_per_s"] / 1e12 for flops in forwards]
+    assert [line[f"rank_{n}/tflops"] for n in (0, 1)] == pytest.approx(expected, rel=1e-9, abs=0)
+    assert line["rank_0/mfu"] + line["rank_1/mfu"] == pytest.approx(2 * line["mfu"])
 
 
 def poison(steps):

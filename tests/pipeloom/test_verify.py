@@ -33,7 +33,10 @@ def count_copies_twice():
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        (forget_the_tied_sum, r"largest entry:\n.*e[-+]0[01]  embedding.weight .*\n  (0\.0e\+00|.*e-0[5-9])"),
+        (
+            forget_the_tied_sum,
+            r"largest entry:\n.*e[-+]0[01]  embedding.weight .*\n  (0\.0e\+00|.*e-0[5-9])",
+        ),
         (seed_by_rank, r"Initial weights differ in \d+ parameter"),
         (count_copies_twice, "Not held exactly once: embedding.weight\n"),
     ],

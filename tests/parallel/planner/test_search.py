@@ -25,7 +25,7 @@ def setup_of(layers=8, vocab=8192, mtp=0, tied=False, **settings):
 
 
 def every_layout(architecture, stages):
-    blocks = "E" + "t" * architecture.num_layers + "m" * architecture.mtp_layers + "L"
+    blocks = architecture.blocks
     for cuts in combinations_with_replacement(range(1, len(blocks)), stages - 1):
         yield Layout(tuple(blocks[a:b] for a, b in pairwise((0, *cuts, len(blocks)))))
 
