@@ -6,6 +6,7 @@ print(memory.peak_bytes)
 """
 
 import ctypes
+import os
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,7 @@ def _counting_on_all_threads():
 @contextmanager
 def _allocation_events():
     """A list that holds, after the block, its allocations and frees in order."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would announce each start and stop
     profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
     config, activities = profile.config(), {_profiler.ProfilerActivity.CPU}
     _autograd._prepare_profiler(config, activities)

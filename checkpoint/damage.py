@@ -8,6 +8,7 @@ from pathlib import Path
 import xxhash
 
 from conf.errors import UserError
+from conf.messages import shown
 
 
 class DamagedCheckpoint(UserError):
@@ -16,7 +17,7 @@ class DamagedCheckpoint(UserError):
 
 def damaged(folder: Path, problem: str) -> DamagedCheckpoint:
     return DamagedCheckpoint(
-        f"the checkpoint {folder} is damaged: {printable(problem)}\n"
+        f"the checkpoint {folder} is damaged: {shown(problem)}\n"
         "Restore it from a copy, or use an earlier step."
     )
 
@@ -33,11 +34,6 @@ def checksum(content: bytes | memoryview) -> str:
     digest = xxhash.xxh3_64()
     digest.update(content)  # unlike the one-call form, it releases the GIL in every version
     return digest.hexdigest()
-
-
-def printable(text: str) -> str:
-    """Text from a file, with nothing in it that a terminal would obey."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 @contextmanager

@@ -13,10 +13,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from conf.errors import UserError
+from conf.messages import Notify, shown
 from data.documents import Document, DocumentReader
 from data.files import file_format
 from data.indexed import Contents, fingerprint_files, pair, scan
-from data.messages import Notify, shown
 from data.prepare import Record, prepare, read_record
 from data.tokenizer import Tokenizer
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from conf.errors import UserError
+from conf.messages import Notify, counted, shown, silent
 from conf.schema import DataConfig
-from data.messages import Notify, counted, shown, silent
 from data.progress import Progress
 from data.reference import REFERENCE_NAME
 from data.sources import Source, SourceFinder, parse_entries

@@ -13,7 +13,7 @@ from pathlib import Path
 import zstandard
 
 from conf.errors import UserError
-from data.messages import shown
+from conf.messages import shown
 
 _CHUNK_BYTES = 2**18
 

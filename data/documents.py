@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from conf.errors import UserError
+from conf.messages import shown, some
 from data.decoding import read_text
 from data.files import file_format
-from data.messages import shown, some
 
 # A record is held whole, so this bounds memory. A text file is streamed, and may be longer.
 MAX_RECORD_CHARACTERS = 2**26

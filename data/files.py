@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from conf.errors import UserError
-from data.messages import Notify, counted, shown, some
+from conf.messages import Notify, counted, shown, some
 
 RECORD_SUFFIX = ".pipeloom.json"  # beside a .bin and .idx: how they were made
 _FORMATS = {

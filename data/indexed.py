@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from conf.errors import UserError
 from conf.megatron import import_megatron
-from data.messages import shown
+from conf.messages import shown
 
 Numbers = NDArray[np.int64]
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from conf.errors import UserError
 from conf.megatron import import_megatron
+from conf.messages import counted, shown
 from data.documents import Document
 from data.encoding import Encoded, encode_documents
 from data.files import RECORD_SUFFIX
 from data.indexed import INDEX_COUNTS_OFFSET, fingerprint_files, pair
-from data.messages import counted, shown
 from data.tokenizer import Tokenizer
 
 MAX_DOCUMENT_TOKENS = 2**31 - 1  # the index stores lengths as int32

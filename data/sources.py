@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import UserError
+from conf.messages import Notify, shown
 from conf.schema import DataConfig
 from data.cache import Cache
 from data.files import RECORD_SUFFIX, text_files, token_prefixes
 from data.indexed import Contents, TokenFile
-from data.messages import Notify, shown
 from data.prepare import Record, read_record
 from data.reference import REFERENCE_NAME, reference_paragraphs
 from data.tokenizer import Tokenizer

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conf.errors import UserError
-from data.messages import shown
+from conf.messages import shown
 from data.tokenizer_files import read_tokenizer_files
 
 Ids = NDArray[np.int32]

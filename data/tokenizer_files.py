@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import UserError
-from data.messages import shown
+from conf.messages import shown
 
 _DEFINITION = "tokenizer.json"
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins

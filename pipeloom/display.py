@@ -11,6 +11,8 @@ from typing import Self
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from conf.messages import shown
+
 _LINES_A_RUN = 20
 _LONGEST_SILENCE_S = 30
 
@@ -38,9 +40,7 @@ class Display:
 
     def notify(self, message: str) -> None:
         if self._speaks:
-            message = "".join(
-                c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message
-            )
+            message = "\n".join(map(shown, message.split("\n")))
             self._console.print(message, soft_wrap=True)
             self._write_log(message)
 

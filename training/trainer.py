@@ -3,7 +3,6 @@
 import json
 import secrets
 import time
-from collections.abc import Callable
 from dataclasses import asdict
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from checkpoint.load import load, load_newest
 from checkpoint.manifest import RunState
 from conf.limits import flatten
+from conf.messages import Notify
 from data.samples import Samples
 from data.stream import TrainingStream
 from model.pieces import Piece
@@ -30,7 +30,7 @@ Metrics = dict[str, float]
 
 
 class Trainer:
-    def __init__(self, job: Job, rank: Rank, notify: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, rank: Rank, notify: Notify) -> None:
         assert job.corpus is not None
         self.job, self.rank = job, rank
         config, setup = job.config, job.setup
@@ -118,7 +118,7 @@ class Trainer:
         self.stream.skip()
         return None
 
-    def _restore(self, notify: Callable[[str], None]) -> RunState | None:
+    def _restore(self, notify: Notify) -> RunState | None:
         job, origin, gather = self.job, self.job.origin, self.rank.host.gather
         assert job.run_dir is not None
         self.rank.activity.restart("storage", "loading weights")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from checkpoint.damage import printable
 from conf.errors import UserError
+from conf.messages import shown
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -50,7 +50,7 @@ class Source:
         return document
 
     def error(self, problem: str, advice: str) -> UserError:
-        return UserError(f"cannot start from the model {self.name}: {printable(problem)}\n{advice}")
+        return UserError(f"cannot start from the model {self.name}: {shown(problem)}\n{advice}")
 
     def _download(self, name: str) -> Path | None:
         # Imported only here: it is slow, and folders don't need it.

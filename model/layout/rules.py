@@ -1,5 +1,6 @@
 """What every layout must obey, whichever way it was written."""
 
+from conf.messages import counted
 from model.layout.source import Source, Token
 
 _COUNTED = {
@@ -48,9 +49,9 @@ def check_count(tokens: list[Token], source: Source, letter: str, wanted: int | 
     name, key = _COUNTED[letter]
     too_many = len(found) > wanted
     raise source.error(
-        f"has {_counted(len(found), name)}, but the model has {wanted} ({key})",
+        f"has {counted(len(found), name)}, but the model has {wanted} ({key})",
         found[wanted] if too_many else (found or tokens)[-1],
-        f"{'Remove' if too_many else 'Add'} {_counted(abs(len(found) - wanted), name)}"
+        f"{'Remove' if too_many else 'Add'} {counted(abs(len(found) - wanted), name)}"
         f" ('{letter}'), or set parallel.layout=even.",
     )
 
@@ -65,12 +66,8 @@ def check_divisible(tokens: list[Token], source: Source, pp: int) -> None:
     left_over = stages % pp
     remove = f" or remove {left_over}" if stages > pp else ""
     raise source.error(
-        f"has {_counted(stages, 'stage')}, which parallel.pp={pp} does not divide",
+        f"has {counted(stages, 'stage')}, which parallel.pp={pp} does not divide",
         bars[-left_over] if stages > pp else tokens[-1],
-        f"Add {_counted(pp - left_over, 'stage')}{remove} (a stage may be empty),"
+        f"Add {counted(pp - left_over, 'stage')}{remove} (a stage may be empty),"
         f" or set parallel.pp to {' or '.join(map(str, nearest))}.",
     )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

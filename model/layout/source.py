@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from conf.errors import UserError
+from conf.messages import shown
 
 MAX_CHARACTERS = 65_536
 MAX_LEVELS = 16
@@ -64,4 +65,4 @@ class Source:
 
 def printable(text: str) -> str:
     """Spell out control characters, so that they can be seen and cannot steer a terminal."""
-    return "".join(c if c.isprintable() else " " if c == "\t" else ascii(c)[1:-1] for c in text)
+    return shown(text.replace("\t", " "))

@@ -10,9 +10,10 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import track
 
-from checkpoint.damage import DamagedCheckpoint, printable
+from checkpoint.damage import DamagedCheckpoint
 from checkpoint.folders import find_checkpoint
 from checkpoint.manifest import Manifest, read_manifest
+from conf.messages import shown
 from conf.schema import RopeConfig
 
 _PARALLEL_KEYS = ("pp", "dp", "tp", "shard", "schedule", "layout")
@@ -33,7 +34,7 @@ def main(arguments: list[str]) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     for label, text in _describe(manifest).items():
-        print(f"{label:<12}{printable(text)}", flush=True)
+        print(f"{label:<12}{shown(text)}", flush=True)
     if errors := _check(manifest):
         for fault in errors:
             print(f"error: {str(fault).splitlines()[0]}", file=sys.stderr)

@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
 from conf.errors import UserError
+from conf.messages import shown, some
 from data.cache import locked
 from data.documents import DocumentReader
 from data.files import RECORD_SUFFIX, text_files
 from data.indexed import pair
-from data.messages import shown, some
 from data.prepare import Record, prepare
 from data.tokenizer import load_tokenizer
 

@@ -1,4 +1,4 @@
-"""Helpers for what the data tells its user."""
+"""Helpers for what we tell users."""
 
 from collections.abc import Callable
 
