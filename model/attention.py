@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from model.banded_attention import BandedAttention, suits_bands
 from model.context import Context
 from model.linear import Linear, Remake
 from model.microbatch import Documents, Microbatch
@@ -58,14 +59,16 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, samples: int) -> Tensor:
         # The only fp32 GPU kernel that avoids the full score matrix takes no grouped heads.
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     query, key, value = (x.unflatten(0, (samples, -1)).transpose(1, 2) for x in (query, key, value))
-    mixed = scaled_dot_product_attention(
-        query, key, value, is_causal=True, enable_gqa=query.shape != key.shape
-    )
+    if suits_bands(query):
+        mixed: Tensor = BandedAttention.apply(query, key, value)
+    else:
+        grouped = query.shape != key.shape
+        mixed = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=grouped)
     return mixed.transpose(1, 2).flatten(0, 1)
 
 
 def _attend_within(documents: Documents, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Neither path makes a mask."""
+    """Neither path makes a mask over the documents."""
     width = query.shape[-1]
     if query.is_cuda and query.dtype == torch.bfloat16 and width % 8 == 0 and width <= 256:
         return _attend_by_flash(documents, query, key, value)

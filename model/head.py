@@ -68,11 +68,14 @@ def _losses(
         hidden_grad = torch.empty_like(hidden)
         size = head_chunk_tokens(len(hidden))
         for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            scores = _log_probabilities(project(hidden[chunk], weight), context)
-            sums[depth] -= (scores.gather(1, columns[chunk]) * hits[chunk]).sum()
+            scores = project(hidden[chunk], weight)
+            right = scores.gather(1, columns[chunk])
+            scores, top, total = context.kernels.exponentiate(scores)
+            normalizer = _log_normalizer(top, total, context)
+            sums[depth] += ((top - right + normalizer) * hits[chunk]).sum()
             if weight_grad is not None:
                 scores = context.kernels.logit_gradient(
-                    scores, columns[chunk], hits[chunk], weights[chunk], weight.dtype
+                    scores, normalizer, columns[chunk], hits[chunk], weights[chunk], weight.dtype
                 )
                 hidden_grad[chunk] = project(scores, weight.T)
                 add_product(weight_grad, scores, hidden[chunk])
@@ -82,10 +85,8 @@ def _losses(
     return sums, hidden_grads
 
 
-def _log_probabilities(logits: Tensor, context: Context) -> Tensor:
-    """In fp32 and over the whole vocabulary, for this rank's columns."""
-    scores = logits.log_softmax(-1, dtype=torch.float32)
-    if context.tp.size > 1:
-        own_normalizer = logits[:, :1] - scores[:, :1]
-        scores += own_normalizer - context.tp.logsumexp(own_normalizer)
-    return scores
+def _log_normalizer(top: Tensor, total: Tensor, context: Context) -> Tensor:
+    """The log of the whole vocabulary's exponentials, summed, less this rank's largest logit."""
+    if context.tp.size == 1:
+        return total.log()
+    return context.tp.logsumexp(top + total.log()) - top

@@ -26,6 +26,7 @@ class Kernels:
         self.rotate = kernel(_rotate)
         self.swiglu = kernel(_swiglu)
         self.swiglu_backward = kernel(_swiglu_backward)
+        self.exponentiate = kernel(_exponentiate)
         self.logit_gradient = kernel(_logit_gradient)
 
 
@@ -68,8 +69,22 @@ def _swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
     return torch.cat([gate_grad, silu(gate).mul_(grad)], dim=-1)
 
 
+def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """exp(logits − top) in fp32, each row's top, and each row's sum. It overwrites fp32 logits."""
+    scores = logits.float()
+    top = scores.amax(-1, keepdim=True)
+    scores.sub_(top).exp_()
+    return scores, top, scores.sum(-1, keepdim=True)
+
+
 def _logit_gradient(
-    log_probs: Tensor, columns: Tensor, hits: Tensor, weights: Tensor, dtype: torch.dtype
+    exponentials: Tensor,
+    log_normalizer: Tensor,
+    columns: Tensor,
+    hits: Tensor,
+    weights: Tensor,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """(softmax − one-hot) · weights, made in the memory of `log_probs`."""
-    return log_probs.exp_().scatter_add_(1, columns, -hits).mul_(weights).to(dtype)
+    """(softmax − one-hot) · weights, made in the memory of `exponentials`."""
+    exponentials.mul_(weights * log_normalizer.neg().exp())
+    return exponentials.scatter_add_(1, columns, -hits * weights).to(dtype)

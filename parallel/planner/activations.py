@@ -96,8 +96,7 @@ class Activations:
         return layer._replace(saved=layer.saved + saved, deferred=layer.deferred + 4 * self.hidden)
 
     def _head(self) -> Footprint:
-        # Logits and their fp32 log-softmax, which in bf16 is made from an fp32 copy.
-        per_logit = 8 if self.element == 4 else 10
+        per_logit = 4 if self.element == 4 else 6  # in bf16, there is an fp32 copy too
         logits = head_chunk_tokens(self.tokens) * self.vocabulary * per_logit
         gathered = 2 * self.all_rows if self.setup.sequence_parallel else 0
         saved = self.depths * (self.hidden + self._norm_scales)

@@ -93,6 +93,17 @@ def test_many_packed_documents_are_as_if_alone():
     assert_equal(tiny(mtp_layers=2), *random_samples(3, 20, 101))
 
 
-def test_a_width_at_which_a_cpu_changes_its_matrix_routine():
+@pytest.mark.parametrize("length", [129, 192, 200])
+def test_lengths_that_a_cpu_attends_to_in_bands(length):
+    assert_equal(tiny(num_layers=1), random_samples(2, length, 101)[0], std=0.1)
+
+
+def test_logits_whose_exponentials_would_overflow():
+    assert_equal(tiny(num_layers=0), random_samples(2, 9, 101)[0], std=30)
+
+
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_a_width_at_which_a_cpu_may_change_its_matrix_routine(capability, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     wide = tiny(num_layers=1, hidden_size=128, head_dim=32, ffn_size=300, vocab_size=1100)
     assert_equal(wide, random_samples(2, 150, 1100)[0], std=0.05)

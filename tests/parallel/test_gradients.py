@@ -120,6 +120,12 @@ def test_bf16(ranks, shard):
     assert_equals_one_process(ranks, everything, tolerance=0.06)
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("bf16", 0.06)])
+def test_long_sequences_under_the_memory_levers(ranks, precision, tolerance):
+    settings = {"recompute": "full", "offload": True, "precision": precision, "microbatches": 1}
+    assert_equals_one_process(ranks, case("Et|tL", "zbv", seq_len=140, **settings), tolerance)
+
+
 def test_compiled_with_split_backward(ranks):
     settings = {"compile": True, "recompute": "selective", "shard": "optimizer"}
     assert_equals_one_process(ranks, case("Et|t|m|L", "zbv", TIED, dp=2, **settings))

@@ -23,6 +23,7 @@ def sized(layout, schedule="1f1b", model=None, **settings):
 
 CASES = {
     "uneven": sized("Et*3|tL", pp=2),
+    "long sequences": sized("Et|tL", pp=2, seq_len=200),
     "gpipe, blocking links": sized("Et|ttL", "gpipe", pp=2, overlap_p2p=False),
     "interleaved, tied, mtp": sized("E|t|t|t|m|m||L", model=TIED, pp=4),
     "zero_bubble, selective": sized("Ett|tL", "zero_bubble", pp=2, recompute="selective"),
