@@ -23,17 +23,17 @@ class Hardware:
     asynchronous: bool
 
 
-# One x86 server core, with its peers on the same machine. Check: `benchmarks.planner passes`.
+# One AVX2 server core, with its peers on the same machine. Check: `benchmarks.planner passes`.
 _CPU = Hardware(
-    peak_flops=0.18e12,
-    matmul_flops=0.14e12,
-    attention_flops=0.035e12,
-    memory_bytes=11e9,
+    peak_flops=0.1e12,
+    matmul_flops=0.09e12,
+    attention_flops=0.028e12,
+    memory_bytes=12e9,
     link_bytes=2e9,
     dp_bytes=1e9,
     tp_bytes=1e9,
     host_bytes=5e9,
-    latency=300e-6,
+    latency=1e-3,  # gloo's threads take turns with the compute
     dispatch=550e-6,
     asynchronous=False,
 )

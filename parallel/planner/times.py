@@ -25,6 +25,7 @@ class Times:
     def __init__(self, setup: Setup, sizes: Activations, weights: Weights) -> None:
         self.setup, self.sizes, self.weights = setup, sizes, weights
         self.hardware = hardware_of(setup)
+        self._fused = 0.5 if setup.compile else 1.0  # what is left of elementwise traffic
         layer, embedding = self._decoder(), self._embedding()
         blocks = {
             "E": embedding,
@@ -65,15 +66,14 @@ class Times:
         flops = sizes.tokens * attention_flops(model, self.setup.seq_len) / self.setup.tp
         attention = flops / self.hardware.attention_flops
         # How often the norms, residuals, RoPE and SwiGLU read or write a tensor of each size.
-        fused = 0.5 if self.setup.compile else 1.0
-        onward = fused * self._stream(18 * sizes.hidden + 6 * sizes.qkv + 6 * sizes.ffn)
-        back = fused * self._stream(30 * sizes.hidden + 7 * sizes.qkv + 14 * sizes.ffn)
+        onward = self._fused * self._stream(18 * sizes.hidden + 6 * sizes.qkv + 6 * sizes.ffn)
+        back = self._fused * self._stream(30 * sizes.hidden + 7 * sizes.qkv + 14 * sizes.ffn)
         forward = self._dispatched(products + attention + onward) + 2 * self._tp_sum()
         backward = self._dispatched(products + 2.2 * attention + back) + 2 * self._tp_sum()
         again = {"none": 0.0, "selective": onward / 2, "full": forward}[self.setup.recompute]
         regather = self._tp_sum() if self.setup.sequence_parallel else 0.0
         copy = sizes.blocks["t"].saved / self.hardware.host_bytes if self.setup.offload else 0.0
-        later = self._accumulate(weights, 2 * sizes.blocks["t"].deferred) + regather
+        later = self._accumulate(weights) + regather
         return Passes(self._beside(forward, copy), self._beside(backward + again, copy), later)
 
     def _embedding(self) -> Passes:
@@ -93,8 +93,10 @@ class Times:
         weights = sizes.vocabulary * self.setup.architecture.hidden_size
         logits = 4 * sizes.tokens * sizes.vocabulary
         chunks = math.ceil(sizes.tokens / head_chunk_tokens(sizes.tokens))
-        products = 2 * self._multiply(weights) + self._accumulate(weights, 4 * logits, chunks)
-        forward = self._dispatched(products + self._stream(5 * logits)) + self._tp_sum()
+        products = 2 * self._multiply(weights) + self._accumulate(weights, chunks)
+        forward = (
+            self._dispatched(products + self._fused * self._stream(9 * logits)) + self._tp_sum()
+        )
         backward = self._dispatched(self._stream(12 * sizes.hidden), layers=0.3)
         return Passes(sizes.depths * forward, sizes.depths * backward)
 
@@ -112,9 +114,9 @@ class Times:
     def _multiply(self, weights: float) -> float:
         return 2 * self.sizes.tokens * weights / self.hardware.matmul_flops
 
-    def _accumulate(self, weights: float, moved: float, parts: int = 1) -> float:
-        """A weight gradient: its factors are rearranged, and each part is added to the fp32 sum."""
-        return self._beside(self._multiply(weights), self._stream(moved + parts * 12 * weights))
+    def _accumulate(self, weights: float, parts: int = 1) -> float:
+        """A weight gradient: each part is added to the fp32 sum."""
+        return self._beside(self._multiply(weights), self._stream(parts * 8 * weights))
 
     def _stream(self, size: float) -> float:
         return size / self.hardware.memory_bytes
