@@ -19,6 +19,7 @@ from model.context import Context
 from model.layout import even_layout
 from model.linear import Linear
 from parallel.activity import ActivityLog
+from parallel.device import claim_device
 from parallel.executor import Executor
 from parallel.mesh import Mesh
 from parallel.p2p import Links
@@ -52,6 +53,7 @@ class _Stage(nn.Module):
 
 class Pipeloom:
     def __init__(self, device, schedule, num_stages, microbatches):
+        claim_device(device.type, device.index or 0, PP, deterministic=False)
         shape = Architecture(num_stages, WIDTH, 1, 1, WIDTH, WIDTH, WIDTH)
         setup, context = Setup(shape, 1, 1, microbatches, pp=PP), Context(shape)
         self.program = build_program(schedule, num_stages, PP, microbatches)

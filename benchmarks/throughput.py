@@ -23,7 +23,8 @@ from benchmarks.trainer import Pipeloom, make_job, share_workload
 from conf.errors import UserError
 from model.layout import even_layout
 
-# What --search finds for the reference workload on two CPU cores.
+# The winners of --search for the reference workload on two CPU cores. LoopedBFS and DualPipeV, on
+# the same layouts, tie with them within the noise and need more memory.
 BEST_EVEN = "Interleaved1F1B:Ett|tt|tt|ttL"
 BEST_TUNED = "ZBVZeroBubble:Et*3|t*3|tt|L"
 

@@ -5,7 +5,7 @@ import os
 import resource
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ def claim_device(kind: str, local_rank: int, local_size: int, deterministic: boo
         torch.set_num_threads(max(1, _cores() // local_size))
     if kind == "cpu":
         _keep_freed_memory()
+        _let_threads_finish_their_turn()
         return torch.device("cpu")
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -101,3 +102,13 @@ def _keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, 1 << 30)
         mallopt(mmap_threshold, 32 << 20)
+
+
+def _let_threads_finish_their_turn() -> None:
+    """Transfers are quicker if gloo's threads, on waking, don't preempt the one that posts them.
+
+    Threads inherit this, so it comes before any process group.
+    """
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # some sandboxes forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
