@@ -1,6 +1,8 @@
 """Finds the command, runs it, and turns a user's mistake into one message."""
 
 import importlib
+import io
+import os
 import sys
 from typing import NoReturn
 
@@ -19,6 +21,7 @@ COMMANDS = {
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    _survive_narrow_locales()
     try:
         status = run(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
@@ -44,3 +47,10 @@ def run(arguments: list[str]) -> int:
     # Imported only now, so that no command pays for another's libraries.
     status: int = importlib.import_module(f"pipeloom.commands.{name}").main(arguments[1:])
     return status
+
+
+def _survive_narrow_locales() -> None:
+    """A character that the output's encoding lacks must not end a run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("PYTHONIOENCODING", ":backslashreplace")  # for spawned ranks

@@ -180,10 +180,7 @@ def _unknown_key(key: str) -> UserError:
     close = [known for known in keys if known.endswith(f".{name}")]
     close = close or difflib.get_close_matches(key, keys, n=1)
     hint = f"Did you mean {' or '.join(close)}? " if close else ""
-    advice = f"{hint}--help lists all keys."
-    if key == "experiment":
-        advice = "Begin the experiment's file with the line `# @package _global_`."
-    return UserError(f"{key} is not a config key\n{advice}")
+    return UserError(f"{key} is not a config key\n{hint}--help lists all keys.")
 
 
 def _key_types() -> dict[str, object]:

@@ -22,8 +22,13 @@ class OwnConfigs(FileConfigSource):
             raise ConfigLoadError(f"there is no config {path}")
         with path.open("rb") as file:
             text = io.StringIO("".join(read_text(file, path)))
+        if not text.getvalue().strip():
+            raise ConfigLoadError(f"{path} is empty")
         text.name = str(path)  # for YAML's errors
         header = self._get_header_dict(text.getvalue()[:512])
+        # Hydra also misses it after a comment or `---`, and an experiment can have no other.
+        if config_path.startswith("experiment/"):
+            header["package"] = header["package"] or "_global_"
         return ConfigResult(self.provider, self.full_path(), OmegaConf.load(text), header)
 
 

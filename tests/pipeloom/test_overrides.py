@@ -106,7 +106,13 @@ MINE = "# @package _global_\ndefaults:\n  - llama_pp4\n  - _self_\ntrain:\n  ste
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [(MINE, "utf-8"), (MINE.replace("\n", "\r\n"), "utf-8-sig"), (MINE, "utf-16")],
+    [
+        (MINE, "utf-8"),
+        (MINE.replace("\n", "\r\n"), "utf-8-sig"),
+        (MINE, "utf-16"),
+        (f"---\n# é\n{MINE}", "utf-8"),
+        (MINE.partition("\n")[2], "utf-8"),
+    ],
 )
 def test_a_users_own_experiment_as_editors_save_it(tmp_path, text, encoding):
     config = own_experiment(tmp_path / "my configs (é)", text, encoding)
@@ -117,7 +123,7 @@ def test_a_users_own_experiment_as_editors_save_it(tmp_path, text, encoding):
     ("text", "words"),
     [
         (MINE.replace("steps", "step"), "train.step is not a config key"),
-        ("train:\n  steps: 7\n", "@package _global_"),
+        ("\n", "mine.yaml is empty"),
         (MINE + " seed: [", "mine.yaml"),
     ],
 )

@@ -157,3 +157,9 @@ def test_fresh_processes_find_the_same_plan_without_torch(tmp_path):
     assert json.loads(first.stdout) == json.loads(second.stdout)
     imported = set(re.findall(r"\| +(\w+)", first.stderr))
     assert "hydra" in imported and not imported & {"torch", "megatron"}
+
+
+def test_an_ascii_locale_gets_the_report_too():
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    command = [sys.executable, "-m", "pipeloom", "plan"]
+    assert b"pp=1 \\xd7 dp=" in subprocess.check_output(command, env=os.environ | ascii_only)
