@@ -3,7 +3,8 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 
 from conf.errors import UserError
@@ -16,6 +17,7 @@ MAX_RECORD_CHARACTERS = 2**26
 
 Document = Iterable[str]  # its text, in parts; no parts if it is empty
 _JSON = json.JSONDecoder(object_pairs_hook=tuple)  # pairs, because a dict hides a doubled key
+_JSON_OBJECT = re.compile(r'\s*\{\s*"')
 _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 
 
@@ -37,7 +39,7 @@ class DocumentReader:
 
     def __iter__(self) -> Iterator[Document]:
         for path in self._files:
-            kind = file_format(path)
+            kind = file_format(path) or self._format_by_content(path)
             if kind == "jsonl":
                 yield from _json_documents(self._text(path), path, self._key)
             elif kind == "parquet":
@@ -46,7 +48,12 @@ class DocumentReader:
                 yield _without_outer_blank_lines(self._text(path), path)
             self._finished_bytes += path.stat().st_size
 
-    def _text(self, path: Path) -> Iterator[str]:
+    def _format_by_content(self, path: Path) -> str:
+        """For a name such as part-00000 or shard.gz."""
+        with closing(self._text(path)) as chunks:
+            return "jsonl" if _JSON_OBJECT.match(next(chunks)) else "text"
+
+    def _text(self, path: Path) -> Generator[str, None, None]:
         try:
             with path.open("rb") as self._open:
                 yield from read_text(self._open, path)

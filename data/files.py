@@ -15,6 +15,7 @@ _FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".bin", ".idx"), "tokens"),
     **dict.fromkeys((".csv", ".tsv", ".arrow", ".xlsx", ".pdf", ".zip", ".tar"), "foreign"),
+    **dict.fromkeys((".xz", ".bz2", ".lz4", ".7z", ".tgz"), "foreign"),
 }
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _READABLE = "Pipeloom reads .txt, .md, .rst, .jsonl and .json, also as .gz or .zst, and .parquet."

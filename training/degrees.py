@@ -10,17 +10,28 @@ from parallel.setup import Setup
 from training import hardware
 from training.placement import Placement, parse_address
 
+_GPU_RESERVE_GIB = 4  # for the CUDA context, NCCL and fragmentation
+
 
 def choose_ranks(config: Config, outer: Placement | None) -> list[str]:
     """Fill parallel.dp, parallel.shard, train.device and train.precision. Returns notices."""
     parallel, train, nodes = config.parallel, config.train, config.launch.nnodes
     gpus = 0 if train.device == "cpu" else hardware.gpu_count()
     per_copy = parallel.pp * parallel.tp
+    notices = []
     if outer:
         _fit_to_launcher(config, outer)
     elif parallel.dp is None:
         fewest = nodes // math.gcd(nodes, per_copy)  # copies that give all nodes equally many ranks
-        parallel.dp = max(gpus * nodes // per_copy // fewest, 1) * fewest
+        room = range(fewest, gpus * nodes // per_copy + 1, fewest)
+        microbatches = train.global_batch_size // train.micro_batch_size
+        parallel.dp = max((dp for dp in room if microbatches % dp == 0), default=fewest)
+        if room and parallel.dp < room[-1]:
+            notices.append(
+                f"Using {parallel.dp * per_copy} of {gpus * nodes} GPUs. For parallel.dp="
+                f"{room[-1]}, make train.global_batch_size a multiple of "
+                f"{room[-1] * train.micro_batch_size}."
+            )
     assert parallel.dp is not None
     world = per_copy * parallel.dp
     if world % nodes:
@@ -29,14 +40,16 @@ def choose_ranks(config: Config, outer: Placement | None) -> list[str]:
             "Change parallel.dp or the number of nodes."
         )
 
-    notices = []
     if train.device == "auto":
         needed = gpus_needed(world // nodes, outer)
         train.device = "cuda" if gpus >= needed else "cpu"
         if 0 < gpus < needed:
+            # A divisor of pp also divides the layout's stages.
+            fitting = [pp for pp in _divisors(parallel.pp) if needed * pp <= gpus * parallel.pp]
+            example = f", as with parallel.pp={fitting[-1]}" if fitting else ""
             notices.append(
                 f"Running on the CPU: {needed} ranks need a GPU each, and this machine has {gpus}. "
-                f"To use the GPUs, make pp × dp × tp at most {gpus}, as with parallel.pp={gpus}."
+                f"To use the GPUs, make pp × dp × tp at most {gpus * nodes}{example}."
             )
     if train.precision == "auto":
         fast = train.device == "cuda" and (gpus == 0 or hardware.gpu_has_bf16())
@@ -119,7 +132,8 @@ def memory_limit_bytes(config: Config, setup: Setup, outer: Placement | None) ->
     if setup.device == "cuda" and not hardware.gpu_count():
         return None
     if setup.device == "cuda":
-        return hardware.gpu_memory_bytes() // hardware.GIB * hardware.GIB
+        whole = hardware.gpu_memory_bytes() // hardware.GIB
+        return (whole - min(_GPU_RESERVE_GIB, whole // 4)) * hardware.GIB
     local_ranks = outer.local_size if outer else setup.world_size // config.launch.nnodes
     return max(hardware.host_memory_bytes() // hardware.GIB, 1) * hardware.GIB // local_ranks
 
@@ -127,9 +141,7 @@ def memory_limit_bytes(config: Config, setup: Setup, outer: Placement | None) ->
 def _check_tp(config: Config, architecture: Architecture) -> None:
     tp, train = config.parallel.tp, config.train
     if architecture.num_kv_heads % tp:
-        divisors = [
-            n for n in range(1, architecture.num_kv_heads + 1) if architecture.num_kv_heads % n == 0
-        ]
+        divisors = _divisors(architecture.num_kv_heads)
         raise UserError(
             f"parallel.tp={tp} does not divide model.num_kv_heads={architecture.num_kv_heads}\n"
             f"Set parallel.tp to one of {', '.join(map(str, divisors))}."
@@ -148,6 +160,10 @@ def _check_tp(config: Config, architecture: Architecture) -> None:
             f"not divide train.micro_batch_size={train.micro_batch_size} × "
             f"train.seq_len={train.seq_len}\nMake train.seq_len a multiple of {tp}."
         )
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
 
 
 def _fit_to_launcher(config: Config, outer: Placement) -> None:

@@ -165,13 +165,13 @@ def _rank_main(
     work: Work, job: Job, placement: Placement, failures: Failures, parent: int
 ) -> NoReturn:
     die_with_parent(parent)
-    stop = StopRequest()
+    stop = StopRequest(patient=True)  # the parent hears the same Ctrl-C, and acts on a second
     for number in (*_HANGUPS, signal.SIGTERM):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     if job.run_dir:
         stop.listen()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears the same Ctrl-C
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     status = run_rank(work, job, placement, failures, stop)
     (failures.folder / _FINISHED).touch()

@@ -81,7 +81,7 @@ def train(job: Job, rank: Rank, display: Display) -> Ending:
         raise RunFailure(
             f"the loss or the gradient was not finite for {trainer.skipped_in_a_row} steps in a "
             f"row, up to step {trainer.steps_done}\nThose steps changed no weight. Look at the "
-            "data, or resume from an earlier checkpoint with a lower optim.lr."
+            "data, or start a new run.dir from an earlier checkpoint.load, with a lower optim.lr."
         )
     return Ending(trainer.steps_done, metrics, checkpoint)
 

@@ -3,6 +3,7 @@
 import secrets
 import shutil
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -75,7 +76,7 @@ def run_rank(
         if any(rank.host.gather(stop.requested)):
             stop.requested = True
         watchdog.stop()
-        dist.destroy_process_group()
+        _disconnect(failures, config.parallel.timeout_s)
     except KeyboardInterrupt:
         failures.exit_with(INTERRUPTED, 130)
     except (Exception, SystemExit) as error:
@@ -83,6 +84,14 @@ def run_rank(
             time.sleep(1)  # our exit ends this node's ranks, which may still be telling the others
         failures.exit_on(error, placement.rank)
     return status
+
+
+def _disconnect(failures: Failures, timeout_s: float) -> None:
+    stuck = "the work is done and saved, but the ranks could not close their connections"
+    backstop = threading.Timer(min(timeout_s, 60), failures.exit_with, [stuck, 1])
+    backstop.start()
+    dist.destroy_process_group()
+    backstop.cancel()
 
 
 def _work_in_folder(work: Work, job: Job, rank: Rank, watchdog: Watchdog) -> int:

@@ -69,6 +69,8 @@ def plan_job(config: Config) -> Job:
     architecture = build_architecture(model)
     check_architecture(architecture, origin)
     _fill_optim(config)
+    if "model.mtp_loss_weight" in config.typed and not model.mtp_layers:
+        notices.append("model.mtp_loss_weight has no effect: the model has no m layer.")
 
     outer = outer_placement(config.launch)
     notices += choose_ranks(config, outer)
@@ -85,9 +87,12 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
     job = plan_job(config)
     config, origin = job.config, job.origin
     check_launch(config, job.setup, job.outer)
+    if config.launch.rendezvous and config.launch.nnodes == 1 and not job.outer:
+        job.notices.append("launch.rendezvous has no effect with launch.nnodes=1.")
     run_dir = None
     if training:
         _check_steps(config, origin)
+        _check_load_applies(config, origin)
         run_dir = Path(config.run.dir or new_dir or run_folder.new_name()).expanduser().absolute()
         if config.launch.node_rank == 0 and not job.outer:
             run_folder.check_usable(run_dir)
@@ -183,8 +188,22 @@ def _check_steps(config: Config, origin: Origin) -> None:
                 "Lower it, or raise train.steps."
             )
     whole = origin.kind == "checkpoint" and not config.checkpoint.weights_only
-    if whole and origin.state and origin.state.step >= train.steps:
+    key = "exit_at_step" if train.exit_at_step else "steps"
+    if whole and origin.state and origin.state.step >= (last := getattr(train, key)):
         raise UserError(
-            f"checkpoint.load is at step {origin.state.step}, so train.steps={train.steps} leaves "
-            "nothing to do\nRaise train.steps, or set checkpoint.weights_only=true to count from 0."
+            f"checkpoint.load is at step {origin.state.step}, so train.{key}={last} leaves nothing "
+            "to do\nRaise it, or set checkpoint.weights_only=true to count from 0."
         )
+
+
+def _check_load_applies(config: Config, origin: Origin) -> None:
+    """The command that began a run may resume it. Any other `load` would be passed over."""
+    load = config.checkpoint.load
+    if load and origin.kind == "resume" and origin.state:
+        began_from = origin.state.config["checkpoint"]["load"]
+        if not began_from or Path(began_from).absolute() != Path(load).absolute():
+            raise UserError(
+                f"checkpoint.load={load} would not be read, because run.dir resumes from its own "
+                f"step {origin.state.step}\nTo start from it, choose a new run.dir. To resume, "
+                "remove checkpoint.load."
+            )

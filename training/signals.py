@@ -11,9 +11,10 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class StopRequest:
-    """A second Ctrl-C does not wait: it raises KeyboardInterrupt."""
+    """Unless it is `patient`, a second Ctrl-C does not wait: it raises KeyboardInterrupt."""
 
-    def __init__(self) -> None:
+    def __init__(self, patient: bool = False) -> None:
+        self._patient = patient
         self.requested = False
         self.interrupted = False
 
@@ -23,7 +24,7 @@ class StopRequest:
 
     def _handle(self, number: int, _: object) -> None:
         self.requested = True
-        if number == signal.SIGINT:
+        if number == signal.SIGINT and not self._patient:
             if self.interrupted:
                 raise KeyboardInterrupt
             self.interrupted = True

@@ -2,17 +2,21 @@
 
 import shlex
 import sys
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from conf.errors import UserError
+from conf.limits import flatten
 from conf.megatron import import_megatron
 from pipeloom.display import Display
 from pipeloom.overrides import Request, load_requests
 from pipeloom.plan_report import rank_table
 from pipeloom.ranks import errors_shown_once
 from training import run_folder
-from training.resolve import Job, plan_job, resolve_job
+from training.origin import differences
+from training.resolve import Job, resolve_job
 
 if TYPE_CHECKING:
     from training.rank import Rank
@@ -38,14 +42,29 @@ def main(arguments: list[str]) -> int:
 def _arrange_sweep(requests: list[Request]) -> list[Path | None]:
     """Give each job a folder of its own and all one W&B group, and check all before the first."""
     sweep = run_folder.new_name()
+    asked = [flatten(asdict(request.config)) for request in requests]
+    swept = [key for key, first in asked[0].items() if any(own[key] != first for own in asked)]
     given = [request.config.run.dir for request in requests]
     for number, (config, _) in enumerate(requests):
         shared = config.run.dir if given.count(config.run.dir) > 1 else None
         if shared:
             config.run.dir = str(Path(shared, str(number)))
         config.wandb.group = config.wandb.group or Path(shared or sweep).absolute().name
-        plan_job(config)
+        _check_is_the_same_job(resolve_job(config, new_dir=sweep), swept)
     return [sweep / str(number) for number in range(len(requests))]
+
+
+def _check_is_the_same_job(job: Job, swept: list[str]) -> None:
+    """Folders go by position, so other values would continue the weights of another job."""
+    if job.origin.kind != "resume" or not job.origin.state:
+        return
+    now, saved = flatten(asdict(job.config)), flatten(job.origin.state.config)
+    ours = {key: now[key] for key in swept if key != "run.dir"}
+    if lines := differences(ours, saved, "  {key} is {ours} here, and {theirs} there"):
+        raise UserError(
+            "\n".join([f"{job.run_dir} holds another job of an earlier multirun", *lines])
+            + "\nKeep the values in their old order and add new ones last, or change run.dir."
+        )
 
 
 def _train(arguments: list[str], job: Job, rank: "Rank") -> int:

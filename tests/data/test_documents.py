@@ -150,3 +150,11 @@ def test_paths_without_text_are_refused(tmp_path):
     ]:
         with pytest.raises(UserError, match=problem):
             text_files([str(tmp_path / name)], print)
+
+
+@pytest.mark.parametrize(("content", "expected"), [(JSONL, TEXTS), ("{a}\n", ["{a}"]), ("", [""])])
+@pytest.mark.parametrize("name", ["part-00000", "shard.gz", "a.jsonl.bak"])
+def test_content_decides_where_the_name_does_not(tmp_path, name, content, expected):
+    path = tmp_path / name
+    path.write_bytes(gzip.compress(content.encode()) if name.endswith("gz") else content.encode())
+    assert list(map("".join, DocumentReader(text_files([str(path)], print), "text"))) == expected

@@ -36,13 +36,13 @@ def test_the_first_run_from_a_fresh_interpreter(tmp_path):
     shards = sorted(path.name for path in checkpoint(run_dir, 3).glob("*.safetensors"))
     assert shards == [f"rank_{rank:05d}.safetensors" for rank in range(4)]
     first, _, last = metrics_of(run_dir)
-    assert first["loss"] == pytest.approx(math.log(257), rel=0.02)
+    assert math.log(257) < first["loss"] < math.log(257) + 0.5  # a little worse than a guess
     assert "val_loss" in last and "val_loss" not in first and "mtp_loss" not in last
     assert last["tokens_per_s"] == pytest.approx(last["tokens"] / 3 / last["step_time_s"])
 
 
 def on_a_terminal(path):
-    os.dup2(os.open(path, os.O_WRONLY), sys.stdout.fileno())
+    sys.stdout = os.fdopen(os.open(path, os.O_WRONLY), "w")
 
 
 def test_a_terminal_gets_a_progress_bar(cli):
@@ -73,10 +73,23 @@ def test_the_printed_command_and_the_saved_config_both_resume(cli, tmp_path):
 
 def test_a_multirun_gives_each_job_a_folder_and_checks_all_first(cli, tmp_path):
     cli(*train("one", "train.global_batch_size=4,3", "parallel.dp=2"), "-m", status=2)
+    cli(*train("one", "train.seq_len=8,10000000"), "-m", status=2)
     assert not list(tmp_path.iterdir())
     cli(*train("one", "parallel.pp=1,2"), "--multirun")
     alone, piped = (results(tmp_path / "run" / number) for number in "01")
     assert len(alone) == STEPS and piped == [pytest.approx(row, rel=1e-5) for row in alone]
+    refusal = cli(*train("one", "parallel.pp=2,1"), "-m", status=2).stderr
+    assert "parallel.pp is 2 here, and 1 there" in refusal
+    assert cli(*train("one", "parallel.pp=1,2"), "-m").stdout.count("Nothing to do") == 2
+
+
+def test_a_load_that_would_be_passed_over_is_refused(cli, tmp_path):
+    cli(*train("one", "checkpoint.every=1", "train.exit_at_step=2"))
+    back = "checkpoint.load=run/checkpoints/step_00000001"
+    assert "choose a new run.dir" in cli(*train("one", back), status=2).stderr
+    assert saved_steps(tmp_path / "run") == [1, 2]
+    too_early = train("one", back, "run.dir=new", "train.exit_at_step=1")
+    assert "train.exit_at_step=1 leaves nothing to do" in cli(*too_early, status=2).stderr
 
 
 def test_a_trace_and_each_ranks_load(cli, tmp_path):

@@ -48,11 +48,11 @@ def pause():
         time.sleep(0.01)
 
 
-def pause_before_step(number):
-    """The last rank pauses, once all have ended the step before."""
+def pause_before_step(number, rank=-1):
+    """The rank pauses, once all have ended the step before."""
 
     def hook(step):
-        if step == number and dist.get_rank() == dist.get_world_size() - 1:
+        if step == number and dist.get_rank() == rank % dist.get_world_size():
             pause()
 
     note_pids()

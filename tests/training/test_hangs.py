@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from functools import partial
 from pathlib import Path
 from queue import Empty, Queue
@@ -16,7 +17,7 @@ from parallel import activity, device
 from parallel.mesh import Mesh
 from parallel.schedule import Action
 from tests.training import faults, runs
-from tests.training.runs import train
+from tests.training.runs import saved_steps, train
 from training.watchdog import Watchdog
 
 unbroken = runs.unbroken
@@ -148,3 +149,13 @@ def test_the_report_comes_within_the_limit(tmp_path, monkeypatch):
     dog.stop()
     ((seconds, report),) = reports
     assert 540 <= seconds < 600 and "rank 1 stopped answering" in report
+
+
+def never_disconnect():
+    dist.destroy_process_group = lambda: time.sleep(100)
+
+
+def test_a_backend_that_cannot_shut_down_does_not_hold_the_job(cli, tmp_path):
+    job = train("pp", "train.steps=1", "parallel.timeout_s=3")
+    assert "could not close" in cli(*job, setup=never_disconnect, status=1).stderr
+    assert saved_steps(tmp_path / "run") == [1]

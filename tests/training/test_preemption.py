@@ -44,7 +44,7 @@ def stop_while_paused(job, number, target, folder):
     return finished.stdout
 
 
-QUICK = [("SIGTERM", "parent"), ("SIGUSR1", "parent"), ("SIGINT", "group"), ("SIGTERM", 1)]
+QUICK = [("SIGTERM", "parent"), ("SIGUSR1", "parent"), ("SIGINT", "group"), ("SIGINT", 1)]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,8 @@ QUICK = [("SIGTERM", "parent"), ("SIGUSR1", "parent"), ("SIGINT", "group"), ("SI
     ],
 )
 def test_a_signal_stops_all_ranks_after_one_saved_step(start, tmp_path, unbroken, name, target):
-    setup = partial(pause_until_told, partial(faults.pause_before_step, 2))
+    # A rank that waits for the paused one would hear only afterwards.
+    setup = partial(pause_until_told, partial(faults.pause_before_step, 2, 0 if target == 0 else 1))
     job = start(*train("pp", "launch.max_restarts=1"), setup=setup)
     output = stop_while_paused(job, signal.Signals[name], target, tmp_path)
     assert f"Stopped after step 2 of {STEPS}, and saved it" in output and "Restart" not in output

@@ -85,6 +85,8 @@ def test_the_layout_sets_the_depth(change, layers, stages):
     [
         (0, "parallel.pp=2", ("cpu", "fp32", 1, "none")),
         (8, "parallel.pp=2", ("cuda", "bf16", 4, "optimizer")),
+        (8, "+experiment=llama_pp4 parallel.pp=1", ("cuda", "bf16", 4, "optimizer")),
+        (6, "parallel.pp=2", ("cuda", "bf16", 2, "optimizer")),
         (8, "parallel.pp=2 train.device=cpu", ("cpu", "fp32", 1, "none")),
         (4, "parallel.pp=4 launch.nnodes=2", ("cuda", "bf16", 2, "optimizer")),
     ],
@@ -95,8 +97,20 @@ def test_what_is_left_unset_follows_the_machine(gpus, count, arguments, expected
     assert (setup.device, setup.precision, setup.dp, setup.shard) == expected
 
 
-def test_too_few_gpus_mean_the_cpu_and_advice(gpus):
-    gpus(2)
+def test_gpus_left_idle_and_settings_without_effect_are_named(gpus):
+    gpus(3)
+    idle, weight = sorted(planned("model.mtp_loss_weight=0.5").notices)
+    assert "2 of 3 GPUs" in idle and "multiple of 12" in idle and "no m layer" in weight
+
+
+def test_a_gpu_keeps_room_for_what_is_no_tensor(gpus):
+    gpus(1)
+    assert "limit of 76.0 GiB" in planned("model=llama3_8b").plan.overflow
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_too_few_gpus_mean_the_cpu_and_advice(gpus, count):
+    gpus(count)
     job = planned("+experiment=llama_pp4")
     assert job.setup.device == "cpu"
     assert "parallel.pp=2" in job.notices[0]

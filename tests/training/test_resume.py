@@ -164,6 +164,7 @@ def test_what_is_no_run_folder_is_refused(cli, tmp_path, unbroken, folder, words
     runs.copy_until(1, unbroken("one"), tmp_path / "run")
     (tmp_path / "project").mkdir()
     (tmp_path / "project/config.yaml").write_text("mine")
+    (tmp_path / "project/train.log").write_text("mine too")
     before = contents(tmp_path)
     assert words in cli(*train("one", f"run.dir={folder}"), status=2).stderr
     assert contents(tmp_path) == before
