@@ -37,8 +37,10 @@ def shortest_step(setup, schedules, depths, limit):
             for schedule in schedules:
                 pipeline = model.price(layout, schedule)
                 if max(pipeline.loads) * setup.microbatches < best:  # else one rank alone is slower
-                    plan = estimate(pipeline, limit, frugal=False)
-                    best = min(best, plan.step_seconds if plan.peak_bytes <= limit else math.inf)
+                    # Where transfers block, an order in less memory can be the faster one.
+                    for frugal in {False, not setup.overlap_p2p}:
+                        plan = estimate(pipeline, limit, frugal)
+                        best = min(best, plan.step_seconds) if plan.peak_bytes <= limit else best
     return best
 
 
