@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from conf.disk import sync_path
 from conf.errors import UserError
 
 MANIFEST = "manifest.json"
@@ -62,11 +63,11 @@ def new_scratch(folder: Path) -> Path:
 
 
 def publish(scratch: Path, folder: Path) -> None:
-    sync_folder(scratch)
+    sync_path(scratch)
     _set_aside(folder)
     scratch.rename(folder)
-    sync_folder(folder.parent)
-    sync_folder(folder.parent.parent)
+    sync_path(folder.parent)
+    sync_path(folder.parent.parent)
 
 
 def remove(folder: Path) -> None:
@@ -85,14 +86,6 @@ def write_durably(path: Path, parts: Iterable[bytes | memoryview]) -> int:
         file.flush()
         os.fsync(file.fileno())
     return size
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _steps_in(parent: Path) -> list[Path]:

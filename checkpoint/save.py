@@ -23,6 +23,7 @@ from checkpoint.manifest import (
 )
 from checkpoint.shards import Chunked, Tensors, cut_into_chunks, write_shard
 from checkpoint.snapshot import Snapshot
+from conf.disk import sync_path
 from conf.errors import UserError
 
 
@@ -140,7 +141,7 @@ class Saver:
         write_manifest(manifest)
         for name, content in self._tokenizer_files.items():
             folders.write_durably(scratch / TOKENIZER / name, [content])
-        folders.sync_folder(scratch / TOKENIZER)
+        sync_path(scratch / TOKENIZER)
         folders.publish(scratch, folder)
         if self._keep:
             self._stamps[folder] = _stamp(folder)

@@ -1,7 +1,6 @@
 """Writes documents as Megatron's .bin and .idx, in constant memory and atomically."""
 
 import json
-import os
 import shutil
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from conf.disk import sync_path
 from conf.errors import UserError
 from conf.megatron import import_megatron
 from conf.messages import counted, shown
@@ -151,23 +151,15 @@ def _draft_of(prefix: Path) -> Iterator[Path]:
         folder.mkdir()
         yield draft
         for suffix in suffixes:
-            _sync(Path(f"{draft}{suffix}"))
+            sync_path(Path(f"{draft}{suffix}"))
         # The index goes first and comes last, so it never stands beside another's tokens.
         Path(f"{prefix}.idx").unlink(missing_ok=True)
         for suffix in suffixes:
             Path(f"{draft}{suffix}").replace(f"{prefix}{suffix}")
-        _sync(prefix.parent)
+        sync_path(prefix.parent)
     except OSError as error:
         raise UserError(
             f"cannot write {shown(prefix)}: {error.strerror}\nMake room, or choose another folder."
         ) from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

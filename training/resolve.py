@@ -52,11 +52,6 @@ class Job:
         )
 
 
-def resolve_plan(config: Config) -> tuple[Setup, Plan]:
-    job = plan_job(config)
-    return job.setup, job.plan
-
-
 def plan_job(config: Config) -> Job:
     """A job without data or weights. It imports no torch on a machine without GPUs."""
     config = deepcopy(config)

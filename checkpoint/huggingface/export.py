@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from checkpoint.folders import sync_folder, write_durably
+from checkpoint.folders import write_durably
 from checkpoint.huggingface.config import published_config
 from checkpoint.huggingface.source import CONFIG, INDEX, is_published, published_name
 from checkpoint.manifest import TOKENIZER, Manifest
 from checkpoint.shards import ShardReader
 from checkpoint.tensor_file import bytes_of, encode_header
+from conf.disk import sync_path
 from conf.errors import UserError
 from data.tokenizer import load_tokenizer
 from model.pieces import Piece
@@ -173,7 +174,7 @@ def _filling(out: Path) -> Iterator[Path]:
         # The config comes last: without it, nothing takes the folder for a model.
         for path in sorted(scratch.iterdir(), key=lambda path: path.name == CONFIG):
             path.rename(out / path.name)
-        sync_folder(out)
+        sync_path(out)
     except OSError as error:
         raise UserError(
             f"cannot write {out}: {error.strerror}\nGive a folder with room and write access."
