@@ -29,25 +29,33 @@ def make_job(overrides, folder):
     return resolve_job(load_config(arguments, "train"))
 
 
+class Unfilled(Trainer):
+    """For the null runtime, where weights have no values and drawing them would only take time."""
+
+    def _restore(self, notify):
+        return None
+
+
 class Pipeloom:
-    def __init__(self, device, job, onednn=True):
+    def __init__(self, device, job, onednn=True, trainer=Trainer):
         torch.backends.mkldnn.enabled = onednn
         size, deterministic = job.setup.world_size, job.config.train.deterministic
         device = claim_device(device.type, device.index or 0, size, deterministic)
         rank = Rank(dist.get_rank(), device, HostGroup(), ActivityLog(device), StopRequest())
-        self.trainer = Trainer(job, rank, print)
+        self.trainer = trainer(job, rank, print)
 
     def step(self):
         metrics = self.trainer.step()
         return metrics["loss"], metrics["grad_norm"]
 
 
-def share_workload(job, folder):
+def share_workload(job, folder, weights=True):
     """Write down the job's first weights, its samples and its learning rates."""
     _check_plain(job.setup)
     config, shape = job.config, job.setup.architecture
     train = config.train
-    tensors = {name: torch.empty(spec.shape) for name, spec in model_parameters(shape).items()}
+    specs = model_parameters(shape) if weights else {}
+    tensors = {name: torch.empty(spec.shape) for name, spec in specs.items()}
     pieces = [Piece(name, (0,) * tensor.dim(), tensor) for name, tensor in tensors.items()]
     initialize(pieces, shape, train.seed, config.model.init_std)
 

@@ -78,9 +78,13 @@ class ParallelConfig:
         "none", "Activations to compute again in backward", choices=("none", "selective", "full")
     )
     offload: bool = key(False, "Keep saved activations in host memory")
+    share_gpus: bool = key(False, "Let ranks share GPUs: good for checking, not for speed")
     memory_limit_gib: float | None = key(None, "Memory of a rank; unset: the device's", above=0)
-    device_tflops: float | None = key(None, "A rank's peak TFLOP/s, for plans and MFU", above=0)
+    device_tflops: float | None = key(None, "A device's peak TFLOP/s, for plans and MFU", above=0)
+    matmul_tflops: float | None = key(None, "A rank's measured TFLOP/s, for plans", above=0)
     link_gbps: float | None = key(None, "Gbit/s between pipeline ranks, for plans", above=0)
+    dp_gbps: float | None = key(None, "Gbit/s of a rank in its dp group, for plans", above=0)
+    tp_gbps: float | None = key(None, "Gbit/s of a rank in its tp group, for plans", above=0)
     timeout_s: float = key(600.0, "A wait this long is explained and ends the job", above=0)
 
 
@@ -94,7 +98,7 @@ class TrainConfig:
     global_batch_size: int = key(32, "Samples a step, over all of dp", minimum=1)
     seed: int = key(1234, "Seeds weights and sample order", minimum=0)
     precision: str = key("auto", "auto: bf16 on GPUs", choices=("auto", "fp32", "bf16"))
-    device: str = key("auto", "auto: GPUs if each rank gets one", choices=("auto", "cpu", "cuda"))
+    device: str = key("auto", "cpu, cuda, npu, xpu, ...; auto: cuda if each rank gets a GPU")
     compile: bool = key(False, "Compile the blocks' norm, RoPE, SwiGLU and loss kernels")
     deterministic: bool = key(False, "On GPUs, use only kernels that repeat bit for bit")
     eval_every: int = key(100, "Steps between validations, and the last; 0: never", minimum=0)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from model.attention import Attention
 from model.context import Context
 from model.kernels import Kernels
+from model.kernels.eager import scale_slopes, swiglu_slopes
 from model.linear import Linear, Remake
 from model.microbatch import Microbatch
 from model.norm import RMSNorm
@@ -32,10 +33,12 @@ class DecoderLayer(nn.Module):
         return output
 
     def _compute(self, x: Tensor, batch: Microbatch) -> Tensor:
-        norm = self.input_layernorm.function()
-        x = x + self.self_attn(norm(x), (norm, x), batch)
-        norm = self.post_attention_layernorm.function()
-        output: Tensor = x + self.mlp(norm(x), (norm, x))
+        norm = self.input_layernorm
+        normed, residual = norm.branch(x)
+        x = self.self_attn(normed, (norm.function(), x), batch, residual)
+        norm = self.post_attention_layernorm
+        normed, residual = norm.branch(x)
+        output: Tensor = self.mlp(normed, (norm.function(), x), residual)
         return output
 
 
@@ -43,16 +46,22 @@ class MLP(nn.Module):
     def __init__(self, context: Context) -> None:
         super().__init__()
         self.kernels = context.kernels
+        # Recompute needs the input itself, and a compiled backward is one pass anyway.
+        self.saves_slopes = context.recompute == "none" and not context.kernels.compiled
         self.gate_up_proj = Linear(context, "column")
         self.down_proj = Linear(context, "row")
 
-    def forward(self, x: Tensor, remake: Remake) -> Tensor:
+    def forward(self, x: Tensor, remake: Remake, residual: Tensor | None = None) -> Tensor:
         gate_up = self.gate_up_proj(x, remake)
-        output: Tensor = self.down_proj(self._activate(gate_up), (self._activate, gate_up))
+        activated = self._activate(gate_up)
+        output: Tensor = self.down_proj(activated, (self._activate, gate_up), residual)
         return output
 
     def _activate(self, gate_up: Tensor) -> Tensor:
-        output: Tensor = _SwiGLU.apply(gate_up, self.kernels)
+        if self.saves_slopes and gate_up.requires_grad:
+            output: Tensor = _SwiGLUBySlopes.apply(gate_up)
+        else:
+            output = _SwiGLU.apply(gate_up, self.kernels)
         return output
 
 
@@ -66,3 +75,17 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.kernels.swiglu_backward(grad, ctx.saved_tensors[0].detach()), None
+
+
+class _SwiGLUBySlopes(torch.autograd.Function):
+    """Saves its derivatives, which are as large as its input, and so computes silu only once."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        slopes = swiglu_slopes(gate_up)
+        ctx.save_for_backward(slopes)
+        return slopes.select(1, 1) * gate_up.chunk(2, dim=-1)[1]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return scale_slopes(grad, *ctx.saved_tensors)

@@ -21,9 +21,13 @@ class Embedding(nn.Module):
         return output
 
 
+def own_vocabulary(context: Context) -> range:
+    return share(context.architecture.vocab_size, context.tp.rank, context.tp.size)
+
+
 def own_rows(tokens: Tensor, context: Context) -> tuple[Tensor, Tensor]:
     """Each token's row in this rank's part of the vocabulary, and [tokens, 1]: is it there?"""
-    part = share(context.architecture.vocab_size, context.tp.rank, context.tp.size)
+    part = own_vocabulary(context)
     rows = tokens - part.start
     clamped = rows.clamp(0, len(part) - 1)
     return clamped, (clamped == rows)[:, None]
@@ -35,6 +39,8 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, tokens: Tensor, context: Context) -> Tensor:
         ctx.weight, ctx.tokens, ctx.context = weight, tokens, context
+        if context.tp.size == 1:
+            return weight.index_select(0, tokens)
         rows, present = own_rows(tokens, context)
         return context.tp.reduce(weight.index_select(0, rows).mul_(present))
 
@@ -44,7 +50,10 @@ class _Lookup(torch.autograd.Function):
         tokens = ctx.tokens
 
         def add_into(total: Tensor) -> None:
-            rows, present = own_rows(tokens, context)
-            total.index_add_(0, rows, context.tp.gather(grad).float() * present)
+            if context.tp.size == 1:
+                total.index_add_(0, tokens, grad.float())
+            else:
+                rows, present = own_rows(tokens, context)
+                total.index_add_(0, rows, context.tp.gather(grad).float() * present)
 
         return context.weight_gradients.add(ctx.weight, add_into), None, None

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from model.context import Context
-from model.embedding import own_rows
+from model.embedding import own_rows, own_vocabulary
 from model.microbatch import NO_TARGET, Microbatch
 from model.parameters import head_chunk_tokens
-from model.products import add_product, project
+from model.products import project
 from model.weight_gradients import gradient_buffer
 
 
@@ -59,27 +59,30 @@ def _losses(
     hiddens: tuple[Tensor, ...],
 ) -> tuple[Tensor, list[Tensor]]:
     sums = weight.new_zeros(len(hiddens), dtype=torch.float32)
-    hidden_grads = []
+    hidden_grads, kernels = [], context.kernels
+    vocabulary = len(own_vocabulary(context))
     for depth, hidden in enumerate(map(context.tp.gather, hiddens)):
         targets = batch.targets[depth]
         rows, present = own_rows(targets, context)
-        columns, hits = rows[:, None], present.float()
         weights = (targets != NO_TARGET)[:, None] * batch.loss_weights[depth]
-        hidden_grad = torch.empty_like(hidden)
-        size = head_chunk_tokens(len(hidden))
-        for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            scores = project(hidden[chunk], weight)
-            right = scores.gather(1, columns[chunk])
-            scores, top, total = context.kernels.exponentiate(scores)
+        losses, hidden_grad = torch.empty_like(weights), torch.empty_like(hidden)
+        by_token = hidden, hidden_grad, losses, rows[:, None], weights, weights * present
+        chunks = (tensor.split(head_chunk_tokens(len(hidden))) for tensor in by_token)
+        for x, x_grad, loss, columns, scale, target_weights in zip(*chunks, strict=True):
+            logits = project(x, weight)
+            if vocabulary < len(weight):  # the rest of its rows are padding
+                logits[:, vocabulary:].fill_(-torch.inf)
+            right = logits.gather(1, columns)
+            exponentials, top, total = kernels.exponentiate(logits)
             normalizer = _log_normalizer(top, total, context)
-            sums[depth] += ((top - right + normalizer) * hits[chunk]).sum()
+            torch.add(top - right, normalizer, out=loss)
             if weight_grad is not None:
-                scores = context.kernels.logit_gradient(
-                    scores, normalizer, columns[chunk], hits[chunk], weights[chunk], weight.dtype
-                )
-                hidden_grad[chunk] = project(scores, weight.T)
-                add_product(weight_grad, scores, hidden[chunk])
-            del scores  # before the next chunk's are made
+                scale = scale / normalizer.exp_()
+                kernels.logit_gradient(logits, exponentials, top, scale, columns, target_weights)
+                x_grad.copy_(project(logits, weight.T))
+                kernels.add_product(weight_grad, logits, x)
+            del logits, exponentials  # before the next chunk's are made
+        sums[depth] = losses.mul_(present).sum()
         if weight_grad is not None:
             hidden_grads.append(context.tp.reduce(hidden_grad))
     return sums, hidden_grads

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -18,12 +19,17 @@ def initialize(pieces: Iterable[Piece], architecture: Architecture, seed: int, s
     table = model_parameters(architecture)
     # GPT-2's rule: the layers' outputs add up in the residual stream, so each starts smaller.
     stds = {"normal": std, "residual": std / math.sqrt(2 * max(architecture.num_layers, 1))}
-    for piece in pieces:
+
+    def fill(piece: Piece) -> None:
         spec = table[piece.name]
         if spec.init in stds:
             _draw(piece, spec.shape[1], seed, stds[spec.init])
         else:
             piece.tensor.fill_(spec.init == "ones")
+
+    # One generator draws on one core, which takes ten seconds for a billion weights.
+    with ThreadPoolExecutor(torch.get_num_threads()) as cores:
+        list(cores.map(fill, pieces))
 
 
 def _draw(piece: Piece, width: int, seed: int, std: float) -> None:

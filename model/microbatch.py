@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model.architecture import Architecture
-from model.rope import rope_table
+from model.rope import rotation_table
 
 NO_TARGET = -1
 
@@ -25,18 +25,15 @@ class Documents(NamedTuple):
 @dataclass(frozen=True)
 class Microbatch:
     samples: int
-    rope: tuple[Tensor, Tensor]
+    rope: Tensor  # from rotation_table
     # [depths, tokens]. Depth 0 predicts the next token; depth k sees k ahead and predicts k + 1.
     tokens: Tensor
     targets: Tensor
     loss_weights: Tensor  # [depths]: what one token's loss counts in the step's objective
     documents: Documents | None = None
 
-    def rotation(self) -> tuple[Tensor, Tensor]:
-        cos, sin = self.rope
-        if self.documents is None:
-            return cos, sin
-        return cos[self.documents.positions], sin[self.documents.positions]
+    def rotation(self) -> Tensor:
+        return self.rope if self.documents is None else self.rope[self.documents.positions]
 
 
 def depth_weights(architecture: Architecture, mtp_weight: float, device: torch.device) -> Tensor:
@@ -60,8 +57,8 @@ class Batcher:
         self.mask_documents = mask_documents
         self.device = device
         positions = torch.arange(seq_len).repeat(micro_batch_size)
-        cos, sin = rope_table(architecture.rope, architecture.head_dim, positions)
-        self.rope = cos.to(device, dtype), sin.to(device, dtype)
+        table = rotation_table(architecture.rope, architecture.head_dim, positions)
+        self.rope = table.to(device, dtype)
 
     def shift(
         self, tokens: NDArray[np.int64], documents: NDArray[np.int32]
@@ -111,6 +108,6 @@ class Batcher:
 
     def _to_device(self, array: NDArray[np.integer]) -> Tensor:
         tensor = torch.from_numpy(array)
-        if self.device.type == "cuda":  # from pageable memory, the copy would stall the host
+        if self.device.type not in ("cpu", "meta"):  # from pageable memory, the host would wait
             tensor = tensor.pin_memory()
         return tensor.to(self.device, non_blocking=True)

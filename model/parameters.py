@@ -27,6 +27,15 @@ def share(length: int, rank: int, size: int) -> range:
     return range(length * rank // size, length * (rank + 1) // size)
 
 
+def aligned(length: int) -> int:
+    """Rounded up so that what follows starts on 16 bytes, as a GPU's fast matrix kernels need.
+
+    They are fastest on 128, which is taken where it wastes little.
+    """
+    multiple = 64 if length >= 1024 else 8
+    return math.ceil(length / multiple) * multiple
+
+
 def head_chunk_tokens(tokens: int) -> int:
     """How many of a micro-batch's tokens have logits at one time."""
     return min(math.ceil(tokens / 2), 2048)
@@ -42,6 +51,7 @@ class ParameterSpec:
     path: str  # the stage's tensor that stores it; specs with one path are stacked by rows
     tp_dim: int | None = None  # the dimension that tensor parallelism splits
     per_head: bool = False  # whole on each tp rank, but applied to that rank's heads only
+    padded: bool = False  # stored with rows of zeros after it, up to an aligned number
 
     @property
     def decays(self) -> bool:
@@ -62,7 +72,7 @@ class ParameterSpec:
 def block_parameters(architecture: Architecture, block: Block) -> list[ParameterSpec]:
     """Every parameter that a block uses, shared ones included."""
     hidden = architecture.hidden_size
-    embedding = _matrix("embedding", architecture.vocab_size, hidden, tp_dim=0)
+    embedding = _vocabulary("embedding", architecture)
     match block.kind:
         case "E":
             return [embedding]
@@ -78,7 +88,7 @@ def block_parameters(architecture: Architecture, block: Block) -> list[Parameter
                 *_decoder(architecture, f"{prefix}.layer"),
             ]
         case _:
-            head = _matrix("lm_head", architecture.vocab_size, hidden, tp_dim=0)
+            head = _vocabulary("lm_head", architecture)
             tied = replace(head, name=EMBEDDING)
             return [_norm("norm", hidden), tied if architecture.tie_embeddings else head]
 
@@ -98,7 +108,8 @@ class StoredTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (sum(box.shape[0] for _, box in self.boxes), *self.boxes[0][1].shape[1:])
+        rows = sum(box.shape[0] for _, box in self.boxes)
+        return (aligned(rows) if self.spec.padded else rows, *self.boxes[0][1].shape[1:])
 
     @property
     def numel(self) -> int:
@@ -168,6 +179,12 @@ def _matrix(
 ) -> ParameterSpec:
     path = f"{stored_in or module}.weight"
     return ParameterSpec(f"{module}.weight", (rows, columns), init, path, tp_dim)
+
+
+def _vocabulary(module: str, architecture: Architecture) -> ParameterSpec:
+    """Its rows are the logits' width, so an odd number would slow all products of the head."""
+    spec = _matrix(module, architecture.vocab_size, architecture.hidden_size, tp_dim=0)
+    return replace(spec, padded=True)
 
 
 def _norm(module: str, width: int) -> ParameterSpec:

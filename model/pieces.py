@@ -8,6 +8,8 @@ from torch import Tensor
 
 from model.parameters import Box
 
+PADDING = ""  # the name of a box that belongs to no tensor
+
 
 class Piece(NamedTuple):
     """Part of a logical tensor. `tensor` is a contiguous fp32 view of the rank's own memory."""
@@ -27,7 +29,7 @@ def cut_into_pieces(flat: Tensor, start: int, boxes: Iterable[tuple[str, Box]]) 
     for name, box in boxes:
         size = math.prod(box.shape)
         first, last = max(0, -position), min(size, len(flat) - position)
-        for index, part in _rectangles(box, first, last):
+        for index, part in _rectangles(box, first, last) if name != PADDING else ():
             elements = flat[position + index :][: math.prod(part.shape)]
             yield Piece(name, part.offsets, elements.view(part.shape))
         position += size

@@ -1,4 +1,4 @@
-"""The model's matrix products, each by the fastest routine that the device has."""
+"""The model's matrix products, on any device, and on a CPU by its fastest routine."""
 
 import torch
 from torch import Tensor
@@ -6,22 +6,22 @@ from torch import Tensor
 # Below this many multiplications, oneDNN's call costs more than it saves.
 _ONEDNN_FROM = 1 << 22
 # oneDNN cannot add in place, so a gradient is made in bands of rows that stay in the cache.
-_BAND_ROWS = 512
+_BAND_ROWS = 256
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x · weightᵀ + bias."""
-    if _suits_onednn(x, weight):
-        output: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-        return output
-    return torch.nn.functional.linear(x, weight, bias)
+    """x · weightᵀ + bias, where the bias may also have a row for each of `x`."""
+    if not _suits_onednn(x, weight):
+        return torch.nn.functional.linear(x, weight, bias)
+    if bias is not None and bias.dim() == 2:
+        return project(x, weight).add_(bias)
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return output
 
 
 def add_product(total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
     """total += output_gradᵀ · inputs, summed in fp32 whatever the factors' precision."""
-    if inputs.is_cuda and inputs.dtype != total.dtype:
-        torch.addmm(total, output_grad.T, inputs, out_dtype=total.dtype, out=total)
-    elif _suits_onednn(inputs, total):
+    if _suits_onednn(inputs, total):
         bands = zip(total.split(_BAND_ROWS), output_grad.T.split(_BAND_ROWS), strict=True)
         for band, band_grad in bands:
             band.add_(project(band_grad, inputs.T))

@@ -18,6 +18,13 @@ def rope_table(rope: RopeConfig, head_dim: int, positions: Tensor) -> tuple[Tens
     return (angles.cos() * gain).repeat(1, 1, 2), angles.sin() * gain
 
 
+def rotation_table(rope: RopeConfig, head_dim: int, positions: Tensor) -> Tensor:
+    """[positions, 1, 2, 2, head_dim / 2]: what each half of a head adds to each turned half."""
+    cos, sin = rope_table(rope, head_dim, positions)
+    cos = cos[..., : head_dim // 2]
+    return torch.stack([cos, sin, -sin, cos], dim=2).view(len(positions), 1, 2, 2, -1)
+
+
 def _unscaled_share(rope: RopeConfig, frequencies: Tensor) -> Tensor:
     """For each frequency, 1 if it stays as trained, 0 if it is slowed by the whole factor."""
     if rope.kind in ("default", "linear"):

@@ -39,6 +39,12 @@ class Stage(nn.Module):
         module, _, name = path.rpartition(".")
         self.get_submodule(module).register_parameter(name, parameter)
 
+    def block_of(self, path: str) -> nn.Module:
+        """The outermost module around a parameter that `forward` calls."""
+        name, number, *_ = path.split(".")
+        child = self.get_submodule(name)
+        return child[number] if isinstance(child, nn.ModuleDict) else child
+
     def forward(self, batch: Microbatch, *hiddens: Tensor) -> tuple[Tensor, ...]:
         """Takes and gives a hidden state for each depth so far. `L` gives the losses instead."""
         if self.embedding is not None:

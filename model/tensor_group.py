@@ -5,6 +5,19 @@ from collections.abc import Callable
 from torch import Tensor
 
 
+class Gathering:
+    """A gather that may be started before its result is needed. In this one nothing moves."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.rows = rows
+
+    def start(self) -> None:
+        """Does nothing the second time."""
+
+    def wait(self) -> Tensor:
+        return self.rows
+
+
 class TensorGroup:
     """A group of one rank, where nothing moves. parallel/tensor.py has the real collectives.
 
@@ -17,6 +30,10 @@ class TensorGroup:
     def gather(self, rows: Tensor) -> Tensor:
         """From the form between blocks to all tokens."""
         return rows
+
+    def gathering(self, rows: Tensor) -> Gathering:
+        """The same, beside other work."""
+        return Gathering(rows)
 
     def start_reduce(self, partial: Tensor) -> Callable[[], Tensor]:
         """Sum over ranks into the form between blocks. Call the result to wait for it."""

@@ -3,34 +3,61 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Work = list[Callable[[], None]]
+
+class Deferred(NamedTuple):
+    """One weight's gradient, still to be made."""
+
+    run: Callable[[], None]
+    prefetch: Callable[[], None]  # starts what `run` would wait for
+
+
+Work = list[Deferred]
 
 
 class WeightGradients:
     def __init__(self) -> None:
-        self._deferred: Work | None = None
+        self._work: Work | None = None
+
+    @property
+    def deferred(self) -> bool:
+        return self._work is not None
 
     @contextmanager
     def deferring(self) -> Iterator[Work]:
-        """Split a backward pass: collect its weight work instead of doing it."""
-        self._deferred = []
+        """Split a backward pass: collect its weight work, for `run_deferred`."""
+        self._work = []
         try:
-            yield self._deferred
+            yield self._work
         finally:
-            self._deferred = None
+            self._work = None
 
-    def add(self, weight: Tensor, add_into: Callable[[Tensor], None]) -> Tensor | None:
+    def add(
+        self,
+        weight: Tensor,
+        add_into: Callable[[Tensor], None],
+        prefetch: Callable[[], None] = lambda: None,
+    ) -> Tensor | None:
         """Have `add_into` add to the weight's gradient. Returns what autograd should see."""
         total, for_autograd = gradient_buffer(weight)
-        if self._deferred is None or for_autograd is not None:
+        if self._work is None or for_autograd is not None:
             add_into(total)
         else:
-            self._deferred.append(partial(add_into, total))
+            self._work.append(Deferred(partial(add_into, total), prefetch))
         return for_autograd
+
+
+@torch.no_grad()
+def run_deferred(work: Work) -> None:
+    """Each item's tensors are freed as soon as it has run, and the next one's travel meanwhile."""
+    while work:
+        for item in work[:2]:
+            item.prefetch()
+        work.pop(0).run()
 
 
 def gradient_buffer(weight: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from model.architecture import Architecture
 from model.context import Context
+from model.kernels import Kernels
 from model.layout import even_layout
 from model.microbatch import NO_TARGET, Batcher, depth_weights
 from model.pieces import Piece, cut_into_pieces
@@ -16,16 +17,18 @@ from model.stage import Stage
 class WholeModel:
     """In fp32. Fill `pieces`; `weights` and `gradients` name views of the model's own tensors."""
 
-    def __init__(self, architecture: Architecture, device: torch.device) -> None:
+    def __init__(
+        self, architecture: Architecture, device: torch.device, kernels: Kernels | None = None
+    ) -> None:
         self.architecture, self.device = architecture, device
         layout = even_layout(architecture.num_layers, architecture.mtp_layers, 1)
-        self.stage = Stage(Context(architecture), layout, 0)
+        self.stage = Stage(Context(architecture, kernels=kernels or Kernels()), layout, 0)
         self.pieces: list[Piece] = []
         self.gradients: dict[str, Tensor] = {}
         parameters: dict[str, nn.Parameter] = {}
         for stored in self.stage.stored:
             if (name := stored.spec.name) not in parameters:
-                weight = parameters[name] = nn.Parameter(torch.empty(stored.shape, device=device))
+                weight = parameters[name] = nn.Parameter(torch.zeros(stored.shape, device=device))
                 weight.grad = torch.zeros_like(weight)
                 self.pieces += cut_into_pieces(weight.detach().view(-1), 0, stored.boxes)
                 for piece in cut_into_pieces(weight.grad.view(-1), 0, stored.boxes):

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from data.samples import Samples
 from model.context import Context
-from model.kernels import Kernels
 from model.layout import Layout
 from model.microbatch import NO_TARGET, Batcher, Microbatch, depth_weights
 from model.parameters import EMBEDDING, embedding_stages
@@ -19,7 +18,7 @@ from model.stage import Stage
 from model.tensor_group import TensorGroup
 from parallel.activity import ActivityLog
 from parallel.buckets import BucketedWeights
-from parallel.device import DTYPES
+from parallel.device import DTYPES, platform_of
 from parallel.executor import Executor
 from parallel.mesh import Mesh
 from parallel.p2p import Links
@@ -58,21 +57,24 @@ class Engine:
         self.activity = activity or ActivityLog(device)
         self.mesh = mesh = Mesh(setup.pp, setup.dp, setup.tp, device)
         architecture, dtype = setup.architecture, DTYPES[setup.precision]
+        platform = platform_of(device.type)
+        self._sum_dtype = platform.sum_dtype
+
+        holders = sorted({program.stage_ranks[s] for s in embedding_stages(architecture, layout)})
+        self._embedding_group = mesh.across_pipeline(holders) if len(holders) > 1 else None
+        mesh.connect(mesh.dp, mesh.tp, self._embedding_group)
+        links = Links(mesh, program.stage_ranks)
 
         tp = TensorParallelGroup(mesh.tp, setup.sequence_parallel) if setup.tp > 1 else None
-        context = Context(
-            architecture, setup.recompute, tp or TensorGroup(), Kernels(setup.compile)
-        )
+        kernels = platform.kernels(setup.compile)
+        context = Context(architecture, setup.recompute, tp or TensorGroup(), kernels)
         own = program.stages_of(mesh.pp.rank())
         self.stages = {index: Stage(context, layout, index) for index in own}
-        self.weights = _allocate(self.stages, setup, mesh)
-        links = Links(mesh, program.stage_ranks)
+        self.weights = _allocate(self.stages, setup, mesh, self.activity)
         self.executor = Executor(
             setup, layout, self.stages, context.weight_gradients, links, self.activity, device
         )
 
-        holders = sorted({program.stage_ranks[s] for s in embedding_stages(architecture, layout)})
-        self._embedding_group = mesh.across_pipeline(holders) if len(holders) > 1 else None
         self._has_loss = len(layout.stages) - 1 in own
         self.needs_samples = setup.mask_documents or any(set(layout.stages[s]) - {"t"} for s in own)
         self._batcher = Batcher(
@@ -107,9 +109,10 @@ class Engine:
         for shard in self.weights.shards:
             self._sum_copies(shard)
         self.activity.begin("compute", "the gradient norm")
-        squares = [_squared_norm(shard.grad) for shard in self.weights.shards if self.owns(shard)]
-        squared_norm = sum(squares, sums.new_zeros(1, dtype=torch.float64))
-        totals = torch.cat([sums.double() / counts.clamp(min=1), squared_norm])
+        owned = (shard.grad for shard in self.weights.shards if self.owns(shard))
+        norms = torch.cat([sums[:0], *(part for grad in owned for part in _row_norms(grad))])
+        squared_norm = norms.to(self._sum_dtype).square_().sum(0, keepdim=True)
+        totals = torch.cat([sums.to(self._sum_dtype) / counts.clamp(min=1), squared_norm])
         self.activity.begin("wait", "the loss and gradient norm of the other ranks")
         dist.all_reduce(totals)
         return totals
@@ -122,7 +125,7 @@ class Engine:
         batches, counts = self._microbatches(samples, count)
         sums = self.executor.run(program, batches)
         speaks = self._has_loss and self.mesh.dp.rank() == self.mesh.tp.rank() == 0
-        totals = torch.stack([sums[0].double(), counts[0].double() * speaks])
+        totals = torch.stack([x.to(self._sum_dtype) for x in (sums[0], counts[0] * speaks)])
         self.activity.begin("wait", "the validation loss of the other ranks")
         dist.all_reduce(totals)
         loss, tokens = totals.tolist()
@@ -151,17 +154,16 @@ class Engine:
             dist.all_reduce(shard.grad, group=self._embedding_group)
 
 
-def _allocate(stages: dict[int, Stage], setup: Setup, mesh: Mesh) -> Weights:
+def _allocate(stages: dict[int, Stage], setup: Setup, mesh: Mesh, activity: ActivityLog) -> Weights:
     dtype = DTYPES[setup.precision]
     if setup.shard != "full":
-        return BucketedWeights(stages, mesh, dtype, split=setup.shard == "optimizer")
+        return BucketedWeights(stages, mesh, dtype, setup.shard == "optimizer", activity)
     from parallel.fsdp import FullyShardedWeights  # slow to import
 
     return FullyShardedWeights(stages, mesh, dtype, setup.fsdp_units)
 
 
-def _squared_norm(flat: Tensor) -> Tensor:
+def _row_norms(flat: Tensor) -> tuple[Tensor, Tensor]:
     """Row by row: one fp32 sum over millions of elements would depend on how they are split."""
     whole_rows = len(flat) - len(flat) % 4096
-    rows = torch.linalg.vector_norm(flat[:whole_rows].view(-1, 4096), dim=1)
-    return torch.cat([rows, flat[whole_rows:]]).double().square().sum()
+    return torch.linalg.vector_norm(flat[:whole_rows].view(-1, 4096), dim=1), flat[whole_rows:]

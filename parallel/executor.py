@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,12 +14,13 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from model.layout import Layout
 from model.microbatch import Microbatch
 from model.stage import Stage
-from model.weight_gradients import WeightGradients, Work
+from model.weight_gradients import WeightGradients, Work, run_deferred
 from parallel.activity import ActivityLog
 from parallel.device import DTYPES, CopyStream
 from parallel.offload import Offloaded
 from parallel.p2p import Links
 from parallel.schedule import Action, Op, Program
+from parallel.schedule.offloading import Moves, offload_moves
 from parallel.setup import Setup
 
 
@@ -41,7 +42,6 @@ class _Graph(NamedTuple):
 
     inputs: Sequence[Tensor]
     outputs: list[GradientEdge]
-    offloaded: Offloaded | None
 
 
 class Executor:
@@ -63,6 +63,8 @@ class Executor:
         self._parcels: dict[_Address, _Parcel] = {}
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._weight_work: dict[tuple[int, int], Work] = {}
+        self._moves: dict[Action, Moves] = {}
+        self._offloaded: dict[tuple[int, int], Offloaded] = {}
 
     def run(
         self,
@@ -76,8 +78,12 @@ class Executor:
         """
         losses = torch.zeros(1 + self.layout.mtp_layers, device=self.device)
         finished: Counter[int] = Counter()
-        for action in program.ranks[self.links.rank]:
+        actions = program.ranks[self.links.rank]
+        self._moves = offload_moves(actions) if self.copies else {}
+        for action in actions:
             self.links.release_sent()
+            if moves := self._moves.get(action):
+                self._move_activations(moves)
             match action.op:
                 case Op.RECV:
                     self._receive(action)
@@ -106,12 +112,11 @@ class Executor:
         inputs = self._take(_Address(stage - 1, action.microbatch, False)) if stage else []
         self.activity.begin("compute", action)
         inputs = [tensor.requires_grad_(training) for tensor in inputs]
-        offloaded = Offloaded(self.copies) if self.copies else None
-        with offloaded.saving() if offloaded else nullcontext():
+        with self._saving(action, inputs):
             outputs = self.stages[stage](batch, *inputs)
         if training:
             edges = [get_gradient_edge(output) for output in outputs]
-            self._graphs[stage, action.microbatch] = _Graph(inputs, edges, offloaded)
+            self._graphs[stage, action.microbatch] = _Graph(inputs, edges)
         if stage == self.last_stage:
             losses += outputs[0].detach()
         else:
@@ -119,23 +124,32 @@ class Executor:
 
     def _backward(self, action: Action, losses: Tensor) -> None:
         graph = self._graphs.pop((action.stage, action.microbatch))
-        if graph.offloaded:
-            graph.offloaded.fetch()
         if action.stage == self.last_stage:
             gradients: Sequence[Tensor] = [torch.ones_like(losses)]
         else:
             gradients = self._take(_Address(action.stage + 1, action.microbatch, True))
         self.activity.begin("compute", action)
-        torch.autograd.backward(graph.outputs, gradients)
+        with torch.autograd.set_multithreading_enabled(False):  # handing over to a thread is slow
+            torch.autograd.backward(graph.outputs, gradients)
         if action.stage:
             self._put(action, [_gradient_of(tensor) for tensor in graph.inputs], gradient=True)
 
     def _backward_weight(self, action: Action) -> None:
         self.activity.begin("compute", action)
-        work = self._weight_work.pop((action.stage, action.microbatch))
-        with torch.no_grad():
-            while work:
-                work.pop(0)()
+        run_deferred(self._weight_work.pop((action.stage, action.microbatch)))
+
+    def _saving(self, forward: Action, inputs: Sequence[Tensor]) -> AbstractContextManager[None]:
+        if not (self.copies and self._moves[forward].offload):
+            return nullcontext()
+        offloaded = Offloaded(self.copies, kept=inputs)
+        self._offloaded[forward.stage, forward.microbatch] = offloaded
+        return offloaded.saving()
+
+    def _move_activations(self, moves: Moves) -> None:
+        for key in moves.release:
+            self._offloaded[key].release()
+        if moves.fetch:
+            self._offloaded.pop(moves.fetch).fetch()
 
     def _receive(self, action: Action) -> None:
         assert action.peer is not None

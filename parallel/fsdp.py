@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor
 from model.parameters import StoredTensor
 from model.stage import Stage
 from parallel.mesh import Mesh
-from parallel.shard import Shard
+from parallel.shard import Shard, Weights
 
 
-class FullyShardedWeights:
+class FullyShardedWeights(Weights):
     """Weights are gathered for each pass, and gradients scattered after each micro-batch."""
 
     def __init__(
@@ -41,9 +41,12 @@ class FullyShardedWeights:
         for original, copy in self._copies:
             original.grad.add_(copy.grad)
 
-    def publish(self) -> None:
+    def start_publishing(self) -> None:
         for original, copy in self._copies:
             copy.master.copy_(original.master)
+
+    def finish_publishing(self) -> None:
+        """Each pass gathers its own weights."""
 
 
 def _wrap(stage: Stage, mesh: Mesh, dtype: torch.dtype, units: frozenset[str]) -> None:
@@ -60,6 +63,7 @@ def _wrap(stage: Stage, mesh: Mesh, dtype: torch.dtype, units: frozenset[str]) -
 
 def _shard(stage: Stage, stored: StoredTensor, mesh: Mesh) -> Shard:
     parameter = stage.get_parameter(stored.spec.path)
+    _flat(parameter).zero_()  # for its padding, which nothing else fills
     parameter.grad = torch.zeros_like(parameter)  # FSDP adds to a gradient that is there
     rows = math.ceil(stored.shape[0] / mesh.dp.size())
     start = mesh.dp.rank() * rows * math.prod(stored.shape[1:])

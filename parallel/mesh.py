@@ -23,16 +23,33 @@ class Mesh:
     def __init__(self, pp: int, dp: int, tp: int, device: torch.device) -> None:
         self.device = device
         self.ranks = torch.arange(pp * dp * tp).view(pp, dp, tp)
+        assert dist.group.WORLD is not None
+        self.groups = [dist.group.WORLD]  # all that this rank is in
         self.pp, self.dp, self.tp = (
-            _own_group(self.ranks.movedim(dim, -1).flatten(0, 1).tolist()) for dim in range(3)
+            self._own_group(self.ranks.movedim(dim, -1).flatten(0, 1).tolist()) for dim in range(3)
         )
         self.named = DeviceMesh.from_group(
             [self.pp, self.dp, self.tp], device.type, self.ranks, mesh_dim_names=("pp", "dp", "tp")
         )
 
-    def across_pipeline(self, pp_ranks: Sequence[int]) -> dist.ProcessGroup:
+    def across_pipeline(self, pp_ranks: Sequence[int], options: Any = None) -> dist.ProcessGroup:
         """A new group of these ranks of each pipeline. All ranks call this; members use it."""
-        return _own_group(self.ranks[list(pp_ranks)].flatten(1).T.tolist())
+        return self._own_group(self.ranks[list(pp_ranks)].flatten(1).T.tolist(), options)
+
+    def connect(self, *groups: dist.ProcessGroup | None) -> None:
+        """Open the world and these groups now, before the weights fill the device.
+
+        NCCL would do it at their first use, and takes memory that torch's cache cannot give back.
+        """
+        for group in (dist.group.WORLD, *(group for group in groups if group and group.size() > 1)):
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+
+    def _own_group(self, groups: list[list[int]], options: Any = None) -> dist.ProcessGroup:
+        own: dist.ProcessGroup
+        own, _ = dist.new_subgroups_by_enumeration(groups, NO_TIMEOUT, pg_options=options)
+        if own:
+            self.groups.append(own)
+        return own
 
 
 class HostGroup:
@@ -51,7 +68,10 @@ class HostGroup:
         all_gather(everyone.view(-1), own, group=self.group)
         return [json.loads(row.tobytes()) for row in everyone.numpy()]
 
-
-def _own_group(groups: list[list[int]]) -> dist.ProcessGroup:
-    group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(groups, timeout=NO_TIMEOUT)[0]
-    return group
+    def gather_numbers(self, own: Sequence[float]) -> list[list[float]]:
+        """The same for every step: through rank 0, as gloo's all-gather takes a hop a rank."""
+        row = torch.tensor(own, dtype=torch.float64)
+        table = row.new_empty(self.group.size(), len(row))
+        dist.gather(row, None if self.group.rank() else list(table), dst=0, group=self.group)
+        dist.broadcast(table, src=0, group=self.group)
+        return table.tolist()

@@ -1,6 +1,6 @@
 """Keeps what a forward pass saves in host memory until its backward pass."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from parallel.device import CopyStream
 
+# torch rounds pinned buffers up to a power of two, and reuses one only for its own size.
+_CHUNK_BYTES = 1 << 23
+
 
 class _Block:
     """One storage, which several saved tensors may view."""
@@ -17,12 +20,24 @@ class _Block:
     def __init__(self, tensor: Tensor, stream: CopyStream) -> None:
         self.stream, self.device = stream, tensor.device
         whole = tensor.new_empty(0).set_(tensor.untyped_storage())
-        self.data = stream.host_buffer(whole)
-        self.wait: Callable[[], None] = stream.copy(self.data, whole)
+        self.on_host = [stream.host_buffer(chunk) for chunk in _chunks(whole)]
+        self.wait = stream.copy_all(self.on_host, _chunks(whole))
+        self.on_device = whole if stream.beside_compute else None
+
+    def release(self) -> None:
+        self.wait()
+        self.on_device = None
 
     def fetch(self) -> None:
-        on_host, self.data = self.data, torch.empty_like(self.data, device=self.device)
-        self.wait = self.stream.copy(self.data, on_host)
+        length = sum(map(len, self.on_host))
+        self.on_device = self.on_host[0].new_empty(length, device=self.device)
+        self.wait = self.stream.copy_all(_chunks(self.on_device), self.on_host)
+        self.on_host = []
+
+
+def _chunks(flat: Tensor) -> Sequence[Tensor]:
+    chunks: Sequence[Tensor] = flat.split(_CHUNK_BYTES // flat.itemsize)
+    return chunks
 
 
 class _View(NamedTuple):
@@ -33,14 +48,20 @@ class _View(NamedTuple):
 
 
 class Offloaded:
-    """The saved tensors of one micro-batch on one stage."""
+    """The saved tensors of one micro-batch on one stage, but for those that are `kept` anyway."""
 
-    def __init__(self, stream: CopyStream) -> None:
+    def __init__(self, stream: CopyStream, kept: Sequence[Tensor] = ()) -> None:
         self._stream = stream
+        self._kept = {StorageWeakRef(tensor.untyped_storage()) for tensor in kept}
         self._blocks: dict[StorageWeakRef, _Block] = {}
 
     def saving(self) -> saved_tensors_hooks:
         return saved_tensors_hooks(self._pack, _unpack)
+
+    def release(self) -> None:
+        """Compute waits for the copies to the host, so that it cannot run ahead and fill memory."""
+        for block in self._blocks.values():
+            block.release()
 
     def fetch(self) -> None:
         """Start all copies back, in the order in which backward needs them."""
@@ -48,9 +69,10 @@ class Offloaded:
             self._blocks.popitem()[1].fetch()
 
     def _pack(self, tensor: Tensor) -> Tensor | _View:
-        if tensor.dim() < 2:  # norm weights, and attention's random state
-            return tensor.detach()
         key = StorageWeakRef(tensor.untyped_storage())
+        # Vectors are norm weights, documents' edges and attention's random state.
+        if tensor.dim() < 2 or key in self._kept:
+            return tensor.detach()
         if key not in self._blocks:
             self._blocks[key] = _Block(tensor.detach(), self._stream)
         return _View(self._blocks[key], tensor.shape, tensor.stride(), int(tensor.storage_offset()))
@@ -60,4 +82,5 @@ def _unpack(saved: Tensor | _View) -> Tensor:
     if isinstance(saved, Tensor):
         return saved
     saved.block.wait()
-    return saved.block.data.as_strided(saved.shape, saved.strides, saved.offset)
+    assert saved.block.on_device is not None
+    return saved.block.on_device.as_strided(saved.shape, saved.strides, saved.offset)

@@ -8,15 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from parallel.mesh import Mesh
+from parallel.device import platform_of
+from parallel.mesh import NO_TIMEOUT, Mesh
 
 
 class Links:
     def __init__(self, mesh: Mesh, stage_ranks: Sequence[int]) -> None:
         self.rank = mesh.pp.rank()
         # NCCL gives each pair in a group one stream. Two groups keep the directions apart.
-        everyone = range(mesh.pp.size())
-        self._upward, self._downward = (mesh.across_pipeline(everyone) for _ in range(2))
+        everyone, platform = range(mesh.pp.size()), platform_of(mesh.device.type)
+        self._upward, self._downward = (
+            mesh.across_pipeline(everyone, platform.link_options(NO_TIMEOUT)) for _ in range(2)
+        )
         # Gloo tells that a send has ended only to a thread that waits for it. NCCL can be asked.
         self._waiters: dict[int, ThreadPoolExecutor] = {}
         self._waited: list[Future[bool]] = []

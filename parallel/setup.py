@@ -28,6 +28,10 @@ class Setup:
     precision: str = "fp32"
     device_tflops: float | None = None
     link_gbps: float | None = None
+    matmul_tflops: float | None = None
+    dp_gbps: float | None = None
+    tp_gbps: float | None = None
+    ranks_per_gpu: float = 1  # on average; more than 1 only with parallel.share_gpus
 
     @property
     def world_size(self) -> int:

@@ -38,5 +38,11 @@ class Weights(Protocol):
     def finish_reduction(self) -> None:
         """After this, each shard's `grad` is the sum over dp."""
 
+    def start_publishing(self) -> None:
+        """Have the stages take the master weights as they are now. Each block waits for its own."""
+
+    def finish_publishing(self) -> None: ...
+
     def publish(self) -> None:
-        """Make the stages compute with the master weights as they are now."""
+        self.start_publishing()
+        self.finish_publishing()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 from torch import Tensor
 
-from model.tensor_group import TensorGroup
+from model.tensor_group import Gathering, TensorGroup
 from parallel.mesh import all_gather, reduce_scatter
 
 
@@ -16,6 +16,9 @@ class TensorParallelGroup(TensorGroup):
 
     def gather(self, rows: Tensor) -> Tensor:
         return self._concatenate(rows) if self.sequence_parallel else rows
+
+    def gathering(self, rows: Tensor) -> Gathering:
+        return _AllGathering(rows, self.group) if self.sequence_parallel else Gathering(rows)
 
     def start_reduce(self, partial: Tensor) -> Callable[[], Tensor]:
         if self.sequence_parallel:
@@ -38,3 +41,22 @@ class TensorParallelGroup(TensorGroup):
         whole = rows.new_empty(len(rows) * self.size, *rows.shape[1:])
         all_gather(whole, rows.detach().contiguous(), group=self.group)
         return whole
+
+
+class _AllGathering(Gathering):
+    def __init__(self, rows: Tensor, group: dist.ProcessGroup) -> None:
+        super().__init__(rows)
+        self._group = group
+        self._work: dist.Work | None = None
+
+    def start(self) -> None:
+        if self._work is None:
+            own = self.rows.contiguous()
+            self.rows = own.new_empty(len(own) * self._group.size(), *own.shape[1:])
+            self._work = all_gather(self.rows, own, group=self._group, async_op=True)
+
+    def wait(self) -> Tensor:
+        self.start()
+        assert self._work is not None
+        self._work.wait()
+        return self.rows

@@ -13,6 +13,7 @@ COMMANDS = {
     "train": "Train a model",
     "plan": "Show a run's layout, memory and bubble without starting it",
     "verify": "Compare a parallel set-up with one process",
+    "doctor": "Check this machine or cluster, and measure its speeds",
     "eval": "Measure validation loss and perplexity",
     "prepare": "Tokenize text into Megatron's .bin and .idx",
     "export": "Write a checkpoint as a Hugging Face model",

@@ -24,6 +24,9 @@ def report(setup: Setup, plan: Plan, width: int) -> Group:
     facts.add_row("ranks", f"{ranks}, on {setup.device} in {setup.precision}")
     facts.add_row("bubble", f"{plan.bubble:.1%} of a step")
     facts.add_row("step", f"about {format_seconds(plan.step_seconds)}, from assumed speeds")
+    if setup.offload:
+        most = format_bytes(max(plan.offloaded))
+        facts.add_row("offload", f"up to {most} of host memory for a rank")
     facts.add_row("Megatron-LM", _megatron_verdict(setup, plan))
     tables = rank_table(setup, plan), Text(), _memory_table(plan)
     return Group(facts, Text(), *tables, Text(), text_timeline(plan, width))

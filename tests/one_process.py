@@ -32,4 +32,8 @@ class OneProcess(WholeModel):
         seen, head = [], self.stage.lm_head
         with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1])):
             self.backward(np.asarray(tokens))
-        return (seen[0] @ head.weight.T).detach().unflatten(0, (len(tokens), -1))
+        return (
+            (seen[0] @ head.weight[: self.architecture.vocab_size].T)
+            .detach()
+            .unflatten(0, (len(tokens), -1))
+        )

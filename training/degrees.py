@@ -1,4 +1,4 @@
-"""Chooses the device and the number of ranks, and refuses splits that cannot work."""
+"""Chooses the number of ranks and where they run, and refuses splits that cannot work."""
 
 import math
 
@@ -7,16 +7,22 @@ from conf.schema import Config
 from model.architecture import Architecture
 from parallel.fsdp_units import choose_units
 from parallel.setup import Setup
-from training import hardware
+from training.devices import (
+    check_devices,
+    choose_precision,
+    gpus_needed,
+    memory_limit_bytes,
+    visible_gpus,
+)
 from training.placement import Placement, parse_address
 
-_GPU_RESERVE_GIB = 4  # for the CUDA context, NCCL and fragmentation
+__all__ = ["build_setup", "check_launch", "choose_ranks", "gpus_needed", "memory_limit_bytes"]
 
 
 def choose_ranks(config: Config, outer: Placement | None) -> list[str]:
     """Fill parallel.dp, parallel.shard, train.device and train.precision. Returns notices."""
     parallel, train, nodes = config.parallel, config.train, config.launch.nnodes
-    gpus = 0 if train.device == "cpu" else hardware.gpu_count()
+    gpus = visible_gpus(train.device)
     per_copy = parallel.pp * parallel.tp
     notices = []
     if outer:
@@ -41,7 +47,7 @@ def choose_ranks(config: Config, outer: Placement | None) -> list[str]:
         )
 
     if train.device == "auto":
-        needed = gpus_needed(world // nodes, outer)
+        needed = 1 if parallel.share_gpus else gpus_needed(world // nodes, outer)
         train.device = "cuda" if gpus >= needed else "cpu"
         if 0 < gpus < needed:
             # A divisor of pp also divides the layout's stages.
@@ -49,30 +55,18 @@ def choose_ranks(config: Config, outer: Placement | None) -> list[str]:
             example = f", as with parallel.pp={fitting[-1]}" if fitting else ""
             notices.append(
                 f"Running on the CPU: {needed} ranks need a GPU each, and this machine has {gpus}. "
-                f"To use the GPUs, make pp × dp × tp at most {gpus * nodes}{example}."
+                f"To use the GPUs, make pp × dp × tp at most {gpus * nodes}{example}, or let the "
+                "ranks share them with parallel.share_gpus=true."
             )
-    if train.precision == "auto":
-        fast = train.device == "cuda" and (gpus == 0 or hardware.gpu_has_bf16())
-        train.precision = "bf16" if fast else "fp32"
+    train.precision = choose_precision(train.precision, train.device)
     parallel.shard = parallel.shard or ("optimizer" if parallel.dp > 1 else "none")
     return notices
-
-
-def gpus_needed(local_ranks: int, outer: Placement | None) -> int:
-    if outer and outer.launcher == "srun" and hardware.gpu_is_bound_to_task():
-        return 1
-    return outer.local_size if outer else local_ranks
 
 
 def check_launch(config: Config, setup: Setup, outer: Placement | None) -> None:
     """What only matters once ranks are to start; a plan can be made for any cluster."""
     launch = config.launch
-    needed = gpus_needed(setup.world_size // launch.nnodes, outer)
-    if setup.device == "cuda" and (gpus := hardware.gpu_count()) < needed:
-        raise UserError(
-            f"train.device=cuda needs {needed} GPU(s) on this machine, one a rank, and it has "
-            f"{gpus}\nUse fewer ranks, more nodes (launch.nnodes), or train.device=cpu."
-        )
+    check_devices(config, setup, outer)
     if outer:
         return
     if launch.node_rank >= launch.nnodes:
@@ -84,7 +78,7 @@ def check_launch(config: Config, setup: Setup, outer: Placement | None) -> None:
         parse_address(launch.rendezvous or "")
 
 
-def build_setup(config: Config, architecture: Architecture) -> Setup:
+def build_setup(config: Config, architecture: Architecture, ranks_per_gpu: float = 1) -> Setup:
     parallel, train = config.parallel, config.train
     assert parallel.dp is not None and parallel.shard is not None
     together = train.micro_batch_size * parallel.dp
@@ -122,20 +116,11 @@ def build_setup(config: Config, architecture: Architecture) -> Setup:
         precision=train.precision,
         device_tflops=parallel.device_tflops,
         link_gbps=parallel.link_gbps,
+        matmul_tflops=parallel.matmul_tflops,
+        dp_gbps=parallel.dp_gbps,
+        tp_gbps=parallel.tp_gbps,
+        ranks_per_gpu=ranks_per_gpu,
     )
-
-
-def memory_limit_bytes(config: Config, setup: Setup, outer: Placement | None) -> int | None:
-    """In whole GiB if it is the device's, so that nodes that differ by a little plan alike."""
-    if config.parallel.memory_limit_gib:
-        return int(config.parallel.memory_limit_gib * hardware.GIB)
-    if setup.device == "cuda" and not hardware.gpu_count():
-        return None
-    if setup.device == "cuda":
-        whole = hardware.gpu_memory_bytes() // hardware.GIB
-        return (whole - min(_GPU_RESERVE_GIB, whole // 4)) * hardware.GIB
-    local_ranks = outer.local_size if outer else setup.world_size // config.launch.nnodes
-    return max(hardware.host_memory_bytes() // hardware.GIB, 1) * hardware.GIB // local_ranks
 
 
 def _check_tp(config: Config, architecture: Architecture) -> None:

@@ -50,8 +50,27 @@ class Failures:
                 "The cause is in the output of that rank's node, unless it was killed.",
                 1,
             )
+        # By name, as this module must not import torch.
+        if type(error).__name__ == "DistBackendError":
+            self.exit_on_link_error(rank, str(error).strip())
+        if type(error).__name__ == "OutOfMemoryError":
+            self.exit_with(
+                f"rank {rank} ran out of device memory: {str(error).splitlines()[0]}\n"
+                "Free the device of other programs, or lower parallel.memory_limit_gib: a plan "
+                "over it names the settings that fit.",
+                1,
+            )
         trace = "".join(traceback.format_exception(error)).rstrip()
         self.exit_with(f"rank {rank} failed\n{trace}", 1)
+
+    def exit_on_link_error(self, rank: int, cause: str) -> NoReturn:
+        time.sleep(1)  # if a peer on this node has failed, its own cause comes first
+        self.exit_with(
+            f"rank {rank}'s communication with other ranks failed: {cause}\n"
+            "Unless another node reports a failure, it is a GPU or the network, which `pipeloom "
+            "doctor` checks. launch.max_restarts goes on from the newest checkpoint.",
+            1,
+        )
 
     def exit_with(self, message: str, status: int) -> NoReturn:
         """Ends the process at once: a clean exit would wait for ranks that may never answer."""

@@ -2,20 +2,23 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
+
+if TYPE_CHECKING:
+    from parallel.device import Platform
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 GIB = 1 << 30
 
 
-def gpu_count() -> int:
-    if not any(Path(driver).exists() for driver in _GPU_DRIVERS):
+def gpu_count(kind: str = "cuda") -> int:
+    """`kind` may also be another accelerator's, here and below."""
+    if kind == "cuda" and not any(Path(driver).exists() for driver in _GPU_DRIVERS):
         return 0
-    import torch
-
-    return torch.cuda.device_count()
+    return _platform(kind).count()
 
 
 def gpu_is_bound_to_task() -> bool:
@@ -28,19 +31,21 @@ def gpu_is_bound_to_task() -> bool:
     )
 
 
-def gpu_memory_bytes() -> int:
-    import torch
-
-    return int(torch.cuda.get_device_properties(0).total_memory)
+def gpu_memory_bytes(kind: str = "cuda") -> int:
+    return _platform(kind).memory_bytes()
 
 
-def gpu_has_bf16() -> bool:
-    import torch
-
-    return torch.cuda.get_device_properties(0).major >= 8
+def gpu_has_bf16(kind: str = "cuda") -> bool:
+    return _platform(kind).has_fast_bf16()
 
 
 def host_memory_bytes() -> int:
     total = psutil.virtual_memory().total
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
     return min(total, int(limit)) if limit.isdigit() else total
+
+
+def _platform(kind: str) -> "Platform":
+    from parallel.device import platform_of
+
+    return platform_of(kind)

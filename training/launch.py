@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing import active_children, resource_tracker
+from multiprocessing import active_children, resource_tracker, set_start_method
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import NamedTuple, NoReturn
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 from torch.distributed.elastic.multiprocessing.api import MultiprocessContext, SignalException
 
+from training import hardware
 from training.failure import INTERRUPTED, Failures, outer_failures
 from training.placement import Placement, parse_address
 from training.rank import Work, run_rank
@@ -24,6 +25,11 @@ from training.signals import STOP_SIGNALS, StopRequest, die_with_parent, handler
 
 _FINISHED = "finished"  # left in the node's folder once the work has returned
 _HANGUPS = (signal.SIGHUP, signal.SIGQUIT)
+_LIKELY_CAUSES = {
+    signal.SIGKILL: " If nobody killed it, the machine ran out of memory.",
+    signal.SIGABRT: " A library gave up, as torch does after an error of CUDA or NCCL. Its message "
+    "is above.",
+}
 
 
 class Outcome(NamedTuple):
@@ -93,8 +99,12 @@ def _attempt(work: Work, job: Job, stop: StopRequest) -> Outcome:
 
 
 def _start_method(device: str) -> str:
-    """Forked ranks share the parent's imports, but CUDA does not survive a fork."""
-    return "fork" if device == "cpu" and sys.platform == "linux" else "spawn"
+    """Forked ranks share the parent's imports, but CUDA does not survive a fork.
+
+    That holds for CPU ranks too: wherever there is a GPU, some of those imports start CUDA.
+    """
+    safe = device == "cpu" and sys.platform == "linux" and not hardware.gpu_count()
+    return "fork" if safe else "spawn"
 
 
 @contextmanager
@@ -146,9 +156,7 @@ def _kill_ranks() -> None:
 def _explain(codes: dict[int, int], failures: Failures) -> Outcome:
     for rank, code in codes.items():
         if code < 0:
-            hint = " If nobody killed it, the machine ran out of memory." * (
-                code == -signal.SIGKILL
-            )
+            hint = _LIKELY_CAUSES.get(signal.Signals(-code), "")
             failures.show(f"rank {rank} was killed by {signal.Signals(-code).name}.{hint}")
             return Outcome(1, failed=True)
     if cause := failures.cause():
@@ -165,6 +173,8 @@ def _rank_main(
     work: Work, job: Job, placement: Placement, failures: Failures, parent: int
 ) -> NoReturn:
     die_with_parent(parent)
+    # In a spawned process a library's lock has a name, and os._exit would have it reported leaked.
+    set_start_method("fork", force=True)
     stop = StopRequest(patient=True)  # the parent hears the same Ctrl-C, and acts on a second
     for number in (*_HANGUPS, signal.SIGTERM):
         if signal.getsignal(number) != signal.SIG_IGN:

@@ -68,6 +68,7 @@ def train(job: Job, rank: Rank, display: Display) -> Ending:
         if trainer.stop_agreed:
             display.notify(f"Stopping: saving step {step}.")
         if due:
+            trainer.engine.weights.finish_publishing()  # or a hang in it would pass for storage
             saver.save(trainer.state(), trainer.tensors(owned_only=True))
         if trainer.stop_agreed:
             break

@@ -40,21 +40,23 @@ class Optimizer:
         """Clips by the global norm inside the fused kernel, which saves a pass."""
         config = self.config
         excess = (grad_norm + 1e-6) / config.clip_norm if config.clip_norm else 0.0
-        for index, shard in enumerate(self.shards):
+        for decays in {shard.spec.decays for shard in self.shards}:
+            alike = [n for n, shard in enumerate(self.shards) if shard.spec.decays == decays]
+            masters = [self.shards[n].master for n in alike]
             adamw(
-                [shard.master],
-                [shard.grad],
-                [self.moments["exp_avg"][index]],
-                [self.moments["exp_avg_sq"][index]],
+                masters,
+                [self.shards[n].grad for n in alike],
+                [self.moments["exp_avg"][n] for n in alike],
+                [self.moments["exp_avg_sq"][n] for n in alike],
                 [],
-                [shard.master.new_full((), self.steps)],
+                list(masters[0].new_full((len(alike),), self.steps)),
                 fused=True,
-                grad_scale=shard.master.new_full((), excess) if excess > 1 else None,
+                grad_scale=masters[0].new_full((), excess) if excess > 1 else None,
                 amsgrad=False,
                 beta1=config.betas[0],
                 beta2=config.betas[1],
                 lr=lr,
-                weight_decay=config.weight_decay if shard.spec.decays else 0.0,
+                weight_decay=config.weight_decay if decays else 0.0,
                 eps=config.eps,
                 maximize=False,
             )

@@ -6,7 +6,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from parallel.device import claim_device
 from parallel.mesh import HostGroup
 from training import run_folder
 from training.failure import INTERRUPTED, Failures, RunFailure
+from training.link_errors import watching_links
 from training.origin import differences
 from training.placement import Placement
 from training.rendezvous import join
@@ -40,6 +42,7 @@ class Rank:
     host: HostGroup
     activity: ActivityLog
     stop: StopRequest
+    groups: list[dist.ProcessGroup] = field(default_factory=list)  # to watch for errors
 
 
 Work = Callable[[Job, Rank], int]
@@ -52,7 +55,11 @@ def run_rank(
     config, setup = job.config, job.setup
     try:
         device = claim_device(
-            setup.device, placement.local_rank, placement.local_size, config.train.deterministic
+            setup.device,
+            placement.local_rank,
+            placement.local_size,
+            config.train.deterministic,
+            shared=setup.ranks_per_gpu > 1,
         )
         join(placement, device, failures, stop, config.launch.join_timeout_s)
         activity = ActivityLog(device)
@@ -66,10 +73,8 @@ def run_rank(
         watchdog.watch(failures.folder, placement.node)
         rank = Rank(placement.rank, device, HostGroup(), activity, stop)
         _check_agreement(job, rank)
-        if job.run_dir is None:
-            status = work(job, rank)
-        else:
-            status = _work_in_folder(work, job, rank, watchdog)
+        with watching_links(rank.groups, device, partial(failures.exit_on_link_error, rank.number)):
+            status = _work_in_folder(work, job, rank, watchdog) if job.run_dir else work(job, rank)
         activity.restart("storage", "finishing")
         sys.stdout.flush()
         # Also, rank 0 has said all before a launcher sees any rank exit.
@@ -106,11 +111,7 @@ def _work_in_folder(work: Work, job: Job, rank: Rank, watchdog: Watchdog) -> int
             notes.mkdir(parents=True)
 
     together(rank.host.gather, claim)
-    if blind := [n for n, sees in enumerate(rank.host.gather(notes.is_dir())) if not sees]:
-        raise UserError(
-            f"rank {blind[0]} does not see rank 0's run folder {run_dir}\n"
-            "Put run.dir on a file system that all nodes share, under the same path."
-        )
+    run_folder.check_shared(rank.host.gather(notes.is_dir()), run_dir)
     watchdog.watch(notes, range(job.setup.world_size))
     job.config.run.dir = str(run_dir)
     status = work(replace(job, run_dir=run_dir), rank)

@@ -50,10 +50,11 @@ def join(
         store: Store = FileStore(str(failures.folder / "store"))
     else:
         store = _Meeting(placement, placement.address, stop, timeout_s).attend()
-    _choose_interface(placement, store)
+    backend = dist.get_default_backend_for_device(device)
+    _choose_interface(placement, store, backend)
     store.set_timeout(NO_TIMEOUT)
     dist.init_process_group(
-        dist.get_default_backend_for_device(device),
+        backend,
         store=store,
         rank=placement.rank,
         world_size=placement.world_size,
@@ -165,11 +166,11 @@ class _Meeting:
         time.sleep(seconds)
 
 
-def _choose_interface(placement: Placement, store: Store) -> None:
+def _choose_interface(placement: Placement, store: Store, backend: str) -> None:
     """One node stays on loopback. Gloo's own choice, the host name's address, is often that too."""
     if placement.one_node or placement.address is None:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        os.environ.update({f"{name.upper()}_SOCKET_IFNAME": loopback for name in ("gloo", backend)})
         return
     host, port = placement.address
     route = _route(host, port)

@@ -13,7 +13,14 @@ from model.layout import Layout, parse_layout
 from parallel.planner import Plan, make_plan
 from parallel.setup import Setup
 from training import run_folder
-from training.degrees import build_setup, check_launch, choose_ranks, memory_limit_bytes
+from training.degrees import build_setup, check_launch, choose_ranks
+from training.devices import (
+    check_host_memory,
+    device_notices,
+    local_ranks,
+    memory_limit_bytes,
+    ranks_per_gpu,
+)
 from training.origin import (
     Origin,
     adopt_architecture,
@@ -69,10 +76,11 @@ def plan_job(config: Config) -> Job:
 
     outer = outer_placement(config.launch)
     notices += choose_ranks(config, outer)
-    setup = build_setup(config, architecture)
+    setup = build_setup(config, architecture, ranks_per_gpu(config, outer))
     limit = memory_limit_bytes(config, setup, outer)
     plan = make_plan(setup, layout, parallel.schedule, parallel.virtual_stages, limit)
     parallel.layout, parallel.schedule = str(plan.layout), plan.schedule
+    notices += device_notices(config, setup, plan)
     return Job(config, setup, plan, origin, outer, notices)
 
 
@@ -108,6 +116,8 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
     job = _open_data(job, tokenizer, training)
     if job.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
         raise UserError(job.plan.overflow)
+    if training:
+        check_host_memory(job.setup, job.plan, local_ranks(config, job.outer))
     return fetch_origin(job)
 
 

@@ -23,15 +23,30 @@ def new_name() -> Path:
     return Path("outputs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}")
 
 
-def check_usable(run_dir: Path) -> None:
-    """Creates nothing. Rank 0 takes the lock for good."""
+def check_writable(run_dir: Path) -> Path:
+    """Returns the folder itself, or the nearest around it that exists."""
     with explained(run_dir):
         nearest = next(path for path in (run_dir, *run_dir.parents) if path.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise UserError(
-                f"cannot make run.dir {run_dir}: {nearest} is not a writable folder\n"
-                "Choose another run.dir."
-            )
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(
+            f"cannot make run.dir {run_dir}: {nearest} is not a writable folder\n"
+            "Choose another run.dir."
+        )
+    return nearest
+
+
+def check_shared(seen_by_rank: list[bool], run_dir: Path) -> None:
+    if not all(seen_by_rank):
+        raise UserError(
+            f"rank {seen_by_rank.index(False)} does not see rank 0's run folder {run_dir}\n"
+            "Put run.dir on a file system that all nodes share, under the same path."
+        )
+
+
+def check_usable(run_dir: Path) -> None:
+    """Creates nothing. Rank 0 takes the lock for good."""
+    check_writable(run_dir)
+    with explained(run_dir):
         _check_is_ours(run_dir)
         if (run_dir / _LOCK).exists():
             lock(run_dir).release()

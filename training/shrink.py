@@ -9,7 +9,7 @@ from parallel.setup import Setup
 from training import hardware
 
 # A step of this size takes about half a minute, on two cores or on one GPU in fp32.
-_MOST_FLOPS = {"cpu": 4e11, "cuda": 5e14}
+_MOST_FLOPS = {"cpu": 4e11, "gpu": 5e14}
 _NARROWEST = {"hidden_size": 32, "head_dim": 4, "ffn_size": 32, "vocab_size": 256, "seq_len": 16}
 
 
@@ -37,12 +37,15 @@ def _halved(setup: Setup) -> Setup:
 
 
 def _fits(setup: Setup, plan: Plan, local_ranks: int) -> bool:
-    if model_flops(setup) > _MOST_FLOPS[setup.device]:
+    if model_flops(setup) > _MOST_FLOPS["cpu" if setup.device == "cpu" else "gpu"]:
         return False
     shape = setup.architecture
     alone = Setup(shape, setup.seq_len, setup.micro_batch_size, 1, device=setup.device)
     whole = make_plan(alone, even_layout(shape.num_layers, shape.mtp_layers, 1), "1f1b", None, None)
     rank_bytes = make_plan(setup, plan.layout, plan.schedule, None, None).peak_bytes
-    if setup.device == "cuda":
-        return whole.peak_bytes + rank_bytes <= hardware.gpu_memory_bytes() * 0.8
+    if setup.device != "cpu":
+        # The one process is on rank 0's GPU, beside each rank that shares it and their contexts.
+        sharing = math.ceil(setup.ranks_per_gpu)
+        needed = whole.peak_bytes + sharing * rank_bytes + (sharing - 1) * hardware.GIB
+        return needed <= hardware.gpu_memory_bytes(setup.device) * 0.8
     return whole.peak_bytes + rank_bytes * local_ranks <= hardware.host_memory_bytes() / 2

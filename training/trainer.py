@@ -5,8 +5,6 @@ import secrets
 import time
 from dataclasses import asdict
 
-import torch
-
 from checkpoint.load import load, load_newest
 from checkpoint.manifest import RunState
 from conf.limits import flatten
@@ -16,7 +14,6 @@ from data.stream import TrainingStream
 from model.pieces import Piece
 from parallel import device
 from parallel.engine import StepResult
-from parallel.mesh import all_gather
 from parallel.planner import model_flops
 from training.hardware import GIB
 from training.optimizer import Optimizer
@@ -54,13 +51,19 @@ class Trainer:
             state.data if state else None,
         )
         self._flops = _flops_by_rank(job)
-        self._peak_tflops = setup.device_tflops or device.peak_tflops(rank.device, setup.precision)
+        peak = setup.device_tflops or device.peak_tflops(rank.device, setup.precision)
+        self._peak_tflops = peak and peak / setup.ranks_per_gpu
 
     def step(self) -> Metrics:
-        """One whole step. Its metrics are the same on every rank, but for the clock."""
+        """One whole step. Its metrics are the same on every rank, but for the clock.
+
+        The host waits for a GPU once, for the gradient norm. The update is only queued, so logging
+        and the next step's data are done behind it, and its time counts in the next step.
+        """
         step, activity = self.steps_done + 1, self.rank.activity
         tracing = step == self.job.config.train.trace_step
         if tracing:
+            device.synchronize(self.rank.device)
             self.rank.host.gather(None)  # a common start, as the nodes' clocks may differ
         started = time.perf_counter()
         activity.restart("wait", "its data")
@@ -71,8 +74,7 @@ class Trainer:
         if result.finite:
             activity.begin("compute", "the optimizer's step")
             self.optimizer.step(lr, result.grad_norm)
-            activity.begin("wait", "the updated weights of the other ranks")
-            self.engine.weights.publish()
+            self.engine.weights.start_publishing()
         ranks = self._exchange_status()
 
         self.steps_done = step
@@ -146,14 +148,10 @@ class Trainer:
         """Each rank's busy seconds and peak bytes. Also agrees on whether to stop."""
         rank = self.rank
         rank.activity.begin("wait", "the other ranks to end the step")
-        device.synchronize(rank.device)
         spans = rank.activity.spans()
         busy = sum(span.end - span.start for span in spans if span.activity.kind == "compute")
         status = [busy, device.peak_memory_bytes(rank.device), self.wants_to_stop()]
-        own = torch.tensor(status, dtype=torch.float64, device=rank.device)
-        everyone = own.new_empty(self.job.setup.world_size, len(status))
-        all_gather(everyone.view(-1), own)
-        rows = everyone.tolist()
+        rows = rank.host.gather_numbers(status)
         self.stop_agreed = any(stop for _, _, stop in rows)
         return [row[:2] for row in rows]
 

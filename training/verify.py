@@ -15,6 +15,7 @@ from data.samples import Samples
 from model.parameters import model_parameters
 from model.pieces import Piece
 from model.whole import WholeModel
+from parallel.device import platform_of
 from parallel.engine import Engine
 from training.rank import Rank
 from training.resolve import Job
@@ -88,14 +89,15 @@ def _random_samples(job: Job) -> Samples:
 
 def _one_process(job: Job, samples: Samples, on: torch.device) -> tuple[WholeModel, list[float]]:
     setup, weight = job.setup, job.config.model.mtp_loss_weight
-    whole = WholeModel(setup.architecture, on)
+    whole = WholeModel(setup.architecture, on, platform_of(on.type).kernels())
     fill_weights(job, whole.pieces, lambda value: [value])
     documents = samples.documents if setup.mask_documents else None
     return whole, whole.backward(samples.tokens, documents, weight, setup.micro_batch_size)
 
 
 def _norm(tensors: Iterable[Tensor]) -> float:
-    return math.hypot(*(tensor.double().norm().item() for tensor in tensors))
+    wide = (tensor.to(platform_of(tensor.device.type).sum_dtype) for tensor in tensors)
+    return math.hypot(*(tensor.norm().item() for tensor in wide))
 
 
 def _differences(

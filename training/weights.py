@@ -15,6 +15,7 @@ def build_engine(job: Job, rank: Rank) -> Engine:
     # A link that cannot be opened is a hang like any other; loading may take any time.
     rank.activity.restart("wait", "its links to the other ranks to open")
     engine = Engine(job.setup, plan.layout, plan.program, rank.device, weight, rank.activity)
+    rank.groups.extend(engine.mesh.groups)
     rank.activity.restart("storage", "loading weights")
     return engine
 

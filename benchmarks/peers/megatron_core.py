@@ -33,7 +33,8 @@ def build(device, workload, layout):
     for virtual in range(virtual_stages):
         kinds = layout.stages[virtual * setup.pp + rank]
         chunks.append(_model(setup, config, kinds, virtual).to(device))
-        _load(chunks[-1], workload.tensors(), setup.architecture)
+        if "norm.weight" in (tensors := workload.tensors()):
+            _load(chunks[-1], tensors, setup.architecture)
     schedule = import_megatron("pipeline_parallel").get_forward_backward_func()
 
     def pipeline(inputs, targets):

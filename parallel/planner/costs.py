@@ -42,7 +42,7 @@ class CostModel:
         passes = self.times.stage(kinds, incoming * receives + outgoing * sends)
         footprint = self.activations.stage(kinds, incoming)
         link = self.times.link(outgoing) * sends
-        return StageCost(*passes, link, footprint.saved, footprint.deferred), footprint
+        return StageCost(*passes, link, footprint.resident, footprint.deferred), footprint
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Pipeline:
     @cached_property
     def saved(self) -> list[int]:
         """Each rank's bytes for one micro-batch in flight."""
-        return [sum(self.footprints[stage].saved for stage in own) for own in self.rank_stages]
+        return [sum(self.footprints[stage].resident for stage in own) for own in self.rank_stages]
 
     @cached_property
     def busiest_link(self) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from model.layout import Layout
 from parallel.planner.costs import Pipeline
-from parallel.planner.memory import Memory, overhead, peak_memory
+from parallel.planner.memory import Memory, host_peak, overhead, peak_memory
 from parallel.schedule import Program, Timeline, simulate
 from parallel.schedule.build import FIXED_ORDERS
 from parallel.schedule.lowering import lower
@@ -36,6 +36,7 @@ class Plan:
     parameters: tuple[int, ...]
     memory: tuple[Memory, ...]
     overflow: str | None = None  # if a rank is over the memory limit: which, and what would help
+    offloaded: tuple[int, ...] = ()  # each pipeline rank's peak bytes in host memory
 
     @property
     def bubble(self) -> float:
@@ -116,7 +117,9 @@ def _tries(pipeline: Pipeline) -> int:
 
 def _run(pipeline: Pipeline, orders: Orders) -> Plan:
     setup, costs = pipeline.model.setup, pipeline.costs
-    program = lower(orders, pipeline.stage_ranks, setup.microbatches, costs, setup.overlap_p2p)
+    late = pipeline.model.times.hardware.asynchronous
+    shape = pipeline.stage_ranks, setup.microbatches
+    program = lower(orders, *shape, costs, setup.overlap_p2p, late=late)
     timeline = simulate(program, costs, setup.overlap_p2p)
     # The gradient norm makes all ranks wait for the last, and the next step waits for them all.
     step = timeline.length + max(pipeline.updates)
@@ -130,6 +133,7 @@ def _run(pipeline: Pipeline, orders: Orders) -> Plan:
         busy=tuple((compute + update) / step for compute, update in working),
         parameters=tuple(state.parameters for state in pipeline.states),
         memory=tuple(peak_memory(pipeline, program, timeline, rank) for rank in range(setup.pp)),
+        offloaded=tuple(host_peak(pipeline, program, rank) for rank in range(setup.pp)),
     )
 
 

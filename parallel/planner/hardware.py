@@ -66,6 +66,20 @@ def hardware_of(setup: Setup) -> Hardware:
             attention_flops=hardware.attention_flops * scale,
             memory_bytes=hardware.memory_bytes * scale,
         )
-    if setup.link_gbps:
-        hardware = replace(hardware, link_bytes=setup.link_gbps * 1e9 / 8)
-    return hardware
+    if setup.matmul_tflops:
+        scale = setup.matmul_tflops * 1e12 / hardware.matmul_flops
+        hardware = replace(
+            hardware,
+            matmul_flops=hardware.matmul_flops * scale,
+            attention_flops=hardware.attention_flops * scale,
+        )
+    return replace(
+        hardware,
+        link_bytes=_bytes_a_second(setup.link_gbps) or hardware.link_bytes,
+        dp_bytes=_bytes_a_second(setup.dp_gbps) or hardware.dp_bytes,
+        tp_bytes=_bytes_a_second(setup.tp_gbps) or hardware.tp_bytes,
+    )
+
+
+def _bytes_a_second(gbps: float | None) -> float:
+    return (gbps or 0) * 1e9 / 8

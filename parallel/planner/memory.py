@@ -1,10 +1,13 @@
 """A rank's peak tensor memory, found by walking through its program."""
 
+from collections.abc import Iterator
 from heapq import heappop, heappush
+from itertools import accumulate
 from typing import NamedTuple
 
 from parallel.planner.costs import Pipeline
-from parallel.schedule import Op, Program, Timeline
+from parallel.schedule import Action, Op, Program, Timeline
+from parallel.schedule.offloading import offload_moves
 
 
 class Memory(NamedTuple):
@@ -14,7 +17,7 @@ class Memory(NamedTuple):
     gradients: int
     optimizer: int  # Adam's moments and, in bf16, the fp32 master weights
     activations: int
-    buffers: int  # transfers, FSDP's gathered weights, and the step's tokens
+    buffers: int  # transfers, FSDP's gathered weights, the step's tokens, and workspaces
 
     @property
     def peak(self) -> int:
@@ -27,6 +30,7 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
     activations = buffers = 0
     peak = (0, 0, 0)
     sending: list[tuple[float, int]] = []
+    moved = {action: on_device for action, on_device, _ in _offloading(pipeline, program, rank)}
     for action, (start, end) in zip(program.ranks[rank], timeline.spans[rank], strict=True):
         op, stage, _, peer, gradient = action
         if op is receive:
@@ -38,6 +42,7 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
                 buffers -= heappop(sending)[1]
             change = changes[stage][op]
             buffers -= change.consumed
+            activations += moved.get(action, 0)
             highest = activations + change.highest, buffers + change.gathered
             peak = max(peak, (sum(highest), *highest))
             activations += change.kept
@@ -49,6 +54,32 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
     return Memory(state.weights, state.gradients, state.optimizer, peak[1], peak[2] + data)
 
 
+def host_peak(pipeline: Pipeline, program: Program, rank: int) -> int:
+    """The most that a rank has offloaded at one time."""
+    return max(
+        accumulate(on_host for *_, on_host in _offloading(pipeline, program, rank)), default=0
+    )
+
+
+def _offloading(
+    pipeline: Pipeline, program: Program, rank: int
+) -> Iterator[tuple[Action, int, int]]:
+    """For each pass: the bytes that offload adds to the device as it starts, and to the host."""
+    if not pipeline.model.setup.offload:
+        return
+    prints, fetched = pipeline.footprints, 0
+    for action, moves in offload_moves(program.ranks[rank]).items():
+        released = sum(prints[stage].offloadable for stage, _ in moves.release)
+        # A host buffer is free once its copy back has ended, so only in the pass after the fetch.
+        on_host = moves.offload * _offloaded(pipeline, action.stage) - fetched
+        fetched = _offloaded(pipeline, moves.fetch[0]) if moves.fetch else 0
+        yield action, (prints[moves.fetch[0]].offloadable if moves.fetch else 0) - released, on_host
+
+
+def _offloaded(pipeline: Pipeline, stage: int) -> int:
+    return pipeline.footprints[stage].saved - (pipeline.boundary_bytes[stage - 1] if stage else 0)
+
+
 def overhead(pipeline: Pipeline, rank: int) -> int:
     """About what a rank needs besides the activations that it holds from pass to pass."""
     stages = pipeline.rank_stages[rank]
@@ -58,7 +89,9 @@ def overhead(pipeline: Pipeline, rank: int) -> int:
         for change in _changes(pipeline, stage).values()
     )
     transfers = 2 * max(pipeline.boundary_bytes)
-    return sum(pipeline.states[rank][1:]) + passing + transfers + _step_data(pipeline, rank)
+    travelling = 2 * max(pipeline.footprints[stage].offloadable for stage in stages)
+    fixed = sum(pipeline.states[rank][1:]) + _step_data(pipeline, rank)
+    return fixed + passing + transfers + travelling
 
 
 class _Change(NamedTuple):
@@ -72,12 +105,11 @@ class _Change(NamedTuple):
 
 
 def _changes(pipeline: Pipeline, stage: int) -> dict[Op, _Change]:
-    saved, deferred, forward, backward = pipeline.footprints[stage]
+    saved, deferred, forward, backward, split, _ = pipeline.footprints[stage]
     before = pipeline.boundary_bytes[stage - 1] if stage else 0
     after = pipeline.boundary_bytes[stage]
     gathered = _gathered(pipeline, stage)
-    # A split backward frees nothing on its way: it trades saved tensors for gradients.
-    split = max(backward, deferred - saved + backward * 3 // 4)
+    split = max(split, deferred - saved)
     return {
         Op.FORWARD: _Change(saved, saved + forward, before, after, gathered[0]),
         Op.BACKWARD: _Change(-saved, backward, after, before, gathered[1]),

@@ -9,13 +9,15 @@ from collections.abc import Sequence
 
 from parallel.schedule.costs import Costs
 from parallel.schedule.orders import Orders
+from parallel.schedule.postponing import Departures, late_departures
 from parallel.schedule.program import Action, Op, Program
 from parallel.schedule.simulator import Timeline, simulate, time_orders
 
 # Where in its span a compute is placed. At its end, it follows the receives that it can hide.
-_HIDES_RECEIVES = (1.0,)
+_HIDES_RECEIVES = 1.0
 # A blocking transfer that falls within a compute makes the sender or the receiver wait.
 _BLOCKING_CHOICES = (0.5, 0.01, 0.99)
+_TOLERANCE = 1.001
 
 
 def lower(
@@ -25,17 +27,30 @@ def lower(
     costs: Costs,
     overlap: bool,
     quick: bool = False,
+    late: bool = False,
 ) -> Program:
-    """`quick` takes the likeliest place for blocking transfers, without trying the others."""
-    points = _HIDES_RECEIVES if overlap else _BLOCKING_CHOICES[: 1 if quick else None]
+    """`quick` takes the likeliest place for blocking transfers, without trying the others.
+
+    `late` is for GPUs; see postponing.py.
+    """
     timeline = time_orders(orders, stage_ranks, microbatches, _above_zero(costs))
-    programs = [
-        Program(_merge(orders, stage_ranks, timeline, point), tuple(stage_ranks), microbatches)
-        for point in points
-    ]
-    if len(programs) == 1:
-        return programs[0]
-    return min(programs, key=lambda program: simulate(program, costs, overlap=False).length)
+
+    def merged(point: float, departures: Departures | None = None) -> Program:
+        ranks = _merge(orders, stage_ranks, timeline, point, departures or {})
+        return Program(ranks, tuple(stage_ranks), microbatches)
+
+    def length(program: Program) -> float:
+        return simulate(program, costs, overlap).length
+
+    if not overlap:
+        programs = [merged(point) for point in _BLOCKING_CHOICES[: 1 if quick else None]]
+        return programs[0] if quick else min(programs, key=length)
+    early = merged(_HIDES_RECEIVES)
+    if not late:
+        return early
+    postponed = merged(_HIDES_RECEIVES, late_departures(orders, stage_ranks, timeline, costs))
+    # The timeline knows of no queues, which a slow link has.
+    return postponed if length(postponed) <= length(early) * _TOLERANCE else early
 
 
 def _above_zero(costs: Costs) -> Costs:
@@ -53,7 +68,7 @@ def _above_zero(costs: Costs) -> Costs:
 
 
 def _merge(
-    orders: Orders, stage_ranks: Sequence[int], timeline: Timeline, point: float
+    orders: Orders, stage_ranks: Sequence[int], timeline: Timeline, point: float, late: Departures
 ) -> tuple[tuple[Action, ...], ...]:
     """Sort by (time, compute or transfer, producing rank). A transfer's time is when it leaves."""
     placed: list[list[tuple[float, int, int, Action]]] = [[] for _ in orders]
@@ -66,6 +81,7 @@ def _merge(
             consumer = stage + step[op]
             if 0 <= consumer < len(stage_ranks) and (peer := stage_ranks[consumer]) != rank:
                 gradient = consumer < stage
-                placed[rank].append((end, 1, rank, Action(send, stage, microbatch, peer, gradient)))
-                placed[peer].append((end, 1, rank, Action(recv, stage, microbatch, rank, gradient)))
+                at = late.get((stage, microbatch, gradient), end)
+                placed[rank].append((at, 1, rank, Action(send, stage, microbatch, peer, gradient)))
+                placed[peer].append((at, 1, rank, Action(recv, stage, microbatch, rank, gradient)))
     return tuple(tuple(entry[3] for entry in sorted(entries)) for entries in placed)

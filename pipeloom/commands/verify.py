@@ -1,14 +1,16 @@
 """`pipeloom verify`."""
 
+from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from conf.messages import counted
 from conf.schema import Config
 from pipeloom.display import Display
 from pipeloom.overrides import load_config
 from pipeloom.ranks import errors_shown_once
-from training import hardware
-from training.degrees import check_launch, gpus_needed
+from training.degrees import check_launch
+from training.devices import can_share, gpus_needed, local_ranks, ranks_per_gpu, visible_gpus
 from training.origin import Origin
 from training.resolve import Job, fetch_origin, plan_job
 from training.shrink import shrink, widths
@@ -22,28 +24,38 @@ _LISTED = 5
 
 def main(arguments: list[str]) -> int:
     with errors_shown_once():
-        job = _fit_to_machine(load_config(arguments, "verify"))
-        check_launch(job.config, job.setup, job.outer)
+        job = fit_to_machine(load_config(arguments, "verify"))
         import training.verify  # noqa: F401
         from training.launch import launch
 
         return launch(_verify, fetch_origin(job)).status
 
 
-def _fit_to_machine(asked: Config) -> Job:
+def fit_to_machine(asked: Config) -> Job:
     """Planned first, so that the layout and the order of work are those of the real run."""
+    if asked.train.device == "auto" and visible_gpus("auto"):
+        asked = deepcopy(asked)
+        asked.train.device = "cuda"
     job = plan_job(asked)
     config, setup, train = job.config, job.setup, job.config.train
-    local_ranks = job.outer.local_size if job.outer else setup.world_size // config.launch.nnodes
-    if setup.device == "cuda" and hardware.gpu_count() < gpus_needed(local_ranks, job.outer):
-        train.device = "cpu"
-        job.notices.append("Verifying on the CPU: this machine lacks a GPU for each rank.")
+    ranks = local_ranks(config, job.outer)
+    gpus, needed = visible_gpus(setup.device), gpus_needed(ranks, job.outer)
+    if setup.device != "cpu" and gpus < needed:
+        forbidden = "parallel.share_gpus" in asked.typed and not asked.parallel.share_gpus
+        if gpus and not forbidden and can_share(setup.device, needed / gpus):
+            config.parallel.share_gpus = True
+            job.notices.append(f"Verifying with {needed} ranks on {counted(gpus, 'shared GPU')}.")
+        elif setup.device == "cuda":
+            train.device = "cpu"
+            job.notices.append("Verifying on the CPU: this machine lacks a GPU for each rank.")
     if asked.train.precision == "auto" and setup.precision != "fp32":
         train.precision = "fp32"
         job.notices.append("Verifying in fp32, where faults show; train.precision=bf16 overrules.")
-    setup = replace(setup, device=train.device, precision=train.precision)
+    sharing = ranks_per_gpu(config, job.outer)
+    setup = replace(setup, device=train.device, precision=train.precision, ranks_per_gpu=sharing)
+    check_launch(config, setup, job.outer)
 
-    narrow = shrink(setup, job.plan, local_ranks)
+    narrow = shrink(setup, job.plan, ranks)
     if narrow == setup:
         return replace(job, setup=setup)
     changes = []
@@ -58,6 +70,11 @@ def _fit_to_machine(asked: Config) -> Job:
 
 
 def _verify(job: Job, rank: "Rank") -> int:
+    return 0 if show_comparison(job, rank) else 1
+
+
+def show_comparison(job: Job, rank: "Rank") -> bool:
+    """Whether the ranks match one process."""
     from training.verify import compare
 
     display = Display(rank.number == 0)
@@ -65,7 +82,7 @@ def _verify(job: Job, rank: "Rank") -> int:
         display.notify(line)
     comparison = compare(job, rank)
     display.notify("\n".join(_report(comparison)))
-    return 0 if comparison.matches else 1
+    return comparison.matches
 
 
 def _report(comparison: "Comparison") -> list[str]:

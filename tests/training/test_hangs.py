@@ -13,11 +13,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from parallel import activity, device
+from parallel import activity
 from parallel.mesh import Mesh
 from parallel.schedule import Action
 from tests.training import faults, runs
 from tests.training.runs import saved_steps, train
+from training.optimizer import Optimizer
 from training.watchdog import Watchdog
 
 unbroken = runs.unbroken
@@ -93,7 +94,7 @@ def queue_work_like_a_gpu():
 
     activity._HostMoment = Event
     faults.before(activity.ActivityLog, "begin", count_marks)
-    faults.before(device, "synchronize", lambda _: stuck and block())
+    faults.before(Optimizer, "step", lambda *_: stuck and block())
 
 
 def test_the_device_and_not_the_host_tells_where_a_rank_waits(cli):

@@ -10,11 +10,11 @@ from training.resolve import plan_job, resolve_job
 @pytest.fixture(autouse=True)
 def gpus(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hardware, "gpu_memory_bytes", lambda: 80 * hardware.GIB)
-    monkeypatch.setattr(hardware, "gpu_has_bf16", lambda: True)
+    monkeypatch.setattr(hardware, "gpu_memory_bytes", lambda kind: 80 * hardware.GIB)
+    monkeypatch.setattr(hardware, "gpu_has_bf16", lambda kind: True)
 
     def gpus(count):
-        monkeypatch.setattr(hardware, "gpu_count", lambda: count)
+        monkeypatch.setattr(hardware, "gpu_count", lambda kind="cuda": count * (kind == "cuda"))
 
     gpus(0)
     return gpus

@@ -56,6 +56,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 int nvmlInit() { return 0; }
+int nvmlSystemGetDriverVersion(char* text, unsigned size) { return !snprintf(text, size, "null"); }
 int nvmlDeviceGetCount_v2(int* count) { return cudaGetDeviceCount(count); }
 
 cudaError_t cudaSetDevice(int index) { return answer(&device, index); }

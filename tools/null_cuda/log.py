@@ -1,5 +1,6 @@
 """Reads what a process asked of the null runtime."""
 
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -7,6 +8,7 @@ from types import SimpleNamespace as Call  # `kind`, and the fields that its sta
 
 COMPUTE_STREAM = 0
 OPTIMIZER_KERNEL = "FusedOptimizer"
+_ATTENTION_KERNELS = ("flash_fwd(_splitkv)?_kernelI", "flash_bwd_dq_dk_dv")
 
 
 def read(path: Path) -> list[Call]:
@@ -45,6 +47,19 @@ def steps(calls: list[Call]) -> list[list[Call]]:
             starts.append(index)
             computed = False
     return [calls[start:end] for start, end in pairwise(starts)]
+
+
+def launches_per_layer(calls: list[Call]) -> int:
+    """In a decoder layer's forward and backward: from one layer's attention to the next one's.
+
+    Some stage must have two layers.
+    """
+    names = [getattr(call, "name", "") for call in launches(calls)]
+    total = 0
+    for attention in _ATTENTION_KERNELS:
+        places = [index for index, name in enumerate(names) if re.search(attention, name)]
+        total += min(later - earlier for earlier, later in pairwise(places))
+    return total
 
 
 def overlaps(calls: list[Call], kind: str, **fields: object) -> Iterator[tuple[Call, int]]:

@@ -1,0 +1,100 @@
+"""The elementwise kernels in as few passes over memory as torch's own operators allow."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The output, and each row's inverse root mean square."""
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+    return (x * scale).mul_(weight).to(x.dtype), scale
+
+
+def rms_norm_backward(
+    grad: Tensor,
+    residual_grad: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    weight_grad: Tensor,
+) -> Tensor:
+    """Adds to `weight_grad`. Returns the gradient of `x`, with the residual path's added."""
+    normed = x * scale
+    product = normed * grad
+    weight_grad.add_(product.flatten(0, -2).sum(0))
+    along = product.mul_(weight).mean(-1, keepdim=True)
+    unscaled = normed.mul_(-along).addcmul_(grad, weight)
+    if residual_grad is None:
+        return unscaled.mul_(scale).to(x.dtype)
+    return torch.addcmul(residual_grad, unscaled, scale).to(x.dtype)
+
+
+def rotate(heads: Tensor, rotation: Tensor, count: int) -> Tensor:
+    """A copy of [tokens, heads, width] with RoPE on the first `count` heads."""
+    return _turn(*heads.split_with_sizes([count, heads.shape[1] - count], 1), *rotation.unbind(2))
+
+
+def rotate_backward(query: Tensor, key: Tensor, value: Tensor, rotation: Tensor) -> Tensor:
+    """From the gradients of the three kinds of head, the gradient of `rotate`'s input."""
+    return _turn(torch.cat([query, key], dim=1), value, *rotation.unbind(3))
+
+
+def _turn(turning: Tensor, others: Tensor, from_first: Tensor, from_second: Tensor) -> Tensor:
+    """Both kinds of head in one new tensor."""
+    tokens, count, width = turning.shape
+    heads = turning.new_empty(tokens, count + others.shape[1], width)
+    turned, copied = heads.split_with_sizes([count, others.shape[1]], 1)
+    first, second = turning.view(tokens, count, 2, 1, -1).unbind(2)
+    torch.mul(first, from_first, out=turned.view(tokens, count, 2, -1)).addcmul_(
+        second, from_second
+    )
+    copied.copy_(others)
+    return heads
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return silu(gate).mul_(up)
+
+
+def swiglu_slopes(gate_up: Tensor) -> Tensor:
+    """[tokens, 2, width]: SwiGLU's derivatives by gate and by up. The second is silu(gate)."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    slopes = gate_up.new_empty(gate.shape[0], 2, gate.shape[1])
+    by_gate, by_up = slopes.unbind(1)
+    torch.ops.aten.silu_backward.grad_input(up, gate, grad_input=by_gate)
+    torch.ops.aten.silu.out(gate, out=by_up)
+    return slopes
+
+
+def scale_slopes(grad: Tensor, slopes: Tensor) -> Tensor:
+    """The gradient of SwiGLU's input, made in the memory of its slopes."""
+    return slopes.mul_(grad.unsqueeze(1)).flatten(1)
+
+
+def swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
+    return scale_slopes(grad, swiglu_slopes(gate_up))
+
+
+def exponentiate(logits: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    """exp(logits − top) in fp32, each row's top, and each row's sum. It overwrites fp32 logits."""
+    top = logits.amax(-1, keepdim=True).float()
+    exponentials = (logits.sub_(top) if logits.dtype == top.dtype else logits - top).exp_()
+    return exponentials, top, exponentials.sum(-1, keepdim=True)
+
+
+def logit_gradient(
+    logits: Tensor,
+    exponentials: Tensor | None,
+    top: Tensor,
+    scale: Tensor,
+    columns: Tensor,
+    target_weights: Tensor,
+) -> None:
+    """Overwrite `logits` with exp(logits − top) · scale − one-hot(columns) · target_weights."""
+    assert exponentials is not None
+    # The difference is taken in fp32, as it is small where the model is sure of its target.
+    at_targets = exponentials.gather(1, columns).mul_(scale).sub_(target_weights)
+    torch.mul(exponentials, scale, out=logits).scatter_(1, columns, at_targets.to(logits.dtype))

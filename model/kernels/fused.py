@@ -1,0 +1,40 @@
+"""The kernels of eager.py that torch.compile needs as formulas, to make one pass of each."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+
+def rotate(heads: Tensor, rotation: Tensor, count: int) -> Tensor:
+    first, second = heads.unflatten(2, (2, 1, -1)).unbind(2)
+    turned: Tensor = (first * rotation[:, :, 0] + second * rotation[:, :, 1]).flatten(2)
+    return turned.where(torch.arange(heads.shape[1], device=heads.device)[:, None] < count, heads)
+
+
+def rotate_backward(query: Tensor, key: Tensor, value: Tensor, rotation: Tensor) -> Tensor:
+    count = query.shape[1] + key.shape[1]
+    return rotate(torch.cat([query, key, value], dim=1), rotation.transpose(2, 3), count)
+
+
+def swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return torch.cat([torch.ops.aten.silu_backward(grad * up, gate), silu(gate) * grad], dim=-1)
+
+
+def exponentiate(logits: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    """It keeps no exponentials: making them again is cheaper than storing them in fp32."""
+    scores = logits.float()
+    top = scores.amax(-1, keepdim=True)
+    return None, top, (scores - top).exp().sum(-1, keepdim=True)
+
+
+def logit_gradient(
+    logits: Tensor,
+    exponentials: Tensor | None,
+    top: Tensor,
+    scale: Tensor,
+    columns: Tensor,
+    target_weights: Tensor,
+) -> None:
+    is_target = torch.arange(logits.shape[1], device=logits.device) == columns
+    logits.copy_((logits - top).exp() * scale - is_target * target_weights)

@@ -1,0 +1,104 @@
+"""NVIDIA's GPUs, over NCCL."""
+
+import ctypes
+import os
+import socket
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from parallel.device.accelerator import Accelerator
+from parallel.device.cuda_kernels import CudaKernels
+
+# Dense bf16 TFLOP/s from the makers' data sheets, by a part of the device's name.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756.0,
+    "H100 NVL": 835.0,
+    "H200 NVL": 835.0,
+    "H100": 989.0,
+    "H200": 989.0,
+    "A100": 312.0,
+    "GB200": 2500.0,
+    "B200": 2250.0,
+    "L40S": 362.0,
+}
+_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_HAS_VIRTUAL_MEMORY = 102  # CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+# A posted transfer is a kernel that holds an SM for each of its blocks until its peer comes.
+_LINK_BLOCKS = 2
+
+
+class Cuda(Accelerator):
+    kernels = CudaKernels
+    sum_dtype = torch.float64
+
+    def count(self) -> int:
+        return torch.cuda.device_count()  # unlike torch.accelerator's, it does not start CUDA
+
+    def claim(self, local_rank: int, deterministic: bool, shared: bool) -> torch.device:
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        if shared:
+            # NCCL refuses two ranks on one GPU of one host. As hosts of their own, they use TCP.
+            host = f"{socket.gethostname()}-{os.getpid()}"
+            os.environ.update(NCCL_HOSTID=host, NCCL_NET="Socket", NCCL_IB_DISABLE="1")
+        # Without them, the allocator reserves gigabytes more than the tensors take.
+        if not any(name in os.environ for name in _ALLOCATOR_SETTINGS) and _can_expand_segments():
+            # Not by those variables, which torch may have read already.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        return super().claim(local_rank, deterministic, shared)
+
+    def has_fast_bf16(self) -> bool:
+        return bool(torch.cuda.get_device_properties(0).major >= 8)
+
+    def peak_bf16_tflops(self, device: torch.device) -> float | None:
+        name = self.name(device)
+        return next((peak for part, peak in _PEAK_TFLOPS.items() if part in name), None)
+
+    def versions(self) -> dict[str, str]:
+        nccl = {"NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
+        if torch.version.hip:
+            return {"ROCm": torch.version.hip, **nccl}
+        release, cuda = ctypes.create_string_buffer(80), ctypes.c_int()
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        nvml.nvmlInit()
+        nvml.nvmlSystemGetDriverVersion(release, len(release))
+        _driver().cuDriverGetVersion(ctypes.byref(cuda))
+        newest = f"{cuda.value // 1000}.{cuda.value % 1000 // 10}"
+        driver = f"{release.value.decode()} (up to CUDA {newest})"
+        return {"driver": driver, "CUDA": str(torch.version.cuda), **nccl}
+
+    def link_options(self, timeout: timedelta) -> Any:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout  # torch overrules it, with a warning if they differ
+        options.config.max_ctas = _LINK_BLOCKS
+        return options
+
+    def has_failed(self, group: dist.ProcessGroup, device: torch.device) -> bool:
+        """torch's own watchdog notes an error of NCCL, and a minute later aborts the process."""
+        backend: Any = group._get_backend(device)
+        return bool(backend.get_error().name != "SUCCESS")
+
+    def log_transports(self, log: Path) -> None:
+        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(log))
+        os.environ.pop("NCCL_DEBUG_SUBSYS", None)
+
+    def uses_tcp(self, log: Path) -> bool:
+        return log.exists() and b"via NET/Socket" in log.read_bytes()
+
+
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _can_expand_segments() -> bool:
+    """Some virtual GPUs cannot, and torch would fail at its first allocation."""
+    if torch.version.hip:
+        return False
+    supported, driver = ctypes.c_int(), _driver()
+    driver.cuInit(0)
+    driver.cuDeviceGetAttribute(ctypes.byref(supported), _HAS_VIRTUAL_MEMORY, 0)
+    return bool(supported)

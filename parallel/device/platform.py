@@ -1,0 +1,67 @@
+"""All that the trainer asks of a kind of device."""
+
+from abc import ABC, abstractmethod
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from model.kernels import Kernels
+
+
+class Platform(ABC):
+    kernels = Kernels
+    sum_dtype = torch.float64  # of the loss and the gradient norm, on their way through the ranks
+    queues_work = False  # whether the device runs behind its host
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+    @abstractmethod
+    def count(self) -> int:
+        """The devices that this process can see."""
+
+    @abstractmethod
+    def claim(self, local_rank: int, deterministic: bool, shared: bool) -> torch.device:
+        """Called once, before any tensor or process group is made."""
+
+    @abstractmethod
+    def name(self, device: torch.device) -> str: ...
+
+    @abstractmethod
+    def memory_bytes(self) -> int: ...
+
+    @abstractmethod
+    def peak_memory_bytes(self, device: torch.device) -> int: ...
+
+    def has_fast_bf16(self) -> bool:
+        return False
+
+    def peak_bf16_tflops(self, device: torch.device) -> float | None:
+        """From the data sheet, if the device is known."""
+        return None
+
+    def synchronize(self, device: torch.device) -> None:
+        if self.queues_work:
+            torch.accelerator.synchronize(device)
+
+    def versions(self) -> dict[str, str]:
+        """Of the driver and the libraries under torch."""
+        return {}
+
+    def link_options(self, timeout: timedelta) -> Any:
+        """For the process groups between pipeline ranks."""
+        return None
+
+    def has_failed(self, group: dist.ProcessGroup, device: torch.device) -> bool:
+        """Whether the group has met an error that no call will raise. Any thread may ask."""
+        return False
+
+    def log_transports(self, log: Path) -> None:  # noqa: B027
+        """Before any process group: have the backend tell what its connections go over."""
+
+    def uses_tcp(self, log: Path) -> bool:
+        """Whether that log shows sockets, where the backend could have had better."""
+        return False

@@ -1,0 +1,101 @@
+"""`pipeloom doctor`."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from checkpoint.manifest import ELEMENT_BYTES, KINDS
+from conf.errors import UserError
+from conf.messages import some
+from model.parameters import model_parameters
+from parallel.planner import format_bytes
+from pipeloom.commands.verify import fit_to_machine, show_comparison
+from pipeloom.display import Display
+from pipeloom.overrides import load_config
+from pipeloom.ranks import errors_shown_once
+from training import run_folder
+from training.devices import check_devices, check_host_memory, choose_precision, local_ranks
+from training.resolve import Job, fetch_origin, plan_job
+
+if TYPE_CHECKING:
+    from training.doctor.examine import Findings
+    from training.rank import Rank
+
+
+class _Asked(NamedTuple):
+    """Of the user's job. The ranks get a narrower one, which this machine can verify."""
+
+    precision: str
+    run_dir: Path
+    checkpoint_bytes: int
+    faults: list[str]
+
+
+def main(arguments: list[str]) -> int:
+    with errors_shown_once():
+        config = load_config(arguments, "doctor")
+        job = fit_to_machine(config)
+        precision = choose_precision(config.train.precision, job.setup.device)
+        asked = _summarize(plan_job(config), precision)
+        import training.doctor.examine
+        import training.verify  # noqa: F401
+        from training.launch import launch
+
+        return launch(partial(_doctor, asked), fetch_origin(job)).status
+
+
+def _summarize(job: Job, precision: str) -> _Asked:
+    config, setup = job.config, job.setup
+    faults = [job.plan.overflow] if job.plan.overflow else []
+    try:
+        check_devices(config, setup, job.outer)
+        check_host_memory(setup, job.plan, local_ranks(config, job.outer))
+    except UserError as error:
+        faults.append(str(error))
+    parameters = sum(spec.numel() for spec in model_parameters(setup.architecture).values())
+    # The newest is written before the oldest goes.
+    kept = (config.checkpoint.keep or 1) + 1 if config.checkpoint.every else 1
+    run_dir = Path(config.run.dir or run_folder.new_name()).expanduser().absolute()
+    return _Asked(precision, run_dir, kept * parameters * len(KINDS) * ELEMENT_BYTES, faults)
+
+
+def _doctor(asked: _Asked, job: Job, rank: "Rank") -> int:
+    from training.doctor.examine import examine, warnings_of
+
+    display = Display(rank.number == 0)
+    display.notify(f"Measuring {job.setup.world_size} {job.setup.device} rank(s).")
+    with tempfile.TemporaryDirectory(prefix="pipeloom-") as scratch:
+        findings = examine(job, rank, asked.precision, asked.run_dir, Path(scratch))
+    display.notify("\n".join(["", *_report(findings, asked.precision), ""]))
+
+    faults = [*asked.faults]
+    if isinstance(findings.storage, UserError):
+        faults.append(str(findings.storage))
+    if not show_comparison(job, rank):
+        faults.append(
+            "the ranks do not compute what one process does; see above\n"
+            "Run `pipeloom verify` with fewer ranks, or on each machine, to find where."
+        )
+    faults = list(dict.fromkeys(fault for own in rank.host.gather(faults) for fault in own))
+    warnings = warnings_of(findings, asked.checkpoint_bytes)
+    lines = [*(f"warning: {text}" for text in warnings), *(f"fault: {text}" for text in faults)]
+    verdict = f"{len(faults)} fault(s), {len(warnings)} warning(s). For plans with these speeds:"
+    display.notify("\n".join(["", *lines, verdict, " ".join(findings.planner_keys())]))
+    return int(bool(faults))
+
+
+def _report(findings: "Findings", precision: str) -> list[str]:
+    lines = [", ".join(f"{name} {number}" for name, number in findings.ranks[0].versions.items())]
+    for number, rank in enumerate(findings.ranks):
+        lines.append(
+            f"rank {number} on {rank.host}: {rank.device}, {rank.tflops:.3g} {precision} TFLOP/s"
+        )
+    for axis, ranks, gbps in findings.groups:
+        lines.append(f"{axis} ranks {some([str(rank) for rank in ranks])}: {gbps:,.1f} Gbit/s")
+    if not isinstance(storage := findings.storage, UserError):
+        lines.append(
+            f"{storage.folder}: {storage.kind}, {format_bytes(storage.free_bytes)} free, writes "
+            f"{format_bytes(storage.bytes_per_s)}/s; all ranks see it, and it locks and renames"
+        )
+    return lines

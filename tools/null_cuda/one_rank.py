@@ -1,0 +1,96 @@
+"""Runs single ranks of a job of any size, on the null runtime, where no peer has to answer.
+
+python -m tools.null_cuda -- -m tools.null_cuda.one_rank +experiment=llama3_70b
+
+It prints a line of JSON for the first and the last pipeline rank, with planned and measured bytes.
+"""
+
+import argparse
+import gc
+import json
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from data.samples import Samples
+from parallel.device import claim_device
+from parallel.engine import Engine
+from pipeloom.overrides import load_config
+from training.optimizer import Optimizer
+from training.resolve import Job, plan_job
+
+
+class _AgreeableStore(dist.Store):
+    """Holds every key already. NCCL asks it only for a communicator's id."""
+
+    def get(self, key):
+        return bytes(128)
+
+    def set(self, key, value):
+        pass
+
+    def add(self, key, value):
+        return value
+
+    def check(self, keys):
+        return False
+
+    def wait(self, keys, timeout=None):
+        pass
+
+
+class LoneRank:
+    """The last tp rank of a pipeline rank's first copy. Its weights are never filled."""
+
+    def __init__(self, job: Job, pipeline_rank: int) -> None:
+        setup, plan = job.setup, job.plan
+        self.device = claim_device("cuda", 0, 1, deterministic=False)
+        self._store = _AgreeableStore()  # torch does not keep it alive
+        number = pipeline_rank * setup.dp * setup.tp + setup.tp - 1
+        dist.init_process_group("nccl", store=self._store, rank=number, world_size=setup.world_size)
+        self.engine = Engine(setup, plan.layout, plan.program, self.device, 0.1)
+        self.optimizer = Optimizer(self.engine.weights.shards, job.config.optim, 10)
+        shape = setup.microbatches * setup.micro_batch_size, setup.seq_len + 1
+        documents = np.broadcast_to(np.arange(shape[1], dtype=np.int32) // 1000, shape)
+        self.samples = Samples(np.zeros(shape, np.int64), documents)
+
+    def step(self) -> None:
+        self.engine.activity.restart("compute", "a step")
+        self.engine.compute_gradients(self.samples if self.engine.needs_samples else None)
+        self.optimizer.step(1e-3, 0.0)
+        self.engine.weights.start_publishing()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        dist.destroy_process_group()
+        vars(self).clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def measure(job: Job, pipeline_rank: int) -> dict[str, int]:
+    torch.cuda.reset_peak_memory_stats()
+    with LoneRank(job, pipeline_rank) as rank:
+        rank.step()
+        rank.step()
+    return {
+        "rank": pipeline_rank,
+        "planned": job.plan.memory[pipeline_rank].peak,
+        "allocated": torch.cuda.max_memory_allocated(),
+        "reserved": torch.cuda.max_memory_reserved(),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*")
+    job = plan_job(load_config([*parser.parse_args().overrides, "train.device=cuda"], "train"))
+    for pipeline_rank in sorted({0, job.setup.pp - 1}):
+        print(json.dumps(measure(job, pipeline_rank)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

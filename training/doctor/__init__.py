@@ -1,0 +1,1 @@
+"""What `pipeloom doctor` measures on the ranks."""

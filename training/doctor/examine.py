@@ -1,0 +1,144 @@
+"""Measures all ranks, and says what is worth a warning."""
+
+import platform
+import socket
+import statistics
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from conf.errors import UserError
+from conf.messages import some
+from conf.version import __version__
+from parallel.device import core_count, peak_tflops, platform_of
+from parallel.mesh import Mesh
+from parallel.p2p import Links
+from parallel.planner import format_bytes
+from training.devices import local_ranks
+from training.doctor.speeds import Bandwidth, bandwidths, matmul_tflops
+from training.doctor.storage import Storage, check_storage
+from training.rank import Rank
+from training.resolve import Job
+
+_SLOW = 0.8  # of the median rank's rate
+_VOLATILE = ("tmpfs", "ramfs", "overlay")
+_PLANNER_KEYS = {"pp": "link_gbps", "dp": "dp_gbps", "tp": "tp_gbps"}
+
+
+class RankFacts(NamedTuple):
+    host: str
+    device: str
+    versions: dict[str, str]
+    tflops: float
+    takes_turns: bool  # with other ranks, on one GPU or core
+    on_tcp: bool
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The same on every rank."""
+
+    ranks: list[RankFacts]
+    groups: list[Bandwidth]
+    storage: Storage | UserError
+    peak_tflops: float | None  # by the data sheet
+
+    def planner_keys(self) -> list[str]:
+        """The slowest of each, as it sets the pace."""
+        rate = min(rank.tflops for rank in self.ranks)
+        values = {"device_tflops": self.peak_tflops or rate, "matmul_tflops": rate}
+        for axis, key in _PLANNER_KEYS.items():
+            if speeds := [group.gbps for group in self.groups if group.axis == axis]:
+                values[key] = min(speeds)
+        return [f"parallel.{key}={float(f'{value:.3g}'):g}" for key, value in values.items()]
+
+
+def examine(job: Job, rank: Rank, precision: str, run_dir: Path, scratch: Path) -> Findings:
+    """Before the rank's first collective on its device. `scratch` is a folder on its node."""
+    setup, device = job.setup, rank.device
+    own, log = platform_of(device.type), scratch / f"transports_{rank.number}"
+    own.log_transports(log)
+    rank.activity.restart("compute", "matrix products")
+    tflops = matmul_tflops(device, precision)
+
+    rank.activity.restart("wait", "the other ranks, to measure its links")
+    mesh = Mesh(setup.pp, setup.dp, setup.tp, device)
+    megabytes = 4 if device.type == "cpu" or setup.ranks_per_gpu > 1 else 64
+    links = Links(mesh, job.plan.program.stage_ranks)
+    rank.groups.extend(mesh.groups)
+    groups = bandwidths(mesh, links, job.plan.program.stage_ranks, megabytes)
+
+    libraries = {"torch": str(torch.__version__), "megatron-core": version("megatron-core")}
+    versions = {"Pipeloom": __version__, "Python": platform.python_version(), **libraries}
+    name = f"{device} {own.name(device)}"
+    crowded = device.type == "cpu" and local_ranks(job.config, job.outer) > core_count()
+    takes_turns = crowded or setup.ranks_per_gpu > 1
+    facts = RankFacts(
+        socket.gethostname(),
+        name,
+        versions | own.versions(),
+        tflops,
+        takes_turns,
+        own.uses_tcp(log),
+    )
+    everyone = rank.host.gather([facts, groups])
+
+    rank.activity.restart("storage", "trying the run's folder")
+    storage: Storage | UserError
+    try:
+        storage = check_storage(run_dir, rank)
+    except UserError as error:
+        storage = error
+    return Findings(
+        [RankFacts(*facts) for facts, _ in everyone],
+        sorted(Bandwidth(*group) for _, groups in everyone for group in groups),
+        storage,
+        peak_tflops(device, precision),
+    )
+
+
+def warnings_of(findings: Findings, checkpoint_bytes: int) -> list[str]:
+    """`checkpoint_bytes` is the room that the job's checkpoints take."""
+    ranks, found = findings.ranks, []
+    if odd := [str(n) for n, rank in enumerate(ranks) if rank.versions != ranks[0].versions]:
+        found.append(
+            f"rank(s) {some(odd)} have other versions than rank 0. Install the same on all."
+        )
+    sharing = any(rank.takes_turns for rank in ranks)
+    if on_tcp := [str(number) for number, rank in enumerate(ranks) if rank.on_tcp]:
+        found.append(
+            f"NCCL is on TCP at rank(s) {some(on_tcp)}"
+            + (
+                ", as ranks share a GPU. The speeds here are not those of a GPU each."
+                if sharing
+                else ". If there is InfiniBand or RoCE, install libibverbs, give a container "
+                "/dev/infiniband, and check NCCL_IB_DISABLE and NCCL_IB_HCA."
+            )
+        )
+    if not sharing:
+        found += _stragglers(findings)
+    if isinstance(storage := findings.storage, Storage):
+        if storage.free_bytes < checkpoint_bytes:
+            found.append(
+                f"the checkpoints need {format_bytes(checkpoint_bytes)}, more than is free in "
+                f"{storage.folder}. Choose another run.dir, or lower checkpoint.keep."
+            )
+        if storage.kind in _VOLATILE:
+            found.append(
+                f"{storage.folder} is on {storage.kind}, and goes with its machine or container. "
+                "Put run.dir on a disk or a volume."
+            )
+    return found
+
+
+def _stragglers(findings: Findings) -> list[str]:
+    usual = statistics.median_high(rank.tflops for rank in findings.ranks)
+    return [
+        f"rank {number} on {rank.host} is slow: {rank.tflops / usual:.0%} of the usual rate. Look "
+        "for other programs on it, and for a limit of power or heat."
+        for number, rank in enumerate(findings.ranks)
+        if rank.tflops < _SLOW * usual
+    ]

@@ -1,0 +1,37 @@
+"""Notices the errors of a backend that works behind the host, which no call of ours raises."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from conf.messages import some
+from parallel.device import platform_of
+
+_POLL_S = 1
+
+
+@contextmanager
+def watching_links(
+    groups: list[dist.ProcessGroup], device: torch.device, give_up: Callable[[str], None]
+) -> Iterator[None]:
+    """`groups` may grow meanwhile."""
+    platform, done = platform_of(device.type), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(_POLL_S):
+            for group in groups[:]:
+                if platform.has_failed(group, device):
+                    backend, ranks = dist.get_backend(group), dist.get_process_group_ranks(group)
+                    among = some([str(rank) for rank in ranks])
+                    give_up(f"{backend.upper()} reports an error among ranks {among}; see above")
+
+    thread = threading.Thread(target=watch, name="links", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
