@@ -2,13 +2,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup train test test-system bench
+CUDA_BIN := .venv-cuda/bin
+CUDA_READY := .venv-cuda/.ready
+CUDA_TORCH ?= 2.14.1
+
+.PHONY: setup setup-cuda train test test-system test-cuda bench wheels
 
 setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test]'
+	touch $@
+
+setup-cuda: $(CUDA_READY)
+
+$(CUDA_READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-cuda
+	grep -v '^torch==' constraints.txt > .venv-cuda/constraints.txt
+	$(CUDA_BIN)/pip install --quiet --constraint .venv-cuda/constraints.txt \
+		'torch==$(CUDA_TORCH)' --editable '.[test,null-cuda]'
 	touch $@
 
 train: setup
@@ -24,6 +37,12 @@ test: setup
 test-system: setup
 	sh tests/system/requirements.sh
 	$(BIN)/pytest -m system
+
+test-cuda: setup-cuda
+	$(CUDA_BIN)/pytest tests/cuda --numprocesses 2 --timeout 900
+
+wheels:
+	$(PYTHON) -m tools.pack_wheels
 
 bench: setup
 	$(BIN)/python -m benchmarks.throughput

@@ -17,16 +17,11 @@ from pathlib import Path
 from benchmarks.peers import megatron_core
 from benchmarks.ranks import Ranks
 from benchmarks.rounds import alternate, paired_ratio
-from benchmarks.trainer import Pipeloom, Unfilled, make_job, share_workload
+from benchmarks.trainer import LLAMA_3_8B_LAYER, Pipeloom, Unfilled, make_job, share_workload
 from tools.null_cuda import build, log
 
 ON_GPUS = ["train.device=cuda", "train.precision=bf16", "parallel.schedule=1f1b"]
 SAME_LAYOUT = "parallel.layout=Ett|tt|tt|ttL"
-LLAMA_3_8B_LAYERS = [
-    *("model.hidden_size=4096", "model.num_heads=32", "model.num_kv_heads=8"),
-    *("model.ffn_size=14336", "train.seq_len=8192"),
-    *("train.micro_batch_size=1", "train.global_batch_size=2"),
-]
 WARMUP_STEPS = 3
 
 
@@ -58,7 +53,9 @@ def _start(contender, folder, overrides, logged=False):
 
 def count(contender, folder, *overrides):
     """A layer's launches, and a step's host syncs on the rank that has most."""
-    with _start(contender, folder, [*LLAMA_3_8B_LAYERS, *overrides], logged=True) as ranks:
+    with _start(
+        contender, folder, [*LLAMA_3_8B_LAYER, "train.global_batch_size=2", *overrides], logged=True
+    ) as ranks:
         ranks.step()
         steps = ranks.ask(_logged_step)
     return log.launches_per_layer(steps[0]), max(len(log.of_kind(step, "sync")) for step in steps)

@@ -63,6 +63,8 @@ def main(arguments=None):
 
         job = job_with()
         setup = job.setup
+        if setup.pp == 1:
+            raise UserError("the peers are pipelines\nSet parallel.pp to 2 or more.")
         contenders = _contenders(options, job, job_with, share_workload(job, folder))
         ranks = {
             name: alive.enter_context(

@@ -22,6 +22,11 @@ from training.resolve import resolve_job
 from training.signals import StopRequest
 from training.trainer import Trainer
 
+LLAMA_3_8B_LAYER = [
+    *("model.hidden_size=4096", "model.num_heads=32", "model.num_kv_heads=8"),
+    *("model.ffn_size=14336", "train.seq_len=8192", "train.micro_batch_size=1"),
+]
+
 
 def make_job(overrides, folder):
     """The reference workload with these changes."""
@@ -49,15 +54,20 @@ class Pipeloom:
         return metrics["loss"], metrics["grad_norm"]
 
 
+def first_weights(job, device):
+    shape = job.setup.architecture
+    specs = model_parameters(shape)
+    tensors = {name: torch.empty(spec.shape, device=device) for name, spec in specs.items()}
+    pieces = [Piece(name, (0,) * tensor.dim(), tensor) for name, tensor in tensors.items()]
+    initialize(pieces, shape, job.config.train.seed, job.config.model.init_std)
+    return tensors
+
+
 def share_workload(job, folder, weights=True):
     """Write down the job's first weights, its samples and its learning rates."""
     _check_plain(job.setup)
-    config, shape = job.config, job.setup.architecture
-    train = config.train
-    specs = model_parameters(shape) if weights else {}
-    tensors = {name: torch.empty(spec.shape) for name, spec in specs.items()}
-    pieces = [Piece(name, (0,) * tensor.dim(), tensor) for name, tensor in tensors.items()]
-    initialize(pieces, shape, train.seed, config.model.init_std)
+    config, train = job.config, job.config.train
+    tensors = first_weights(job, "cpu") if weights else {}
 
     steps = range(1, train.steps + 1)
     stream = TrainingStream(job.corpus, train.seq_len, train.global_batch_size, train.seed, 0, 1)
@@ -74,8 +84,8 @@ def _check_plain(setup):
     shape = setup.architecture
     extras = [shape.mtp_layers, shape.tie_embeddings, setup.mask_documents]
     plain = shape.family == "llama" and shape.rope == RopeConfig(theta=shape.rope.theta)
-    if any(extras) or not plain or not 1 < setup.pp == setup.world_size:
+    if any(extras) or not plain or setup.pp != setup.world_size:
         raise UserError(
-            "the peers train a plain, untied Llama on a pipeline of two or more ranks\n"
+            "the peers train a plain, untied Llama on one pipeline\n"
             "Change only sizes, parallel.pp and Pipeloom's own speed settings."
         )

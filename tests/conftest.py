@@ -21,7 +21,15 @@ def private_environment(tmp_path_factory):
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("WANDB_MODE", "disabled")
         patch.setenv("PIPELOOM_CACHE", str(folder / "cache"))
-        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hidden_gpus():
+    """These tests fork, and plant faults that only forked ranks inherit. CUDA survives no fork."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
 
 
@@ -56,11 +64,3 @@ def cli(start):
         return finished
 
     return cli
-
-
-def pytest_runtest_setup(item):
-    if marker := item.get_closest_marker("gpu"):
-        import torch
-
-        if torch.cuda.device_count() < marker.args[0]:
-            pytest.skip(f"needs {marker.args[0]} GPU(s)")

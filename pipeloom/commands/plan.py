@@ -84,6 +84,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
             "stages": [list(plan.layout.stages[stage]) for stage in plan.program.stages_of(rank)],
             "parameters": plan.parameters[rank],
             "peak_bytes": plan.memory[rank].peak,
+            "offloaded_bytes": plan.offloaded[rank],
             "program": [_action_as_json(action) for action in actions],
         }
         for rank, actions in enumerate(plan.program.ranks)

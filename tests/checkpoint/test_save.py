@@ -59,8 +59,11 @@ def test_an_async_save_returns_at_once_and_a_second_waits_for_it(tmp_path):
     assert_loads(step_folders(tmp_path)[1], 1)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(1))])
-def test_snapshots_reuse_their_buffers(device, monkeypatch):
+def test_snapshots_reuse_their_buffers(monkeypatch):
+    assert_snapshots_reuse_their_buffers("cpu", monkeypatch)
+
+
+def assert_snapshots_reuse_their_buffers(device, monkeypatch):
     monkeypatch.setattr("checkpoint.snapshot._SLAB_ELEMENTS", 64)
     snapshot, addresses = Snapshot(), []
     for step in (1, 2):
@@ -73,22 +76,6 @@ def test_snapshots_reuse_their_buffers(device, monkeypatch):
             assert part.chunks[0].is_pinned() == (device == "cuda")
         addresses.append([chunk.data_ptr() for part in parts for chunk in part.chunks])
     assert addresses[0] == addresses[1]
-
-
-@pytest.mark.gpu(1)
-@pytest.mark.parametrize("async_save", [False, True])
-def test_tensors_on_a_gpu_are_saved_and_loaded(tmp_path, async_save):
-    def moved(tensors, device):
-        return {
-            kind: [piece._replace(tensor=piece.tensor.to(device)) for piece in pieces]
-            for kind, pieces in tensors.items()
-        }
-
-    writer, loaded = saver(tmp_path, async_save=async_save), moved(runs.blank(), "cuda")
-    writer.save(state_at(1), moved(filled(1), "cuda"))
-    writer.wait()
-    load_newest(tmp_path, loaded, 0, alone, pytest.fail)
-    runs.assert_holds(moved(loaded, "cpu"), 1)
 
 
 @pytest.mark.parametrize("work", ["checksum", "write"])

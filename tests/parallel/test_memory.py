@@ -62,3 +62,24 @@ def test_the_head_never_holds_all_logits(ranks):
     large = case("EL", model={"vocab_size": 500}, seq_len=8192, microbatches=1)
     logits = 2 * 8192 * 500 * torch.float32.itemsize
     assert ranks.run(1, bytes_of_a_step, large)[0] < logits / 2
+
+
+def padding_after_steps(case):
+    engine = case.engine()
+    optimizer = Optimizer(engine.weights.shards, OptimConfig(min_lr=0), 10)
+    for step in range(2):
+        optimizer.step(0.1, engine.compute_gradients(case.own_samples(engine, step)).grad_norm)
+        engine.weights.publish()
+    for piece in engine.weight_pieces():
+        piece.tensor.zero_()
+    masters = [shard.master for shard in engine.weights.shards]
+    padding = sum(map(len, masters)) - sum(piece.tensor.numel() for piece in engine.weight_pieces())
+    return padding, sum(master.count_nonzero().item() for master in masters)
+
+
+@pytest.mark.parametrize("shard", ["optimizer", "full"])
+def test_padding_belongs_to_no_piece_and_stays_zero(ranks, shard):
+    padding, nonzero = zip(
+        *ranks.run(3, padding_after_steps, case("EtmL", dp=3, shard=shard)), strict=True
+    )
+    assert sum(padding) >= 2 * 3 * 16 and not any(nonzero)  # 101 rows are stored as 104

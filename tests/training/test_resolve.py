@@ -2,6 +2,7 @@ import pytest
 
 from conf.errors import UserError
 from model.parameters import model_parameters
+from pipeloom.commands.verify import fit_to_machine
 from pipeloom.overrides import load_config
 from training import hardware
 from training.resolve import plan_job, resolve_job
@@ -121,3 +122,67 @@ def test_llama_3_has_its_published_size_and_fits(name, count):
     job = planned(f"+experiment=llama3_{name}")
     assert sum(spec.numel() for spec in model_parameters(job.setup.architecture).values()) == count
     assert job.plan.overflow is None and job.plan.peak_bytes < 80e9
+
+
+def test_ranks_that_share_gpus_share_their_memory(gpus):
+    gpus(1)
+    assert "parallel.share_gpus=true" in planned("+experiment=llama_pp4").notices[0]
+    job = planned("+experiment=llama_pp4 parallel.share_gpus=true")
+    assert (job.setup.device, job.setup.ranks_per_gpu) == ("cuda", 4)
+    assert "4 ranks take turns" in job.notices[0]
+    gpus(3)  # the fullest has three of eight, and the preset's own limit is for a whole GPU
+    assert (
+        "limit of 22.7 GiB"
+        in planned("+experiment=llama3_8b parallel.share_gpus=true").plan.overflow
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("train.device=cuda parallel.pp=2", "parallel.share_gpus=true, or train.device=cpu"),
+        (
+            "parallel.share_gpus=true parallel.dp=64 train.global_batch_size=256",
+            "cannot share 1 GPU",
+        ),
+        ("train.device=gpu", "train.device is 'gpu'"),
+        ("train.device=npu", "train.device=npu needs 1 GPU.* has 0\nUse train.device=cpu"),
+        (
+            "parallel.offload=true parallel.schedule=gpipe train.global_batch_size=2048",
+            "parallel.offload needs .* of a node's memory, and this one has 1.00 GiB",
+        ),
+    ],
+)
+def test_what_one_gpu_cannot_do_is_refused(gpus, monkeypatch, arguments, words):
+    gpus(1)
+    monkeypatch.setattr(hardware, "host_memory_bytes", lambda: hardware.GIB)
+    with pytest.raises(UserError, match=words):
+        resolve_job(load_config(arguments.split(), "train"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("parallel.share_gpus=true", "share_gpus has no effect"),
+        ("parallel.offload=true", "offload has no effect"),
+        ("train.device=cuda model.ffn_size=200 parallel.tp=2", "multiples of 8"),
+        ("train.device=npu", "untested"),
+    ],
+)
+def test_notices_about_devices(arguments, words):
+    (notice,) = planned(arguments).notices
+    assert words in notice
+
+
+@pytest.mark.parametrize(
+    ("arguments", "device", "sharing"),
+    [
+        ("parallel.pp=2 parallel.dp=2", "cuda", 4),
+        ("parallel.pp=2 parallel.share_gpus=false", "cpu", 1),
+        ("+experiment=llama3_70b", "cpu", 1),
+    ],
+)
+def test_verify_shares_a_gpu_where_the_ranks_fit_on_it(gpus, arguments, device, sharing):
+    gpus(1)
+    setup = fit_to_machine(load_config(arguments.split(), "verify")).setup
+    assert (setup.device, setup.ranks_per_gpu) == (device, sharing)

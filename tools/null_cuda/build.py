@@ -1,5 +1,6 @@
 """Compiles the stand-ins for this Python's torch, and gives the environment that loads them."""
 
+import fcntl
 import os
 import re
 import subprocess
@@ -7,8 +8,6 @@ import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
-
-from filelock import FileLock
 
 SOURCES = Path(__file__).parent
 _LIBRARY = "libcuda.so.1"
@@ -46,7 +45,8 @@ def _built() -> Path:
     folder.mkdir(exist_ok=True)
     library = folder / _LIBRARY
     inputs = [*SOURCES.glob("*.[ch]*"), Path(__file__), packages / "torch/version.py"]
-    with FileLock(folder / "lock"):
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists() or any(p.stat().st_mtime > library.stat().st_mtime for p in inputs):
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 _compile(packages, Path(scratch)).replace(library)

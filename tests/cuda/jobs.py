@@ -1,0 +1,37 @@
+"""Jobs that between them have every schedule and every kind of parallelism, and fit one GPU."""
+
+STEPS = 3
+# Few weights, so that saving is quick, and gigabytes of activations. The vocabulary is odd.
+_COMMON = f"""
+    model.hidden_size=512 model.num_heads=4 model.num_kv_heads=2 model.ffn_size=3584
+    model.vocab_size=4099 parallel.layout=Ett|ttL parallel.dp=1 parallel.share_gpus=true
+    train.device=cuda train.seq_len=2048 train.micro_batch_size=16 train.global_batch_size=64
+    train.steps={STEPS} optim.lr=1e-3
+"""
+_OWN = {
+    "1f1b": "parallel.pp=2 parallel.layout=Et|t|tm|L model.tie_embeddings=true",
+    "gpipe-compiled": "parallel.pp=2 parallel.schedule=gpipe train.compile=true",
+    "zero_bubble-sequence": "parallel.pp=2 parallel.schedule=zero_bubble parallel.tp=2 "
+    "parallel.sequence_parallel=true parallel.recompute=selective",
+    "zbv-offload-masks": "parallel.pp=2 parallel.layout=Et|t|t|tL parallel.schedule=zbv "
+    "parallel.offload=true data.mask_documents=true",
+    "sharded-optimizer": "parallel.dp=3 train.global_batch_size=96 model.family=qwen2",
+    "fully-sharded": "parallel.dp=2 parallel.shard=full parallel.recompute=full model.family=qwen3",
+    "sequence": "parallel.tp=2 parallel.sequence_parallel=true",
+    "all-blocking": "parallel.pp=2 parallel.dp=2 parallel.tp=2 parallel.shard=none "
+    "parallel.overlap_p2p=false model.tie_embeddings=true train.global_batch_size=128",
+    "fp32-masks": "train.precision=fp32 data.mask_documents=true",
+}
+
+
+def merged(*overrides):
+    """A later override replaces an earlier."""
+    return list({each.partition("=")[0]: each for each in overrides}.values())
+
+
+JOBS = {name: merged(*_COMMON.split(), *own.split()) for name, own in _OWN.items()}
+
+
+def short(name, *overrides):
+    """The same with short samples, for the tests of values."""
+    return merged(*JOBS[name], "train.seq_len=128", *overrides)

@@ -1,0 +1,129 @@
+"""What the jobs ask of CUDA, cuBLAS and NCCL, by the null runtime's log."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from tests.cuda.jobs import JOBS, STEPS, merged
+from tools.null_cuda import log
+from tools.null_cuda.log import of_kind
+
+pytestmark = pytest.mark.null_runtime
+each_job = pytest.mark.parametrize("name", JOBS)
+LAYERS_AND_MICROBATCHES = 4 * 4  # of the job "sequence"
+
+
+def last_steps(run):
+    """Each rank's, when all is warm."""
+    steps = [log.steps(calls) for calls in run.ranks]
+    assert steps and all(len(own) == STEPS - 1 for own in steps)
+    return [own[-1] for own in steps]
+
+
+@each_job
+def test_the_host_waits_once_in_a_step(trained, name):
+    assert {len(of_kind(step, "sync")) for step in last_steps(trained(name, null=True))} == {1}
+
+
+@each_job
+def test_all_products_are_aligned_and_sum_gradients_in_fp32(trained, name):
+    for calls in trained(name, null=True).ranks:
+        assert of_kind(calls, "product", sum_bytes=4) and not of_kind(calls, "product", aligned=0)
+        assert not of_kind(calls, "product", factor_bytes=4) or name.startswith("fp32")
+
+
+@each_job
+def test_communicators_open_before_the_weights_take_the_memory(trained, name):
+    for calls in trained(name, null=True).ranks:
+        assert max(call.in_use for call in of_kind(calls, "connect")) <= 2 << 20
+        assert of_kind(calls, "expandable_segment")
+
+
+@pytest.mark.parametrize("name", ["1f1b", "all-blocking"])
+def test_links_take_two_blocks_and_other_groups_have_no_limit(trained, name):
+    for calls in trained(name, null=True).ranks:
+        links = {call.communicator for call in of_kind(calls, "collective", name="recv")}
+        links |= {call.communicator for call in of_kind(calls, "collective", name="send")}
+        assert (
+            links == {call.communicator for call in of_kind(calls, "connect", max_ctas=2)} != set()
+        )
+
+
+def test_transfers_travel_behind_compute_unless_they_are_to_block(trained):
+    def hidden(name, transfer):
+        steps = last_steps(trained(name, null=True))
+        return [n > 0 for step in steps for _, n in log.overlaps(step, "collective", name=transfer)]
+
+    assert sum(hidden("1f1b", "send")) > 0.8 * len(hidden("1f1b", "send"))
+    assert any(hidden("1f1b", "recv"))
+    assert not any(hidden("all-blocking", "send") + hidden("all-blocking", "recv"))
+
+
+def test_sequence_parallelism_hides_four_of_a_layers_ten_collectives(trained):
+    for step in last_steps(trained("sequence", null=True)):
+        hidden = Counter(call.name for call, beside in log.overlaps(step, "collective") if beside)
+        assert hidden == dict.fromkeys(
+            ["all_gather", "reduce_scatter"], 2 * LAYERS_AND_MICROBATCHES
+        )
+
+
+def test_deferred_weight_gradients_gather_behind_the_product_before(trained):
+    for step in last_steps(trained("zero_bubble-sequence", null=True)):
+        gathers = log.overlaps(step, "collective", name="all_gather")
+        assert sum(beside > 0 for _, beside in gathers) == LAYERS_AND_MICROBATCHES
+
+
+def test_sharded_weights_are_gathered_behind_the_first_forwards(trained):
+    for step in last_steps(trained("sharded-optimizer", null=True)):
+        beside = [count for _, count in log.overlaps(step, "collective", name="all_gather")]
+        # In the order of use: the embedding at once, and the head after all four layers.
+        assert beside == sorted(beside) and beside[0] == 0 and beside[-1] >= 2 * 4
+        assert any(count for _, count in log.overlaps(step, "collective", name="reduce_scatter"))
+
+
+def test_offload_copies_each_way_on_its_own_stream_beside_compute(trained):
+    run = trained("zbv-offload-masks", null=True)
+    for step in last_steps(run):
+        out, back = (
+            [each for each in log.overlaps(step, "copy", to=to) if each[0].stream]
+            for to in ("host", "device")
+        )
+        (out_stream,), (back_stream,) = ({call.stream for call, _ in way} for way in (out, back))
+        assert out_stream != back_stream
+        assert sum(call.bytes for call, _ in out) == sum(call.bytes for call, _ in back) > 0
+        # A copy back starts a pass ahead. Compute waits for a copy out within two passes.
+        assert min(beside for _, beside in back) >= 4
+        assert 0 < max(beside for _, beside in out) <= 4 + 3 * 16 + 4
+
+
+def test_offload_pins_what_the_plan_says(pipeloom):
+    job = merged(*JOBS["1f1b"], "parallel.schedule=gpipe", "parallel.offload=true")
+    run = pipeloom("train", *job, "checkpoint.async_save=false", null=True)
+    pinned = [sum(call.bytes for call in of_kind(calls, "pin")) for calls in run.ranks]
+    plan = json.loads(pipeloom("plan", *job, "--json", null=True).stdout)["ranks"]
+    assert pinned == pytest.approx([rank["offloaded_bytes"] for rank in plan], rel=0.03)
+
+
+def test_masks_take_the_flash_kernel_once_a_layer(trained):
+    for step in last_steps(trained("zbv-offload-masks", null=True)):
+        names = [call.name for call in of_kind(step, "kernel")]
+        assert sum("flash_bwd_dq_dk_dv" in name for name in names) == 2 * 4
+
+
+def test_ranks_on_one_gpu_pass_for_hosts_and_share_its_peak(trained):
+    run = trained("1f1b", null=True)
+    first, second = (of_kind(calls, "connect")[0] for calls in run.ranks)
+    assert first.gpu == second.gpu and len({first.host, second.host, "own"}) == 3
+    last = run.metrics[-1]
+    assert last["mfu"] == pytest.approx(2 * last["tflops"] / 989)
+
+
+def test_doctor_warns_of_tcp_only_where_nccl_takes_it(pipeloom):
+    job = ["doctor", "parallel.pp=2", "model.num_layers=2"]
+    own, shared = pipeloom(*job, null=True, gpus=2), pipeloom(*job, null=True, gpus=1)
+    assert "TCP" not in own.stdout and "NCCL is on TCP at rank(s) 0, 1" in shared.stdout
+    assert [(c.gpu, c.host) for c, *_ in (of_kind(r, "connect") for r in own.ranks)] == [
+        (0, "own"),
+        (1, "own"),
+    ]

@@ -1,0 +1,59 @@
+"""Single ranks of large models, which on the null runtime take no memory."""
+
+import json
+
+import pytest
+
+from tools.null_cuda import log
+
+pytestmark = pytest.mark.null_runtime
+GIB = 1 << 30
+TWO_LAYERS = [
+    *("+experiment=llama3_8b", "parallel.layout=EttL", "parallel.pp=1", "parallel.dp=1"),
+    *("parallel.recompute=none", "train.global_batch_size=2"),
+]
+
+
+@pytest.fixture
+def alone(python):
+    def alone(*overrides):
+        quiet = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
+        run = python("-m", "tools.null_cuda.one_rank", *overrides, null=True, env=quiet)
+        return [json.loads(line) for line in run.stdout.splitlines()], run
+
+    return alone
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "+experiment=llama3_8b",
+        "+experiment=llama3_8b train.compile=false data.mask_documents=true",
+        "+experiment=llama3_8b train.compile=false parallel.shard=full",
+        "+experiment=llama3_70b",
+    ],
+)
+def test_a_preset_takes_the_planned_memory_and_leaves_room_for_nccl(alone, overrides):
+    (first, last), _ = alone(*overrides.split())
+    for rank in (first, last):
+        assert rank["allocated"] == pytest.approx(rank["planned"], rel=0.01)
+        assert rank["reserved"] < rank["planned"] + 2.5 * GIB  # of the 4 that a plan leaves
+
+
+@pytest.mark.parametrize(("compiled", "most"), [(False, 40), (True, 30)])
+def test_a_layer_takes_few_launches(alone, compiled, most):
+    _, run = alone(*TWO_LAYERS, f"train.compile={compiled}")
+    step = log.steps(run.ranks[0])[-1]
+    # Before 2.14, torch copies the residual to where the product then adds to it.
+    residuals = log.of_kind(step, "copy", to="same", bytes=8192 * 4096 * 2)
+    assert log.launches_per_layer(step) - len(residuals) // 4 <= most
+
+
+def test_the_compiled_loss_has_one_buffer_of_logits_and_two_passes_over_it(alone):
+    head = ["parallel.layout=EL", "model.num_layers=0", "model.hidden_size=256"]
+    (rank,), run = alone(*TWO_LAYERS, *head, "train.compile=true")
+    logits = 2048 * 128256 * 2
+    assert abs(rank["allocated"] - rank["planned"]) < logits / 4
+    step, chunks = log.steps(run.ranks[0])[-1], 2 * 4
+    names = [call.name for call in log.of_kind(step, "kernel")]
+    assert sum(name.startswith("triton") and "exp" in name for name in names) == 2 * chunks

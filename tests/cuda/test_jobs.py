@@ -1,0 +1,91 @@
+"""Whole jobs, through the real command."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.cuda.conftest import REAL_GPU
+from tests.cuda.jobs import JOBS, STEPS, merged, short
+from tests.processes import ROOT
+from tests.training.runs import assert_identical, copy_until, saved_steps
+
+GIB = 1 << 30
+MAIN_JOB = [ROOT / "train.py", "+experiment=llama_pp4", "run.dir=run"]
+ON_ONE_GPU = ["train.device=cuda", "parallel.share_gpus=true"]
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_it_trains_validates_and_saves_within_the_planned_memory(trained, pipeloom, name):
+    run = trained(name)
+    assert run.stderr == ""
+    assert "cuda rank(s)" in run.stdout and "val_loss" in run.metrics[-1]
+    assert saved_steps(run.folder / "run") == [STEPS]
+
+    plan = json.loads(pipeloom("plan", *JOBS[name], "--json").stdout)["ranks"]
+    peaks = [size * GIB for key, size in run.metrics[-1].items() if key.endswith("memory_gib")]
+    planned = [rank["peak_bytes"] for rank in plan for _ in range(len(peaks) // len(plan))]
+    assert peaks == pytest.approx(planned, rel=0.03)
+
+
+def test_the_main_job_trains_and_resumes_on_one_gpu_with_no_warning(python):
+    steps = [] if REAL_GPU else ["train.steps=20", "checkpoint.every=5"]
+    first = python(*MAIN_JOB, *ON_ONE_GPU, *steps, "train.exit_at_step=10")
+    run_dir = first.folder / "run"
+    second = python(*MAIN_JOB, *ON_ONE_GPU, *steps, f"run.dir={run_dir}")
+    assert first.stderr == second.stderr == ""
+    assert "4 cuda rank(s) in bf16" in first.stdout and "Resuming from step 10" in second.stdout
+    assert "warning" not in (first.stdout + second.stdout).lower()
+    last = first.metrics[-1]
+    assert last["step"] == saved_steps(run_dir)[-1] > 10 and "val_loss" in last
+    if REAL_GPU:
+        on_cpu = python(*MAIN_JOB, "train.device=cpu").metrics[-1]
+        assert last["val_loss"] == pytest.approx(on_cpu["val_loss"], abs=0.05)
+
+
+def test_a_checkpoint_resumes_in_another_shape_with_a_trace(trained, pipeloom, tmp_path):
+    shutil.copytree(trained("sequence").folder / "run", run_dir := tmp_path / "run")
+    other = ["parallel.tp=1", "parallel.sequence_parallel=false", "parallel.dp=2"]
+    more = [f"train.steps={STEPS + 1}", f"train.trace_step={STEPS + 1}", f"run.dir={run_dir}"]
+    run = pipeloom("train", *merged(*JOBS["sequence"], *other, "parallel.shard=full", *more))
+    assert f"Resuming from step {STEPS}" in run.stdout and run.stderr == ""
+    events = json.loads((run_dir / f"trace_step_{STEPS + 1}.json").read_text())["traceEvents"]
+    assert {event["pid"] for event in events if event["name"] == "backward s0 m1"} == {0, 1}
+
+
+def test_verify_shares_the_gpus_by_itself(pipeloom):
+    output = pipeloom("verify", "parallel.pp=2", "parallel.dp=2", "parallel.tp=2").stdout
+    assert "on 8 cuda rank(s) in fp32" in output and "OK: equal" in output
+
+
+def test_cpu_ranks_compile_on_a_machine_with_a_gpu(python):
+    """Some versions of megatron-core start CUDA as they are imported."""
+    program = "import torch, pipeloom.cli as cli; torch.cuda.init(); cli.main()"
+    job = ["train.device=cpu", "train.compile=true", "train.steps=1", "train.eval_every=0"]
+    run = python("-c", program, "train", *job, "model.num_layers=1", "run.dir=run")
+    assert run.stderr == "" and 5 < run.metrics[0]["loss"] < 6
+
+
+def test_doctor_examines_every_rank_and_group(pipeloom):
+    lines = pipeloom("doctor", "parallel.pp=2", "parallel.tp=2", "parallel.dp=1").stdout
+    assert lines.count("bf16 TFLOP/s") == 4 and lines.count("Gbit/s") == 4
+    assert "driver" in lines and "NCCL 2." in lines and "OK: equal" in lines
+    assert "parallel.tp_gbps=" in lines.splitlines()[-1]
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", JOBS)
+def test_it_equals_one_process(pipeloom, name, precision):
+    output = pipeloom("verify", *short(name, f"train.precision={precision}")).stdout
+    assert f"cuda rank(s) in {precision}" in output
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("name", ["gpipe-compiled", "zbv-offload-masks", "sharded-optimizer"])
+def test_it_resumes_bit_for_bit(pipeloom, tmp_path, name):
+    job = short(name, "train.deterministic=true", "checkpoint.every=1", "checkpoint.keep=0")
+    unbroken = pipeloom("train", *job, "run.dir=run").folder / "run"
+    copy_until(1, unbroken, tmp_path / "resumed")
+    pipeloom("train", *job, f"run.dir={tmp_path / 'resumed'}")
+    assert_identical(tmp_path / "resumed", unbroken, STEPS)

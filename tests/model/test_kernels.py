@@ -1,0 +1,79 @@
+"""Each kernel, eager and as a formula to compile, against autograd on the plain equation."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from conf.schema import RopeConfig
+from model.kernels import Kernels, eager, fused
+from model.rope import rope_table, rotation_table
+from model.whole import WholeModel
+from parallel.device.cuda_kernels import CudaKernels
+from tests.one_process import OneProcess, random_samples, tiny
+
+both = pytest.mark.parametrize("kernels", [eager, fused], ids=["eager", "fused"])
+DTYPES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
+each_dtype = pytest.mark.parametrize("dtype", DTYPES)
+
+
+def random(*shape, dtype=torch.float32, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def assert_near(found, expected, dtype):
+    assert found.dtype == dtype
+    assert (found - expected).abs().max() <= DTYPES[dtype] * expected.abs().max()
+
+
+@both
+@each_dtype
+def test_rope_turns_queries_and_keys_and_leaves_values(kernels, dtype):
+    heads, grad = random(5, 6, 8, dtype=dtype), random(5, 6, 8, dtype=dtype, seed=1)
+    plain, (cos, sin) = heads.float().requires_grad_(), rope_table(RopeConfig(), 8, torch.arange(5))
+    first, second = plain[:, :5].chunk(2, -1)
+    turned = plain[:, :5] * cos + torch.cat([-second * sin, first * sin], -1)
+    expected = torch.cat([turned, plain[:, 5:]], 1)
+    expected.backward(grad.float())
+
+    table = rotation_table(RopeConfig(), 8, torch.arange(5)).to(dtype)
+    assert_near(kernels.rotate(heads.detach(), table, 5), expected, dtype)
+    assert_near(kernels.rotate_backward(*grad.split([4, 1, 1], 1), table), plain.grad, dtype)
+
+
+@both
+@each_dtype
+def test_swiglu(kernels, dtype):
+    gate_up, grad = 3 * random(5, 12, dtype=dtype), random(5, 6, dtype=dtype, seed=1)
+    plain = gate_up.float().clone().requires_grad_()
+    (F.silu(plain[:, :6]) * plain[:, 6:]).backward(grad.float())
+    assert_near(kernels.swiglu_backward(grad, gate_up), plain.grad, dtype)
+
+
+@both
+@each_dtype
+def test_the_loss_keeps_the_small_gradient_of_a_target_that_is_almost_sure(kernels, dtype):
+    logits, targets = random(4, 16, dtype=dtype), torch.tensor([[3], [0], [7], [7]])
+    logits[:, 13:] = -torch.inf  # padding
+    logits[2, 7] = 9
+    weights, plain = torch.tensor([[0.5], [0.0], [2.0], [1.0]]), logits.double().requires_grad_()
+    (F.cross_entropy(plain, targets[:, 0], reduction="none") * weights[:, 0]).sum().backward()
+
+    exponentials, top, total = kernels.exponentiate(logits)
+    assert_near(top + total.log(), plain.logsumexp(1, keepdim=True), torch.float32)
+    kernels.logit_gradient(logits, exponentials, top, weights / total, targets, weights)
+    torch.testing.assert_close(logits.double(), plain.grad, rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_cudas_choice_of_kernels_gives_the_portable_gradients(masked):
+    """As far as a CPU has them: torch's own norm, and keys and values repeated for each head."""
+    shape = tiny(family="qwen3", mtp_layers=1)
+    portable, cuda = OneProcess(shape), WholeModel(shape, torch.device("cpu"), CudaKernels())
+    assert CudaKernels().native_norm and not Kernels().native_norm
+    for name, weight in portable.weights.items():
+        cuda.weights[name].copy_(weight)
+    tokens, documents = random_samples(2, 9, shape.vocab_size)
+    losses = [model.backward(tokens, documents if masked else None) for model in (portable, cuda)]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-6)
+    for name, expected in portable.gradients.items():
+        assert_near(cuda.gradients[name], expected, torch.float32)
