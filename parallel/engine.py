@@ -75,7 +75,7 @@ class Engine:
             setup, layout, self.stages, context.weight_gradients, links, self.activity, device
         )
 
-        self._has_loss = len(layout.stages) - 1 in own
+        self._head = self.stages[own[-1]].lm_head
         self.needs_samples = setup.mask_documents or any(set(layout.stages[s]) - {"t"} for s in own)
         self._batcher = Batcher(
             architecture, setup.seq_len, setup.micro_batch_size, setup.mask_documents, device, dtype
@@ -124,7 +124,7 @@ class Engine:
         program = forward_program(self.program.stage_ranks, count, self.setup.overlap_p2p)
         batches, counts = self._microbatches(samples, count)
         sums = self.executor.run(program, batches)
-        speaks = self._has_loss and self.mesh.dp.rank() == self.mesh.tp.rank() == 0
+        speaks = self._head is not None and self.mesh.dp.rank() == self.mesh.tp.rank() == 0
         totals = torch.stack([x.to(self._sum_dtype) for x in (sums[0], counts[0] * speaks)])
         self.activity.begin("wait", "the validation loss of the other ranks")
         dist.all_reduce(totals)
@@ -139,10 +139,24 @@ class Engine:
             return self._batcher.without_tokens(count), torch.ones_like(self._depth_weights)
         inputs, targets = self._batcher.shift(samples.tokens, samples.documents)
         counts = (targets != NO_TARGET).sum((1, 2))
-        if self._has_loss and self.setup.dp > 1:
-            self.activity.begin("wait", "the token counts of the other dp ranks")
-            dist.all_reduce(counts, group=self.mesh.dp)
-        loss_weights = self._depth_weights / counts.clamp(min=1)
+        loss_weights = torch.empty_like(self._depth_weights)
+
+        def weigh() -> None:
+            torch.div(self._depth_weights, counts.clamp(min=1), out=loss_weights)
+
+        if self._head is None or self.setup.dp == 1:
+            weigh()
+        else:
+            # The sum queues behind the weights that are still arriving. Only the head waits for it.
+            summing = dist.all_reduce(counts, group=self.mesh.dp, async_op=True)
+
+            def before_the_head(*_: object) -> None:
+                hook.remove()
+                with self.activity.waiting_for("the token counts of the other dp ranks"):
+                    summing.wait()
+                weigh()
+
+            hook = self._head.register_forward_pre_hook(before_the_head)
         return self._batcher.split(inputs, targets, samples.documents, loss_weights), counts
 
     def _sum_copies(self, shard: Shard) -> None:

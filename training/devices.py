@@ -7,6 +7,7 @@ from conf.messages import counted
 from conf.schema import Config
 from model.parameters import share
 from parallel.planner import Plan, format_bytes
+from parallel.planner.weights import Weights
 from parallel.setup import Setup
 from training import hardware
 from training.hardware import GIB
@@ -77,7 +78,8 @@ def memory_limit_bytes(config: Config, setup: Setup, outer: Placement | None) ->
         return None
     own = gpu_share_bytes(setup.device, setup.ranks_per_gpu)
     reserve = min(_GPU_RESERVE_GIB * GIB, max(own // 4 // GIB * GIB, min(own // 2, GIB)))
-    return min(own - reserve, int(given * GIB) if given else own)
+    reserve += Weights(setup).fsdp_stream_bytes()
+    return min(max(own - reserve, 0), int(given * GIB) if given else own)
 
 
 def check_devices(config: Config, setup: Setup, outer: Placement | None) -> None:

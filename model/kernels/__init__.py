@@ -5,7 +5,7 @@ outside, so a compiled block splits its backward like any other.
 """
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,7 +29,9 @@ class Kernels:
         def kernel(
             plain: Callable[Arguments, Result], formula: Callable[Arguments, Result] | None = None
         ) -> Callable[Arguments, Result]:
-            return torch.compile(formula or plain, fullgraph=True) if compiled else plain
+            if not compiled:
+                return plain
+            return torch.compile(formula or plain, fullgraph=True, options=self.compiler_options())
 
         self.compiled = compiled
         self.rms_norm = kernel(eager.rms_norm)
@@ -40,6 +42,9 @@ class Kernels:
         self.swiglu_backward = kernel(eager.swiglu_backward, fused.swiglu_backward)
         self.exponentiate = kernel(eager.exponentiate, fused.exponentiate)
         self.logit_gradient = kernel(eager.logit_gradient, fused.logit_gradient)
+
+    def compiler_options(self) -> dict[str, Any]:
+        return {}
 
     def add_product(self, total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
         add_product(total, output_grad, inputs)

@@ -17,6 +17,10 @@ class CudaKernels(Kernels):
         super().__init__(compiled)
         self.native_norm = not compiled
 
+    def compiler_options(self) -> dict[str, Any]:
+        # Inductor's own launcher holds the GIL, and on a hung GPU would stop the watchdog too.
+        return {"use_static_cuda_launcher": False}
+
     def add_product(self, total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
         if inputs.dtype == total.dtype:
             total.addmm_(output_grad.T, inputs)

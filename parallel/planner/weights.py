@@ -58,6 +58,14 @@ class Weights:
         units = self._units(block)
         return max((size for name, size in units.items() if name), default=0), units[""]
 
+    def fsdp_stream_bytes(self) -> int:
+        """What the allocator reserves beyond FSDP's tensors, as each of its streams has a pool."""
+        if self.setup.shard != "full":
+            return 0
+        blocks = (Block(kind) for kind in set(self.setup.architecture.blocks))
+        largest = max(max(self.fsdp_units(block)) for block in blocks)
+        return 2 * (self.element + 4) * largest  # two units' weights and fp32 gradients
+
     def _units_of(self, block: Block) -> Counter[str]:
         """A block's parameters by the innermost FSDP unit around them; "" is the stage itself."""
         units: Counter[str] = Counter()

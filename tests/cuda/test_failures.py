@@ -1,4 +1,4 @@
-"""A GPU that hangs, and an NCCL that fails. Both begin at the first step's update."""
+"""A GPU that hangs, and an NCCL that fails."""
 
 import time
 
@@ -15,6 +15,12 @@ def test_the_watchdog_reports_a_gpu_that_hangs(pipeloom):
     hang = {"NULL_CUDA_HANG_AT": OPTIMIZER_KERNEL}
     run = pipeloom(*JOB, "parallel.timeout_s=15", null=True, gpus=2, env=hang, status=1)
     assert_one_error(run.stderr, "the job hangs", "rank 1 is computing the optimizer's step")
+
+
+def test_it_does_so_when_a_compiled_kernel_waits_for_room_in_the_queue(pipeloom):
+    job = [*JOB, "parallel.dp=1", "train.compile=true", "parallel.timeout_s=40"]
+    run = pipeloom(*job, null=True, env={"NULL_CUDA_HANG_AT": "triton"}, status=1)
+    assert_one_error(run.stderr, "the job hangs", "rank 0 is computing the forward of stage 0")
 
 
 def test_an_error_of_nccl_is_named_before_torch_aborts(pipeloom):

@@ -1,16 +1,16 @@
 """Single ranks of large models, which on the null runtime take no memory."""
 
 import json
+import re
 
 import pytest
 
 from tools.null_cuda import log
 
 pytestmark = pytest.mark.null_runtime
-GIB = 1 << 30
 TWO_LAYERS = [
     *("+experiment=llama3_8b", "parallel.layout=EttL", "parallel.pp=1", "parallel.dp=1"),
-    *("parallel.recompute=none", "train.global_batch_size=2"),
+    *("model.num_layers=2", "parallel.recompute=none", "train.global_batch_size=2"),
 ]
 
 
@@ -34,10 +34,10 @@ def alone(python):
     ],
 )
 def test_a_preset_takes_the_planned_memory_and_leaves_room_for_nccl(alone, overrides):
-    (first, last), _ = alone(*overrides.split())
+    (first, last), _ = alone(*overrides.split(), "train.global_batch_size=32")
     for rank in (first, last):
         assert rank["allocated"] == pytest.approx(rank["planned"], rel=0.01)
-        assert rank["reserved"] < rank["planned"] + 2.5 * GIB  # of the 4 that a plan leaves
+        assert rank["retries"] == 0
 
 
 @pytest.mark.parametrize(("compiled", "most"), [(False, 40), (True, 30)])
@@ -56,4 +56,5 @@ def test_the_compiled_loss_has_one_buffer_of_logits_and_two_passes_over_it(alone
     assert abs(rank["allocated"] - rank["planned"]) < logits / 4
     step, chunks = log.steps(run.ranks[0])[-1], 2 * 4
     names = [call.name for call in log.of_kind(step, "kernel")]
-    assert sum(name.startswith("triton") and "exp" in name for name in names) == 2 * chunks
+    over_logits = [name for name in names if re.match("triton.*(exp|softmax)", name)]
+    assert len(over_logits) == 2 * chunks and "softmax_online" in over_logits[0]  # one read

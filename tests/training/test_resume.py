@@ -175,7 +175,7 @@ def overflow_after_step_1():
 
     def overflow(step):
         if step > 1:
-            engine._squared_norm = lambda flat: flat.new_full((), math.inf)
+            engine._row_norms = lambda flat: [flat.new_full((1,), math.inf)]
 
     faults.before_step(overflow)
 

@@ -115,11 +115,11 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfuncti
 CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned, unsigned, unsigned, unsigned,
                         unsigned, unsigned, CUstream stream, void**, void**) {
   launch_kernel(reinterpret_cast<const char*>(function), stream);
+  if (fault_began(HANG)) wait_for_gpu();
   return CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void**, void**) {
-  launch_kernel(reinterpret_cast<const char*>(function), config->hStream);
-  return CUDA_SUCCESS;
+  return cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, config->hStream, nullptr, nullptr);
 }
 }

@@ -48,6 +48,10 @@ void launch_kernel(const char* name, const void* stream) {
 
 bool fault_began(const char* variable) { return fault && !strcmp(fault, variable); }
 
+void wait_for_gpu() {
+  while (fault) pause();
+}
+
 // Programs that look for the driver's device file find one.
 extern "C" int stat64(const char* path, struct stat64* status) {
   static auto real = reinterpret_cast<decltype(&stat64)>(dlsym(RTLD_NEXT, "stat64"));

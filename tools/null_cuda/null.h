@@ -11,6 +11,9 @@ void* new_handle();
 
 void launch_kernel(const char* name, const void* stream);
 
+// On a GPU that hangs, a call that waits for it, or for room in its queue, never returns.
+void wait_for_gpu();
+
 // True once a kernel has been launched whose name contains this environment variable's value.
 bool fault_began(const char* variable);
 constexpr char HANG[] = "NULL_CUDA_HANG_AT";

@@ -16,9 +16,13 @@ import torch.distributed as dist
 from data.samples import Samples
 from parallel.device import claim_device
 from parallel.engine import Engine
+from parallel.planner.weights import Weights
 from pipeloom.overrides import load_config
+from training.hardware import gpu_memory_bytes
 from training.optimizer import Optimizer
 from training.resolve import Job, plan_job
+
+ALLOCATOR_RESERVE = 5 << 29  # of the 4 GiB that a plan leaves; the rest is for CUDA and NCCL
 
 
 class _AgreeableStore(dist.Store):
@@ -72,15 +76,24 @@ class LoneRank:
 
 
 def measure(job: Job, pipeline_rank: int) -> dict[str, int]:
+    """On a GPU that has only what the plan asks for, and the allocator's part of the reserve."""
+    planned = job.plan.memory[pipeline_rank].peak
+    room = planned + Weights(job.setup).fsdp_stream_bytes() + ALLOCATOR_RESERVE
+    torch.cuda.set_per_process_memory_fraction(min(room / gpu_memory_bytes(), 1.0))
     torch.cuda.reset_peak_memory_stats()
     with LoneRank(job, pipeline_rank) as rank:
         rank.step()
         rank.step()
+        torch.cuda.reset_accumulated_memory_stats()
+        rank.step()
     return {
         "rank": pipeline_rank,
-        "planned": job.plan.memory[pipeline_rank].peak,
+        "planned": planned,
         "allocated": torch.cuda.max_memory_allocated(),
         "reserved": torch.cuda.max_memory_reserved(),
+        "retries": torch.cuda.memory_stats()[
+            "num_alloc_retries"
+        ],  # in a warm step; each one stalls
     }
 
 

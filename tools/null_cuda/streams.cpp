@@ -1,20 +1,14 @@
 // Streams and events. All work is over as soon as it is queued, unless the GPU is made to hang.
 #include <cuda_runtime_api.h>
-#include <unistd.h>
 
 #include "null.h"
 
 static size_t id(const void* handle) { return reinterpret_cast<size_t>(handle); }
 
-// On a GPU that hangs, a call that waits for it, or for room in its queue, never returns.
-static cudaError_t wait_for_gpu() {
-  while (fault_began(HANG) || fault_began(NCCL_ERROR)) pause();
-  return cudaSuccess;
-}
-
 static cudaError_t synchronize(const char* on) {
   note("sync on=%s", on);
-  return wait_for_gpu();
+  wait_for_gpu();
+  return cudaSuccess;
 }
 
 extern "C" {
@@ -59,7 +53,8 @@ cudaError_t cudaEventCreate(cudaEvent_t* event) { return cudaEventCreateWithFlag
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   note("record stream=%zu event=%zu", id(stream), id(event));
-  return fault_began(HANG) ? wait_for_gpu() : cudaSuccess;
+  if (fault_began(HANG)) wait_for_gpu();
+  return cudaSuccess;
 }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
