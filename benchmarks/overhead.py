@@ -17,7 +17,7 @@ from benchmarks.rounds import alternate, paired_ratio
 from model.architecture import Architecture
 from model.context import Context
 from model.layout import even_layout
-from model.linear import Linear
+from model.ops.linear import Linear
 from parallel.activity import ActivityLog
 from parallel.device import claim_device
 from parallel.executor import Executor

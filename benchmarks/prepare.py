@@ -17,10 +17,10 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from benchmarks.rounds import alternate, paired_ratio, timed
-from data.documents import DocumentReader
 from data.prepare import prepare
+from data.reading.documents import DocumentReader
 from data.reference import reference_paragraphs
-from data.tokenizer import load_tokenizer
+from data.tokenizing.tokenizer import load_tokenizer
 
 # Runs the real command, with a clock that starts after the imports.
 COMMAND = """

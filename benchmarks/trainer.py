@@ -15,11 +15,11 @@ from model.pieces import Piece
 from parallel.activity import ActivityLog
 from parallel.device import claim_device
 from parallel.mesh import HostGroup
-from pipeloom.overrides import load_config
+from pipeloom.settings.overrides import load_config
+from training.job.resolve import resolve_job
+from training.launch.rank import Rank
+from training.launch.signals import StopRequest
 from training.optimizer import Optimizer
-from training.rank import Rank
-from training.resolve import resolve_job
-from training.signals import StopRequest
 from training.trainer import Trainer
 
 LLAMA_3_8B_LAYER = [

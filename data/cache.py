@@ -14,11 +14,11 @@ from filelock import FileLock, Timeout
 
 from conf.errors import UserError
 from conf.messages import Notify, shown
-from data.documents import Document, DocumentReader
-from data.files import file_format
 from data.indexed import Contents, fingerprint_files, pair, scan
 from data.prepare import Record, prepare, read_record
-from data.tokenizer import Tokenizer
+from data.reading.documents import Document, DocumentReader
+from data.reading.files import file_format
+from data.tokenizing.tokenizer import Tokenizer
 
 _VERSION = 1  # raise it when the same files would give other tokens
 _QUIET_BYTES = 2**28  # reading less is over before a notice could be read

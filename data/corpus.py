@@ -15,7 +15,7 @@ from conf.schema import DataConfig
 from data.progress import Progress
 from data.reference import REFERENCE_NAME
 from data.sources import Source, SourceFinder, parse_entries
-from data.tokenizer import Tokenizer
+from data.tokenizing.tokenizer import Tokenizer
 
 _LONG_VALIDATION_TOKENS = 10**8
 

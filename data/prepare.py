@@ -15,11 +15,11 @@ from conf.disk import sync_path
 from conf.errors import UserError
 from conf.megatron import import_megatron
 from conf.messages import counted, shown
-from data.documents import Document
-from data.encoding import Encoded, encode_documents
-from data.files import RECORD_SUFFIX
 from data.indexed import INDEX_COUNTS_OFFSET, fingerprint_files, pair
-from data.tokenizer import Tokenizer
+from data.reading.documents import Document
+from data.reading.files import RECORD_SUFFIX
+from data.tokenizing.batches import Encoded, encode_documents
+from data.tokenizing.tokenizer import Tokenizer
 
 MAX_DOCUMENT_TOKENS = 2**31 - 1  # the index stores lengths as int32
 _RECORD_VERSION = 1

@@ -11,11 +11,11 @@ from conf.errors import UserError
 from conf.messages import Notify, shown
 from conf.schema import DataConfig
 from data.cache import Cache
-from data.files import RECORD_SUFFIX, text_files, token_prefixes
 from data.indexed import Contents, TokenFile
 from data.prepare import Record, read_record
+from data.reading.files import RECORD_SUFFIX, text_files, token_prefixes
 from data.reference import REFERENCE_NAME, reference_paragraphs
-from data.tokenizer import Tokenizer
+from data.tokenizing.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

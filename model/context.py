@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from model.architecture import Architecture
-from model.kernels import Kernels
-from model.tensor_group import TensorGroup
-from model.weight_gradients import WeightGradients
+from model.ops.kernels import Kernels
+from model.ops.tensor_group import TensorGroup
+from model.ops.weight_gradients import WeightGradients
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model.architecture import Architecture
-from model.rope import rotation_table
+from model.ops.rope import rotation_table
 
 NO_TARGET = -1
 

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from model.blocks.decoder import DecoderLayer
+from model.blocks.mtp import MultiTokenLayer
 from model.context import Context
-from model.decoder import DecoderLayer
-from model.embedding import Embedding
-from model.head import Head
 from model.layout import Layout
 from model.microbatch import Microbatch
-from model.mtp import MultiTokenLayer
-from model.norm import RMSNorm
+from model.ops.embedding import Embedding
+from model.ops.head import Head
+from model.ops.norm import RMSNorm
 from model.parameters import stage_parameters, stored_tensors
 
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from model.architecture import Architecture
 from model.context import Context
-from model.kernels import Kernels
 from model.layout import even_layout
 from model.microbatch import NO_TARGET, Batcher, depth_weights
+from model.ops.kernels import Kernels
 from model.pieces import Piece, cut_into_pieces
 from model.stage import Stage
 

@@ -12,20 +12,20 @@ from data.samples import Samples
 from model.context import Context
 from model.layout import Layout
 from model.microbatch import NO_TARGET, Batcher, Microbatch, depth_weights
+from model.ops.tensor_group import TensorGroup
 from model.parameters import EMBEDDING, embedding_stages
 from model.pieces import Piece
 from model.stage import Stage
-from model.tensor_group import TensorGroup
 from parallel.activity import ActivityLog
-from parallel.buckets import BucketedWeights
 from parallel.device import DTYPES, platform_of
 from parallel.executor import Executor
 from parallel.mesh import Mesh
 from parallel.p2p import Links
 from parallel.schedule import Program, forward_program
 from parallel.setup import Setup
-from parallel.shard import Shard, Weights
 from parallel.tensor import TensorParallelGroup
+from parallel.weights.buckets import BucketedWeights
+from parallel.weights.shard import Shard, Weights
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ def _allocate(stages: dict[int, Stage], setup: Setup, mesh: Mesh, activity: Acti
     dtype = DTYPES[setup.precision]
     if setup.shard != "full":
         return BucketedWeights(stages, mesh, dtype, setup.shard == "optimizer", activity)
-    from parallel.fsdp import FullyShardedWeights  # slow to import
+    from parallel.weights.fsdp import FullyShardedWeights  # slow to import
 
     return FullyShardedWeights(stages, mesh, dtype, setup.fsdp_units)
 

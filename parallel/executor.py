@@ -13,8 +13,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from model.layout import Layout
 from model.microbatch import Microbatch
+from model.ops.weight_gradients import WeightGradients, Work, run_deferred
 from model.stage import Stage
-from model.weight_gradients import WeightGradients, Work, run_deferred
 from parallel.activity import ActivityLog
 from parallel.device import DTYPES, CopyStream
 from parallel.offload import Offloaded

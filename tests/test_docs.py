@@ -10,11 +10,11 @@ import yaml
 from conf.limits import flatten, walk
 from conf.schema import Config
 from pipeloom.cli import COMMANDS, run
-from pipeloom.overrides import load_requests
-from pipeloom.usage import group_options
+from pipeloom.settings.overrides import load_requests
+from pipeloom.settings.usage import group_options
 from tests.processes import ROOT
 from tests.training.runs import train
-from training.resolve import plan_job
+from training.job.resolve import plan_job
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 KEYS = {key for key, _, _ in walk(Config())}

@@ -1,1 +1,5 @@
 """Launch, the training loop, evaluation and tracking."""
+
+from conf.moves import MovedModules
+
+MovedModules.install()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from data.stream import validation_batches
 from parallel.engine import Engine
-from training.resolve import Job
+from training.job.resolve import Job
 
 
 def validation_loss(job: Job, engine: Engine) -> tuple[float, int]:

@@ -9,9 +9,9 @@ from checkpoint.save import Saver
 from parallel.mesh import HostGroup
 from training import run_folder
 from training.evaluate import running_losses
-from training.failure import RunFailure
-from training.rank import Rank
-from training.resolve import Job
+from training.job.resolve import Job
+from training.launch.failure import RunFailure
+from training.launch.rank import Rank
 from training.tracking import Tracker
 from training.trainer import Metrics, Trainer
 
@@ -25,12 +25,12 @@ class Ending:
     checkpoint: Path | None
 
 
-class Display(Protocol):
+class Reporter(Protocol):
     def notify(self, message: str) -> None: ...
     def show_step(self, metrics: Metrics) -> None: ...
 
 
-def train(job: Job, rank: Rank, display: Display) -> Ending:
+def train(job: Job, rank: Rank, display: Reporter) -> Ending:
     config, run_dir = job.config, job.run_dir
     assert run_dir is not None
     settings, saving = config.train, config.checkpoint
@@ -87,7 +87,7 @@ def train(job: Job, rank: Rank, display: Display) -> Ending:
     return Ending(trainer.steps_done, metrics, checkpoint)
 
 
-def _validate(trainer: Trainer, display: Display) -> Metrics:
+def _validate(trainer: Trainer, display: Reporter) -> Metrics:
     """A long validation gives way to a request to stop, as the kill may follow within seconds."""
     deadline = time.monotonic() + _VALIDATION_GRACE_S
     metrics = {}
@@ -100,7 +100,7 @@ def _validate(trainer: Trainer, display: Display) -> Metrics:
     return metrics
 
 
-def _start_tracking(job: Job, trainer: Trainer, display: Display) -> Tracker:
+def _start_tracking(job: Job, trainer: Trainer, display: Reporter) -> Tracker:
     assert job.run_dir is not None
     run_folder.write_config(job.run_dir, job.config)
     layout: list[dict[str, str | int]] = [

@@ -5,7 +5,7 @@ from torch.optim.adamw import adamw
 
 from conf.megatron import import_megatron
 from conf.schema import OptimConfig
-from parallel.shard import Shard
+from parallel.weights.shard import Shard
 
 
 class Optimizer:

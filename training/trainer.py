@@ -15,12 +15,12 @@ from model.pieces import Piece
 from parallel import device
 from parallel.engine import StepResult
 from parallel.planner import model_flops
-from training.hardware import GIB
+from training.job.machine import GIB
+from training.job.origin import differences
+from training.job.resolve import Job
+from training.launch.rank import Rank
 from training.optimizer import Optimizer
-from training.origin import differences
-from training.rank import Rank
-from training.resolve import Job
-from training.trace import trace_events
+from training.tracking.trace import trace_events
 from training.weights import build_engine, fill_weights
 
 Metrics = dict[str, float]

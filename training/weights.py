@@ -6,8 +6,8 @@ from checkpoint.load import load
 from model.init import initialize
 from model.pieces import Piece
 from parallel.engine import Engine
-from training.rank import Rank
-from training.resolve import Job
+from training.job.resolve import Job
+from training.launch.rank import Rank
 
 
 def build_engine(job: Job, rank: Rank) -> Engine:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from checkpoint.huggingface.rope import read_rope, rope_settings
-from checkpoint.huggingface.settings import Settings, Unsupported
-from checkpoint.huggingface.source import CONFIG, Source
+from checkpoint.huggingface.repository import CONFIG, Repository
 from model.architecture import Architecture
+from model.families.rope import read_rope, rope_settings
+from model.families.settings import Settings, Unsupported
 
 _CLASSES = {
     "llama": "LlamaForCausalLM",
@@ -43,17 +43,17 @@ class Pretrained:
 
 def read_pretrained(name_or_folder: str, seq_len: int | None = None) -> Pretrained:
     """Fetches config.json only. `seq_len`, or else the model's context, must fit any window."""
-    source = Source(str(name_or_folder))
-    document = source.json(CONFIG)
+    repository = Repository(str(name_or_folder))
+    document = repository.json(CONFIG)
     if document is None:
-        raise source.error(
+        raise repository.error(
             f"it has no {CONFIG}",
             "Give a Hugging Face model. To start from a Pipeloom checkpoint, set checkpoint.load.",
         )
     try:
         return _parse(document, seq_len)
     except Unsupported as error:
-        raise source.error(
+        raise repository.error(
             f"in its {CONFIG}, {error}",
             "Choose another model, or change that setting in a local copy of this one.",
         ) from error

@@ -15,13 +15,13 @@ from tokenizers import Tokenizer
 
 from checkpoint.folders import write_durably
 from checkpoint.huggingface.config import published_config
-from checkpoint.huggingface.source import CONFIG, INDEX, is_published, published_name
+from checkpoint.huggingface.repository import CONFIG, INDEX, is_published, published_name
 from checkpoint.manifest import TOKENIZER, Manifest
 from checkpoint.shards import ShardReader
 from checkpoint.tensor_file import bytes_of, encode_header
 from conf.disk import sync_path
 from conf.errors import UserError
-from data.tokenizer import load_tokenizer
+from data.tokenizing.tokenizer import load_tokenizer
 from model.pieces import Piece
 
 Shapes = dict[str, tuple[int, ...]]

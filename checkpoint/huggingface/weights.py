@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from checkpoint.huggingface.source import INDEX, Source, is_published, published_name
+from checkpoint.huggingface.repository import INDEX, Repository, is_published, published_name
 from checkpoint.manifest import contains, tensor_shapes
 from model.architecture import Architecture
 from model.parameters import EMBEDDING
@@ -32,9 +32,9 @@ class _Stored(NamedTuple):
 
 def fetch_weights(name_or_folder: str, architecture: Architecture) -> Path:
     """A local folder whose safetensors files hold exactly this architecture's tensors."""
-    source = Source(str(name_or_folder))
-    paths = _weight_files(source)
-    stored = _list_tensors(source, paths)
+    repository = Repository(str(name_or_folder))
+    paths = _weight_files(repository)
+    stored = _list_tensors(repository, paths)
     shapes = {
         published_name(name): shape
         for name, shape in tensor_shapes(architecture).items()
@@ -43,17 +43,17 @@ def fetch_weights(name_or_folder: str, architecture: Architecture) -> Path:
     if _HEAD in stored and architecture.tie_embeddings:
         shapes[_HEAD] = shapes[_EMBEDDING]
         stored.setdefault(_EMBEDDING, stored[_HEAD])
-    _check_tensors(source, stored, shapes)
+    _check_tensors(repository, stored, shapes)
     if _HEAD in stored and architecture.tie_embeddings:
-        _check_tied(source, stored[_EMBEDDING], stored[_HEAD])
+        _check_tied(repository, stored[_EMBEDDING], stored[_HEAD])
     return paths[0].parent
 
 
 @torch.no_grad()
 def import_weights(folder: Path, pieces: Iterable[Piece]) -> None:
     """Fill all pieces but those of multi-token layers, from a folder that fetch_weights gave."""
-    source = Source(str(folder))
-    stored = _list_tensors(source, _weight_files(source))
+    repository = Repository(str(folder))
+    stored = _list_tensors(repository, _weight_files(repository))
     if _HEAD in stored:  # tied weights may be stored under either name
         stored.setdefault(_EMBEDDING, stored[_HEAD])
     for piece in pieces:
@@ -61,86 +61,88 @@ def import_weights(folder: Path, pieces: Iterable[Piece]) -> None:
             continue
         tensor = stored.get(published_name(piece.name))
         if tensor is None or not contains(tensor.shape, piece.box):  # get_slice would clamp
-            raise source.error(f"{published_name(piece.name)} is missing or too small", _MISMATCH)
+            raise repository.error(
+                f"{published_name(piece.name)} is missing or too small", _MISMATCH
+            )
         ranges = tuple(slice(at, at + size) for at, size in zip(*piece.box, strict=True))
         # Opened for each piece, so that the pages that were mapped for it are let go.
-        with _opened(source, tensor.path) as file:
+        with _opened(repository, tensor.path) as file:
             piece.tensor.copy_(file.get_slice(tensor.key)[ranges])
 
 
-def _weight_files(source: Source) -> list[Path]:
-    if single := source.file(_SINGLE):
+def _weight_files(repository: Repository) -> list[Path]:
+    if single := repository.file(_SINGLE):
         return [single]
-    index = source.json(INDEX)
+    index = repository.json(INDEX)
     if index is None:
-        raise source.error(
+        raise repository.error(
             f"it has neither {_SINGLE} nor {INDEX}",
             "Pipeloom never loads pickle (.bin, .pt) files. If you trust them, convert them to "
             "safetensors with transformers' save_pretrained.",
         )
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise source.error(f"{INDEX} has no weight_map", "Repair that file.")
+        raise repository.error(f"{INDEX} has no weight_map", "Repair that file.")
     names = sorted(set(map(str, weight_map.values())))
     for name in names:
         if Path(name).name != name or not name.endswith(".safetensors"):
             problem = f"{INDEX} lists {name!r}, which is no safetensors file in its folder"
-            raise source.error(problem, "Repair that file.")
+            raise repository.error(problem, "Repair that file.")
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-        paths = dict(zip(names, pool.map(source.file, names), strict=True))
+        paths = dict(zip(names, pool.map(repository.file, names), strict=True))
     if missing := [name for name, path in paths.items() if path is None]:
-        raise source.error(f"it lacks {_some(missing)}", "Copy or download the model again.")
+        raise repository.error(f"it lacks {_some(missing)}", "Copy or download the model again.")
     return [path for path in paths.values() if path]
 
 
 @contextmanager
-def _opened(source: Source, path: Path) -> Iterator[Any]:
+def _opened(repository: Repository, path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
             yield file
     except (SafetensorError, OSError) as error:
-        raise source.error(
+        raise repository.error(
             f"{path.name} is not a readable safetensors file ({error})",
             "Copy or download it again. In a git clone, run `git lfs pull`.",
         ) from error
 
 
-def _list_tensors(source: Source, paths: list[Path]) -> dict[str, _Stored]:
+def _list_tensors(repository: Repository, paths: list[Path]) -> dict[str, _Stored]:
     stored: dict[str, _Stored] = {}
     for path in paths:
-        with _opened(source, path) as file:
+        with _opened(repository, path) as file:
             for key in file.keys():  # noqa: SIM118 (it is not a dict)
                 if key.endswith(_DERIVED):
                     continue
                 if key in stored:
                     problem = f"{key} is in both {stored[key].path.name} and {path.name}"
-                    raise source.error(problem, "Copy or download the model again.")
+                    raise repository.error(problem, "Copy or download the model again.")
                 view = file.get_slice(key)
                 stored[key] = _Stored(path, key, tuple(view.get_shape()), view.get_dtype())
     return stored
 
 
 def _check_tensors(
-    source: Source, stored: dict[str, _Stored], shapes: dict[str, tuple[int, ...]]
+    repository: Repository, stored: dict[str, _Stored], shapes: dict[str, tuple[int, ...]]
 ) -> None:
     if missing := [name for name in shapes if name not in stored]:
-        raise source.error(f"its weights lack {_some(missing)}", _MISMATCH)
+        raise repository.error(f"its weights lack {_some(missing)}", _MISMATCH)
     if extra := [name for name in stored if name not in shapes]:
-        raise source.error(f"its config has no place for {_some(extra)}", _MISMATCH)
+        raise repository.error(f"its config has no place for {_some(extra)}", _MISMATCH)
     for name, shape in shapes.items():
         if stored[name].dtype not in _FLOATS:
             problem = f"{name} is quantized ({stored[name].dtype})"
-            raise source.error(problem, "Use the model's unquantized weights.")
+            raise repository.error(problem, "Use the model's unquantized weights.")
         if stored[name].shape != shape:
             problem = f"{name} has the shape {stored[name].shape}, but its config gives {shape}"
-            raise source.error(problem, _MISMATCH)
+            raise repository.error(problem, _MISMATCH)
 
 
-def _check_tied(source: Source, embedding: _Stored, head: _Stored) -> None:
-    with _opened(source, embedding.path) as one, _opened(source, head.path) as other:
+def _check_tied(repository: Repository, embedding: _Stored, head: _Stored) -> None:
+    with _opened(repository, embedding.path) as one, _opened(repository, head.path) as other:
         same = torch.equal(one.get_tensor(embedding.key), other.get_tensor(head.key))
     if not same:
-        raise source.error(
+        raise repository.error(
             f"tie_word_embeddings is true, but {_HEAD} differs from {_EMBEDDING}",
             "Set it to false in a local copy of config.json.",
         )

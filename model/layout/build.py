@@ -6,9 +6,9 @@ from conf.errors import UserError
 from model.layout.lists import as_text, is_list, read_list
 from model.layout.names import read_names
 from model.layout.rules import check_count, check_divisible, check_order
-from model.layout.source import MAX_BLOCKS, MAX_CHARACTERS, MAX_STAGES, Source
 from model.layout.stages import Layout
 from model.layout.strings import read_string
+from model.layout.text import MAX_BLOCKS, MAX_CHARACTERS, MAX_STAGES, LayoutText
 
 
 def parse_layout(
@@ -23,7 +23,7 @@ def parse_layout(
             f"parallel.layout is longer than {MAX_CHARACTERS:,} characters\n"
             "Shorten it with repeats, as in 'Et*3|(tt|)*29L'."
         )
-    source = Source(value if isinstance(value, str) else as_text(value))
+    source = LayoutText(value if isinstance(value, str) else as_text(value))
     if is_list(source.text):
         tokens = read_names(read_list(source), source, num_layers, mtp_layers)
     else:

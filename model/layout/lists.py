@@ -10,8 +10,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from conf.errors import UserError
-from model.layout.source import MAX_BLOCKS, MAX_LEVELS, MAX_STAGES, QUOTES, SPACE, Source, Token
+from conf.moves import released_names
 from model.layout.strings import whole_number
+from model.layout.text import MAX_BLOCKS, MAX_LEVELS, MAX_STAGES, QUOTES, SPACE, LayoutText, Token
+
+__getattr__ = released_names(__name__)
 
 _WORD = rf"[^\[\]{{}},:{SPACE}{QUOTES}\\]+"
 _TOKEN = re.compile(rf"[\[\]{{}},:]|<[^<>]*>|{_WORD}")  # quotes mean nothing here
@@ -22,7 +25,7 @@ _FORMS = (
 )
 
 
-class Stage(NamedTuple):
+class ListedStage(NamedTuple):
     opening: Token
     names: list[Token]
 
@@ -70,7 +73,7 @@ def _write_word(value: object) -> str:
     return word if re.fullmatch(_WORD, word) else f"<{re.sub('[<>]', '?', word)}>"
 
 
-def read_list(source: Source) -> list[Stage]:
+def read_list(source: LayoutText) -> list[ListedStage]:
     """The stages in pipeline order."""
     ahead = [Token(match[0], *match.span()) for match in _TOKEN.finditer(source.text)][::-1]
     root = _read_node(ahead, 1, source)
@@ -85,7 +88,7 @@ def read_list(source: Source) -> list[Stage]:
     return [_stage(entry, source) for entry in entries]
 
 
-def _read_node(ahead: list[Token], level: int, source: Source) -> _Node:
+def _read_node(ahead: list[Token], level: int, source: LayoutText) -> _Node:
     node = _Node(ahead.pop(), [])
     if node.token.text in ("]", "}", ",", ":"):
         raise source.error(f"has an unexpected '{node.token.text}'", node.token, _FORMS)
@@ -106,7 +109,7 @@ def _read_node(ahead: list[Token], level: int, source: Source) -> _Node:
     return node
 
 
-def _in_stage_order(entries: list[_Node], source: Source) -> list[_Node]:
+def _in_stage_order(entries: list[_Node], source: LayoutText) -> list[_Node]:
     """The `modules` of entries `{stage: n, modules: [...]}`, sorted by n."""
     stages: dict[int, tuple[Token, _Node]] = {}
     for entry in entries:
@@ -125,7 +128,7 @@ def _in_stage_order(entries: list[_Node], source: Source) -> list[_Node]:
     return [stages[number][1] for number in range(len(stages))]
 
 
-def _fields(entry: _Node, source: Source) -> tuple[Token, _Node]:
+def _fields(entry: _Node, source: LayoutText) -> tuple[Token, _Node]:
     keys = [key.token.text.lower() for key in entry.children[::2]]
     if entry.token.text != "{" or len(entry.children) != 4 or set(keys) != {"stage", "modules"}:
         raise source.error(
@@ -142,10 +145,10 @@ def _fields(entry: _Node, source: Source) -> tuple[Token, _Node]:
     return number, fields["modules"]
 
 
-def _stage(entry: _Node, source: Source) -> Stage:
+def _stage(entry: _Node, source: LayoutText) -> ListedStage:
     if entry.token.text != "[":
         raise source.error("has a stage that is not a list of names", entry.token, _FORMS)
     for child in entry.children:
         if child.token.text in _CLOSING:
             raise source.error("has a bracket where a name should be", child.token, _FORMS)
-    return Stage(entry.token, [child.token for child in entry.children])
+    return ListedStage(entry.token, [child.token for child in entry.children])

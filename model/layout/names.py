@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
-from model.layout.lists import Stage
-from model.layout.source import Source, Token
+from model.layout.lists import ListedStage
 from model.layout.strings import whole_number
+from model.layout.text import LayoutText, Token
 
 _ALIASES = {"tok_embeddings": "embedding", "embed_tokens": "embedding", "output": "lm_head"}
 # In the model's order. `L` is the norm and the head together, so the norm adds no block.
@@ -22,7 +22,7 @@ class _Module(NamedTuple):
 
 
 def read_names(
-    stages: list[Stage], source: Source, num_layers: int | None, mtp_layers: int | None
+    stages: list[ListedStage], source: LayoutText, num_layers: int | None, mtp_layers: int | None
 ) -> list[Token]:
     found: dict[_Module, Token] = {}
     counts = dict.fromkeys(_LETTERS, 0)
@@ -52,7 +52,7 @@ def read_names(
     return tokens[1:]
 
 
-def _modules(name: Token, counts: dict[str, int], source: Source) -> list[_Module]:
+def _modules(name: Token, counts: dict[str, int], source: LayoutText) -> list[_Module]:
     """What a name stands for. Megatron's `decoder` and `mtp` mean the next of their kind."""
     word = _ALIASES.get(name.text.lower(), name.text.lower())
     if word in ("embedding", "norm", "lm_head"):
@@ -82,7 +82,7 @@ def _position(module: _Module) -> tuple[int, int]:
 
 
 def _check_complete(
-    found: dict[_Module, Token], source: Source, depths: dict[str, int | None], end: Token
+    found: dict[_Module, Token], source: LayoutText, depths: dict[str, int | None], end: Token
 ) -> None:
     """A missing module is shown at the one that should follow it."""
     for kind in _ORDER:
@@ -100,7 +100,7 @@ def _check_complete(
             )
 
 
-def _check_order(found: dict[_Module, Token], source: Source) -> None:
+def _check_order(found: dict[_Module, Token], source: LayoutText) -> None:
     for module, expected in zip(found, sorted(found, key=_position), strict=True):
         if module != expected:
             raise source.error(

@@ -1,7 +1,7 @@
 """What every layout must obey, whichever way it was written."""
 
 from conf.messages import counted
-from model.layout.source import Source, Token
+from model.layout.text import LayoutText, Token
 
 _COUNTED = {
     "t": ("decoder layer", "model.num_layers"),
@@ -9,7 +9,7 @@ _COUNTED = {
 }
 
 
-def check_order(tokens: list[Token], source: Source) -> None:
+def check_order(tokens: list[Token], source: LayoutText) -> None:
     """Without its bars, a layout is `E`, any number of `t`, any number of `m`, and `L`."""
     if not tokens:
         raise source.error(
@@ -42,7 +42,7 @@ def check_order(tokens: list[Token], source: Source) -> None:
         after_mtp |= token.text == "m"
 
 
-def check_count(tokens: list[Token], source: Source, letter: str, wanted: int | None) -> None:
+def check_count(tokens: list[Token], source: LayoutText, letter: str, wanted: int | None) -> None:
     found = [token for token in tokens if token.text == letter]
     if wanted is None or len(found) == wanted:
         return
@@ -56,7 +56,7 @@ def check_count(tokens: list[Token], source: Source, letter: str, wanted: int | 
     )
 
 
-def check_divisible(tokens: list[Token], source: Source, pp: int) -> None:
+def check_divisible(tokens: list[Token], source: LayoutText, pp: int) -> None:
     bars = [token for token in tokens if token.text == "|"]
     stages = len(bars) + 1
     if stages % pp == 0:

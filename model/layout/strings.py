@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from model.layout.source import MAX_BLOCKS, QUOTES, SPACE, Source, Token
+from model.layout.text import MAX_BLOCKS, QUOTES, SPACE, LayoutText, Token
 
 _LETTERS = {"e": "E", "t": "t", "m": "m", "l": "L"}
 _TOKEN = re.compile(
@@ -40,7 +40,7 @@ class _Group:
         return tokens
 
 
-def read_string(source: Source) -> list[Token]:
+def read_string(source: LayoutText) -> list[Token]:
     ahead = list(_tokens(source))[::-1]  # the next token is the last
     groups = [_Group(Token("", 0, 0))]
     while ahead:
@@ -60,19 +60,19 @@ def read_string(source: Source) -> list[Token]:
     return groups[0].expand()
 
 
-def _tokens(source: Source) -> Iterator[Token]:
+def _tokens(source: LayoutText) -> Iterator[Token]:
     for match in _TOKEN.finditer(source.text):
         if not match["cosmetic"]:
             yield Token(match[0], *match.span())
 
 
-def _close(groups: list[_Group], token: Token, source: Source) -> _Group:
+def _close(groups: list[_Group], token: Token, source: LayoutText) -> _Group:
     if len(groups) == 1:
         raise source.error("has a ')' that closes nothing", token, "Add a '(', or remove the ')'.")
     return groups.pop()
 
 
-def _symbol(token: Token, source: Source) -> Token:
+def _symbol(token: Token, source: LayoutText) -> Token:
     if token.text == "|":
         return token
     if letter := _LETTERS.get(token.text.lower()):
@@ -93,7 +93,7 @@ def _symbol(token: Token, source: Source) -> Token:
     )
 
 
-def _repeat_count(ahead: list[Token], source: Source) -> tuple[int, Token | None]:
+def _repeat_count(ahead: list[Token], source: LayoutText) -> tuple[int, Token | None]:
     """Take `*n` if it comes next. Without one, the count is 1."""
     if not ahead or ahead[-1].text != "*":
         return 1, None

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.kernels import Kernels
 from model.microbatch import Documents
+from model.ops.kernels import Kernels
 
 
 class CudaKernels(Kernels):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from model.kernels import Kernels
+from model.ops.kernels import Kernels
 
 
 class Platform(ABC):

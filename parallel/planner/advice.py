@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from conf.schema import FsdpConfig
-from parallel.fsdp_units import choose_units
 from parallel.planner.costs import CostModel
 from parallel.planner.estimate import Plan, estimate
 from parallel.planner.splits import balanced_splits, layout_of
 from parallel.schedule.build import SPLIT_SCHEDULES
 from parallel.setup import Setup
+from parallel.weights.fsdp_units import choose_units
 
 
 class _Remedy(NamedTuple):

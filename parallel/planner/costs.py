@@ -8,8 +8,8 @@ from itertools import accumulate, pairwise
 
 from model.layout import Layout
 from parallel.planner.activations import Activations, Footprint
+from parallel.planner.state import State, StateSizes
 from parallel.planner.times import Times
-from parallel.planner.weights import State, Weights
 from parallel.schedule import StageCost
 from parallel.schedule.build import place_stages
 from parallel.setup import Setup
@@ -18,7 +18,7 @@ from parallel.setup import Setup
 class CostModel:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.activations, self.weights = Activations(setup), Weights(setup)
+        self.activations, self.weights = Activations(setup), StateSizes(setup)
         self.times = Times(setup, self.activations, self.weights)
         # A search meets the same few stages again and again.
         self.stage, self.state = cache(self._stage), cache(self.weights.state)

@@ -13,7 +13,7 @@ from parallel.schedule import Program, Timeline, simulate
 from parallel.schedule.build import FIXED_ORDERS
 from parallel.schedule.lowering import lower
 from parallel.schedule.orders import Orders
-from parallel.schedule.placer import Placement
+from parallel.schedule.placer import Ordering
 from parallel.schedule.simulator import time_orders
 from parallel.schedule.zero_bubble import POLICIES, excess, most_saved, placements, room_of_1f1b
 
@@ -153,14 +153,14 @@ class _Splitter:
         # A hair under the cap, as a placement forgives rounding errors.
         return [min(cap * (1 - 1e-8) - fixed, self.plenty) for fixed in self.overheads]
 
-    def peak(self, placement: Placement) -> float:
+    def peak(self, placement: Ordering) -> float:
         return max(map(sum, zip(self.overheads, placement.peaks, strict=True)))
 
-    def fastest(self, cap: float) -> Placement:
+    def fastest(self, cap: float) -> Ordering:
         room = self.room(cap)
         return min(self._place(room), key=lambda each: (excess(each, room), each.length))
 
-    def leanest(self, fastest: Placement) -> Placement:
+    def leanest(self, fastest: Ordering) -> Ordering:
         """Bisect for the lowest cap under which the step is as good as that fast."""
         pairs = zip(self.overheads, self.pipeline.saved, strict=True)
         low = max(fixed + saved * max(1, self.setup.pp / 3) for fixed, saved in pairs)
@@ -179,7 +179,7 @@ class _Splitter:
                 low = cap
         return best
 
-    def _place(self, room: list[float]) -> Iterator[Placement]:
+    def _place(self, room: list[float]) -> Iterator[Ordering]:
         pipeline = self.pipeline
         found = placements(pipeline.stage_ranks, self.setup.microbatches, pipeline.costs, room)
         return islice(found, _tries(pipeline))

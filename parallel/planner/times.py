@@ -7,7 +7,7 @@ from model.parameters import head_chunk_tokens
 from parallel.planner.activations import Activations
 from parallel.planner.flops import attention_flops, decoder_weights
 from parallel.planner.hardware import hardware_of
-from parallel.planner.weights import Weights
+from parallel.planner.state import StateSizes
 from parallel.setup import Setup
 
 
@@ -22,7 +22,7 @@ def _total(*parts: Passes) -> Passes:
 
 
 class Times:
-    def __init__(self, setup: Setup, sizes: Activations, weights: Weights) -> None:
+    def __init__(self, setup: Setup, sizes: Activations, weights: StateSizes) -> None:
         self.setup, self.sizes, self.weights = setup, sizes, weights
         self.hardware = hardware_of(setup)
         self._fused = 0.5 if setup.compile else 1.0  # what is left of elementwise traffic

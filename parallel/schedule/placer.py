@@ -7,9 +7,12 @@ from heapq import heappop, heappush
 from itertools import accumulate
 from typing import NamedTuple
 
+from conf.moves import released_names
 from parallel.schedule.costs import Costs, link_times
 from parallel.schedule.orders import Orders
 from parallel.schedule.program import Action, Op
+
+__getattr__ = released_names(__name__)
 
 _FORWARD, _INPUT, _WEIGHT = Op.FORWARD, Op.BACKWARD_INPUT, Op.BACKWARD_WEIGHT
 
@@ -25,7 +28,7 @@ class Policy(NamedTuple):
     lead: float = 1.0
 
 
-class Placement(NamedTuple):
+class Ordering(NamedTuple):
     orders: Orders
     length: float
     peaks: list[float]  # each rank's most activation memory
@@ -62,7 +65,7 @@ class Placer:
         steps = (self.time[lane] + delay for lane, delay in zip(trip, delays, strict=True))
         self.offset = dict(zip(trip, accumulate(steps, initial=0.0), strict=False))
 
-    def place(self, policy: Policy) -> Placement:
+    def place(self, policy: Policy) -> Ordering:
         count = len(self.room)
         self.policy = policy
         self.window = {} if policy.guide else self._windows()
@@ -79,7 +82,7 @@ class Placer:
             if now >= free[rank] and (end := self._start_next(rank, now)) is not None:
                 free[rank] = end
                 heappush(self.wakes, (end, rank))
-        return Placement(self.orders, max(free), self.peaks)
+        return Ordering(self.orders, max(free), self.peaks)
 
     def _start_next(self, rank: int, now: float) -> float | None:
         """When the compute that the rank starts now will end, or None if it waits."""

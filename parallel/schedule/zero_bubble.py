@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from parallel.schedule.costs import Costs
 from parallel.schedule.orders import Orders, looped_ranks, one_f_one_b, v_shape
-from parallel.schedule.placer import Placement, Placer, Policy
+from parallel.schedule.placer import Ordering, Placer, Policy
 from parallel.schedule.program import Action, Op
 
 POLICIES = 6  # at most
@@ -18,7 +18,7 @@ POLICIES = 6  # at most
 
 def placements(
     stage_ranks: Sequence[int], microbatches: int, costs: Costs, room: Sequence[float]
-) -> Iterator[Placement]:
+) -> Iterator[Ordering]:
     """One for each policy, the likeliest winners first."""
     placer = Placer(stage_ranks, microbatches, costs, room)
     guide = _guide(stage_ranks, microbatches, costs, room)
@@ -32,7 +32,7 @@ def placements(
     yield placer.place(Policy(patience=1, lead=2))
 
 
-def excess(placement: Placement, room: Sequence[float]) -> float:
+def excess(placement: Ordering, room: Sequence[float]) -> float:
     """By how much the fullest rank is out of room, or 0."""
     pairs = zip(placement.peaks, room, strict=True)
     return max((peak - amount for peak, amount in pairs if peak > amount * (1 + 1e-9)), default=0)

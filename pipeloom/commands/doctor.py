@@ -10,17 +10,17 @@ from conf.errors import UserError
 from conf.messages import some
 from model.parameters import model_parameters
 from parallel.planner import format_bytes
+from pipeloom.commands.ranks import errors_shown_once
 from pipeloom.commands.verify import fit_to_machine, show_comparison
-from pipeloom.display import Display
-from pipeloom.overrides import load_config
-from pipeloom.ranks import errors_shown_once
+from pipeloom.printing.display import Display
+from pipeloom.settings.overrides import load_config
 from training import run_folder
-from training.devices import check_devices, check_host_memory, choose_precision, local_ranks
-from training.resolve import Job, fetch_origin, plan_job
+from training.job.devices import check_devices, check_host_memory, choose_precision, local_ranks
+from training.job.resolve import Job, fetch_origin, plan_job
 
 if TYPE_CHECKING:
     from training.doctor.examine import Findings
-    from training.rank import Rank
+    from training.launch.rank import Rank
 
 
 class _Asked(NamedTuple):
@@ -39,8 +39,8 @@ def main(arguments: list[str]) -> int:
         precision = choose_precision(config.train.precision, job.setup.device)
         asked = _summarize(plan_job(config), precision)
         import training.doctor.examine
-        import training.verify  # noqa: F401
-        from training.launch import launch
+        import training.verify.comparison  # noqa: F401
+        from training.launch.processes import launch
 
         return launch(partial(_doctor, asked), fetch_origin(job)).status
 

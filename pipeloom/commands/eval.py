@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from checkpoint.folders import find_checkpoint
 from conf.errors import UserError
 from conf.schema import Config
-from pipeloom.display import Display
-from pipeloom.overrides import load_config
-from pipeloom.ranks import errors_shown_once
-from training.resolve import Job, resolve_job
+from pipeloom.commands.ranks import errors_shown_once
+from pipeloom.printing.display import Display
+from pipeloom.settings.overrides import load_config
+from training.job.resolve import Job, resolve_job
 
 if TYPE_CHECKING:
-    from training.rank import Rank
+    from training.launch.rank import Rank
 
 
 def main(arguments: list[str]) -> int:
@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
         notices = _choose_weights(config)
         job = resolve_job(config, training=False)
         job.notices.extend(notices)
-        from training.launch import launch
+        from training.launch.processes import launch
 
         return launch(_evaluate, job).status
 

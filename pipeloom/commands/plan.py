@@ -12,10 +12,10 @@ from conf.errors import UserError
 from conf.schema import Config
 from parallel.planner import NothingFits, Plan
 from parallel.schedule import Action
-from pipeloom.overrides import load_config
-from pipeloom.plan_report import report
-from pipeloom.timeline import svg_timeline
-from training.resolve import plan_job
+from pipeloom.printing.plan_report import report
+from pipeloom.printing.timeline import svg_timeline
+from pipeloom.settings.overrides import load_config
+from training.job.resolve import plan_job
 
 
 def main(arguments: list[str]) -> int:

@@ -15,11 +15,11 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 from conf.errors import UserError
 from conf.messages import shown, some
 from data.cache import locked
-from data.documents import DocumentReader
-from data.files import RECORD_SUFFIX, text_files
 from data.indexed import pair
 from data.prepare import Record, prepare
-from data.tokenizer import load_tokenizer
+from data.reading.documents import DocumentReader
+from data.reading.files import RECORD_SUFFIX, text_files
+from data.tokenizing.tokenizer import load_tokenizer
 
 _PLAIN_LINE_SECONDS = 10
 

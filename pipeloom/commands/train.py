@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 from conf.errors import UserError
 from conf.limits import flatten
 from conf.megatron import import_megatron
-from pipeloom.display import Display
-from pipeloom.overrides import Request, load_requests
-from pipeloom.plan_report import rank_table
-from pipeloom.ranks import errors_shown_once
+from pipeloom.commands.ranks import errors_shown_once
+from pipeloom.printing.display import Display
+from pipeloom.printing.plan_report import rank_table
+from pipeloom.settings.overrides import Request, load_requests
 from training import run_folder
-from training.origin import differences
-from training.resolve import Job, resolve_job
+from training.job.origin import differences
+from training.job.resolve import Job, resolve_job
 
 if TYPE_CHECKING:
-    from training.rank import Rank
+    from training.launch.rank import Rank
 
 
 def main(arguments: list[str]) -> int:
@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
             job = resolve_job(request.config, new_dir=folder)
             # Imported after the checks, which are quick, and before the ranks fork, to pay once.
             import training.loop  # noqa: F401
-            from training.launch import launch
+            from training.launch.processes import launch
 
             import_megatron("optimizer_param_scheduler")
             outcome = launch(partial(_train, request.arguments), job)

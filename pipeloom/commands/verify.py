@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 
 from conf.messages import counted
 from conf.schema import Config
-from pipeloom.display import Display
-from pipeloom.overrides import load_config
-from pipeloom.ranks import errors_shown_once
-from training.degrees import check_launch
-from training.devices import can_share, gpus_needed, local_ranks, ranks_per_gpu, visible_gpus
-from training.origin import Origin
-from training.resolve import Job, fetch_origin, plan_job
-from training.shrink import shrink, widths
+from pipeloom.commands.ranks import errors_shown_once
+from pipeloom.printing.display import Display
+from pipeloom.settings.overrides import load_config
+from training.job.degrees import check_launch
+from training.job.devices import can_share, gpus_needed, local_ranks, ranks_per_gpu, visible_gpus
+from training.job.origin import Origin
+from training.job.resolve import Job, fetch_origin, plan_job
+from training.verify.shrink import shrink, widths
 
 if TYPE_CHECKING:
-    from training.rank import Rank
-    from training.verify import Comparison, Difference
+    from training.launch.rank import Rank
+    from training.verify.comparison import Comparison, Difference
 
 _LISTED = 5
 
@@ -25,8 +25,8 @@ _LISTED = 5
 def main(arguments: list[str]) -> int:
     with errors_shown_once():
         job = fit_to_machine(load_config(arguments, "verify"))
-        import training.verify  # noqa: F401
-        from training.launch import launch
+        import training.verify.comparison  # noqa: F401
+        from training.launch.processes import launch
 
         return launch(_verify, fetch_origin(job)).status
 
@@ -75,7 +75,7 @@ def _verify(job: Job, rank: "Rank") -> int:
 
 def show_comparison(job: Job, rank: "Rank") -> bool:
     """Whether the ranks match one process."""
-    from training.verify import compare
+    from training.verify.comparison import compare
 
     display = Display(rank.number == 0)
     for line in [job.headline, *job.notices, "Running a step on random tokens."]:
@@ -86,7 +86,7 @@ def show_comparison(job: Job, rank: "Rank") -> bool:
 
 
 def _report(comparison: "Comparison") -> list[str]:
-    from training.verify import relative
+    from training.verify.comparison import relative
 
     lines = ["", f"{'':18}{'in parallel':>14}{'one process':>14}{'difference':>12}"]
     for name, (ours, reference) in comparison.scalars.items():

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from checkpoint.load import load
 from checkpoint.manifest import KINDS, RunState
 from checkpoint.save import Saver
-from data.tokenizer import load_tokenizer
+from data.tokenizing.tokenizer import load_tokenizer
 from model.architecture import Architecture
 from model.parameters import model_parameters, share
 from model.pieces import Piece, cut_into_pieces

@@ -9,10 +9,10 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, tr
 from conf.megatron import import_megatron
 from conf.schema import DataConfig
 from data.corpus import open_corpus
-from data.documents import DocumentReader
 from data.prepare import prepare
+from data.reading.documents import DocumentReader
 from data.reference import reference_paragraphs
-from data.tokenizer import load_tokenizer
+from data.tokenizing.tokenizer import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
 EOD = 256

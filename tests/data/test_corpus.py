@@ -12,7 +12,7 @@ from conf.schema import DataConfig
 from data.corpus import open_corpus
 from data.reference import reference_paragraphs
 from data.stream import TrainingStream
-from data.tokenizer import load_tokenizer
+from data.tokenizing.tokenizer import load_tokenizer
 from tests.data.helpers import (
     BYTES,
     corpus_of,

@@ -8,9 +8,9 @@ import pytest
 import zstandard
 
 from conf.errors import UserError
-from data import decoding, documents
-from data.documents import DocumentReader
-from data.files import text_files
+from data.reading import decoding, documents
+from data.reading.documents import DocumentReader
+from data.reading.files import text_files
 from tests.data.helpers import write_jsonl
 
 TEXTS = ["Café 🙂\n\n  two\u2028lines ", "你好", "last"]

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from conf.errors import UserError
-from data import encoding
 from data import prepare as module
-from data.documents import DocumentReader
 from data.prepare import prepare, read_record
+from data.reading.documents import DocumentReader
 from data.reference import reference_paragraphs
-from data.tokenizer import load_tokenizer
+from data.tokenizing import batches
+from data.tokenizing.tokenizer import load_tokenizer
 from tests.data.helpers import (
     BYTES,
     as_bytes,
@@ -25,9 +25,9 @@ from tests.data.helpers import (
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 2000)
-    monkeypatch.setattr(encoding, "_BATCH_PIECES", 500)
-    monkeypatch.setattr(encoding, "_PIECE_CHARACTERS", 301)
+    monkeypatch.setattr(batches, "_BATCH_CHARACTERS", 2000)
+    monkeypatch.setattr(batches, "_BATCH_PIECES", 500)
+    monkeypatch.setattr(batches, "_PIECE_CHARACTERS", 301)
     monkeypatch.setattr(module, "_INDEX_CHUNK", 97)
 
 
@@ -52,7 +52,7 @@ def test_a_long_document_in_pieces_gives_the_tokens_of_the_whole(tmp_path, small
     (tmp_path / "a.txt").write_text(text)
     expected = [*backend.encode(text).ids, tokenizer.eod_id]
     assert prepared(tmp_path / "a.txt", tokenizer) == [expected]
-    assert len(list(encoding._pieces([text], tokenizer))) > 100
+    assert len(list(batches._pieces([text], tokenizer))) > 100
     unknown = expected.count(backend.token_to_id("<unk>"))
     assert read_record(tmp_path / "prepared").unknown_tokens == unknown
     assert bool(unknown) == (kind == "llama2")
@@ -76,7 +76,7 @@ def test_memory_stays_flat_at_ten_times_the_input(tmp_path, monkeypatch, small_b
         tracemalloc.stop()
         return peak
 
-    monkeypatch.setattr("data.decoding._CHUNK_BYTES", 4096)
+    monkeypatch.setattr("data.reading.decoding._CHUNK_BYTES", 4096)
     monkeypatch.setattr("data.indexed._CHUNK", 4096)
     peak(1)  # pays for the imports
     assert peak(30_000) < peak(3000) + 100_000

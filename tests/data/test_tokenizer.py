@@ -5,7 +5,7 @@ import pytest
 from tokenizers import normalizers, processors
 
 from conf.errors import UserError
-from data.tokenizer import load_tokenizer
+from data.tokenizing.tokenizer import load_tokenizer
 from tests.data.helpers import BYTES, save_tokenizer, train_tokenizer
 
 TEXTS = [

@@ -11,9 +11,9 @@ from data.samples import Samples
 from model.init import initialize
 from model.layout import parse_layout
 from parallel.engine import Engine
-from parallel.fsdp_units import choose_units
 from parallel.schedule import build_program
 from parallel.setup import Setup
+from parallel.weights.fsdp_units import choose_units
 from tests.one_process import OneProcess, random_samples, tiny
 
 SEED, STD, MTP_WEIGHT = 0, 0.3, 0.3

@@ -4,13 +4,13 @@ from pathlib import Path
 import pytest
 
 from parallel.planner.hardware import hardware_of
-from pipeloom.overrides import load_config
+from pipeloom.settings.overrides import load_config
 from tests.pipeloom.test_verify import forget_the_tied_sum
 from tests.training.runs import JOB, parallel
 from training.doctor.examine import Findings, RankFacts, warnings_of
 from training.doctor.speeds import Bandwidth
 from training.doctor.storage import Storage
-from training.resolve import plan_job
+from training.job.resolve import plan_job
 
 RANK = RankFacts("node0", "a GPU", {"driver": "580"}, 700.0, takes_turns=False, on_tcp=False)
 DISK = Storage(Path("/runs"), "nfs4", free_bytes=1000, bytes_per_s=1e9)

@@ -6,9 +6,9 @@ import pytest
 from conf.errors import UserError
 from conf.limits import walk
 from conf.schema import Config
-from pipeloom.overrides import load_config, load_requests
-from pipeloom.usage import group_options
-from training.resolve import plan_job
+from pipeloom.settings.overrides import load_config, load_requests
+from pipeloom.settings.usage import group_options
+from training.job.resolve import plan_job
 
 
 def load(*arguments):

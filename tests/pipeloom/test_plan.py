@@ -13,7 +13,7 @@ import pytest
 
 from conf.errors import UserError
 from pipeloom.cli import run
-from training import hardware
+from training.job import machine
 
 SMALL = ["parallel.pp=2", "train.global_batch_size=12", "train.device=cpu"]
 
@@ -115,7 +115,7 @@ def test_the_advice_for_a_layout_that_does_not_fit_works(plan, schedule, share):
 
 
 def test_a_limit_that_comes_from_this_machine_is_named(plan, monkeypatch):
-    monkeypatch.setattr(hardware, "host_memory_bytes", lambda: 8 * 2**30)
+    monkeypatch.setattr(machine, "host_memory_bytes", lambda: 8 * 2**30)
     with pytest.raises(UserError, match=r"(?s)no plan fits.*4\.00 GiB.*from this machine"):
         plan(*SMALL, "model=llama3_8b", "parallel.layout=auto", "parallel.virtual_stages=1")
 

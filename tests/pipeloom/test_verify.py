@@ -4,7 +4,8 @@ import pytest
 
 from parallel.engine import Engine
 from tests.training.runs import JOB, parallel
-from training import shrink, weights
+from training import weights
+from training.verify import shrink
 
 
 def test_all_dimensions_match(cli):

@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from data.reference import reference_paragraphs
-from data.tokenizer import load_tokenizer
+from data.tokenizing.tokenizer import load_tokenizer
 from tests.data.helpers import read_megatron
 
 NAME = "HuggingFaceTB/SmolLM2-135M"

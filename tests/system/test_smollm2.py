@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from data.stream import TrainingStream
-from pipeloom.overrides import load_config
-from training.resolve import resolve_job
+from pipeloom.settings.overrides import load_config
+from training.job.resolve import resolve_job
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(2400)]
 

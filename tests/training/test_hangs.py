@@ -18,8 +18,8 @@ from parallel.mesh import Mesh
 from parallel.schedule import Action
 from tests.training import faults, runs
 from tests.training.runs import saved_steps, train
+from training.launch.watchdog import Watchdog
 from training.optimizer import Optimizer
-from training.watchdog import Watchdog
 
 unbroken = runs.unbroken
 TIMEOUT_S = 4

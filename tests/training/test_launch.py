@@ -87,10 +87,10 @@ def test_a_second_ctrl_c_does_not_wait_for_the_step(start, tmp_path):
 
 
 def start_as_on_gpus():
-    from training import launch
+    from training.launch import processes
 
-    method = launch._start_method("cuda")
-    launch._start_method = lambda device: method
+    method = processes._start_method("cuda")
+    processes._start_method = lambda device: method
 
 
 def test_ranks_that_start_as_on_gpus_hear_an_early_signal(start, tmp_path, job_losses):

@@ -24,7 +24,7 @@ def send(number, target, job, folder):
 
 def pause_until_told(pause):
     """Also makes the file `told` once a rank has heard, so that no test depends on timing."""
-    from training.signals import StopRequest
+    from training.launch.signals import StopRequest
 
     def told(*_):
         if dist.is_initialized():

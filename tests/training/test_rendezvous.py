@@ -21,7 +21,7 @@ from tests.training.jobs import (
     free_port,
     metrics,
 )
-from training.placement import Placement, outer_placement
+from training.job.placement import Placement, outer_placement
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_a_signal_to_one_node_ends_a_multirun_on_both(node, tmp_path):
 
 
 def older_install_with_own_files(folder):
-    from training import rank
+    from training.launch import rank
 
     rank.__version__ = "0.0.1"
     os.chdir(folder)
@@ -109,7 +109,7 @@ def test_a_node_that_waits_for_the_others_can_be_stopped(node, closed_port):
 
 
 def no_grace():
-    from training import rendezvous
+    from training.launch import rendezvous
 
     rendezvous._GRACE_S = 0
 

@@ -3,19 +3,19 @@ import pytest
 from conf.errors import UserError
 from model.parameters import model_parameters
 from pipeloom.commands.verify import fit_to_machine
-from pipeloom.overrides import load_config
-from training import hardware
-from training.resolve import plan_job, resolve_job
+from pipeloom.settings.overrides import load_config
+from training.job import machine
+from training.job.resolve import plan_job, resolve_job
 
 
 @pytest.fixture(autouse=True)
 def gpus(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hardware, "gpu_memory_bytes", lambda kind: 80 * hardware.GIB)
-    monkeypatch.setattr(hardware, "gpu_has_bf16", lambda kind: True)
+    monkeypatch.setattr(machine, "gpu_memory_bytes", lambda kind: 80 * machine.GIB)
+    monkeypatch.setattr(machine, "gpu_has_bf16", lambda kind: True)
 
     def gpus(count):
-        monkeypatch.setattr(hardware, "gpu_count", lambda kind="cuda": count * (kind == "cuda"))
+        monkeypatch.setattr(machine, "gpu_count", lambda kind="cuda": count * (kind == "cuda"))
 
     gpus(0)
     return gpus
@@ -155,7 +155,7 @@ def test_ranks_that_share_gpus_share_their_memory(gpus):
 )
 def test_what_one_gpu_cannot_do_is_refused(gpus, monkeypatch, arguments, words):
     gpus(1)
-    monkeypatch.setattr(hardware, "host_memory_bytes", lambda: hardware.GIB)
+    monkeypatch.setattr(machine, "host_memory_bytes", lambda: machine.GIB)
     with pytest.raises(UserError, match=words):
         resolve_job(load_config(arguments.split(), "train"))
 

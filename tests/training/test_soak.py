@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from checkpoint import folders, load, save
 from tests.training import faults, runs
-from training import launch
+from training.launch import processes
 from training.trainer import Trainer
 
 # A kill comes up to 5 ms after one of these begins, so that the short ones are hit too.
@@ -59,7 +59,7 @@ def plant(kills):
                 Timer(delay, kill, [victim]).start()
 
     faults.note_pids()
-    faults.before(launch, "_attempt", take_next)
+    faults.before(processes, "_attempt", take_next)
     for phase, (owner, name) in PHASES.items():
         faults.before(owner, name, partial(count, phase))
 

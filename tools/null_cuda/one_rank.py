@@ -16,11 +16,11 @@ import torch.distributed as dist
 from data.samples import Samples
 from parallel.device import claim_device
 from parallel.engine import Engine
-from parallel.planner.weights import Weights
-from pipeloom.overrides import load_config
-from training.hardware import gpu_memory_bytes
+from parallel.planner.state import Weights
+from pipeloom.settings.overrides import load_config
+from training.job.machine import gpu_memory_bytes
+from training.job.resolve import Job, plan_job
 from training.optimizer import Optimizer
-from training.resolve import Job, plan_job
 
 ALLOCATOR_RESERVE = 5 << 29  # of the 4 GiB that a plan leaves; the rest is for CUDA and NCCL
 

@@ -17,11 +17,11 @@ from parallel.device import core_count, peak_tflops, platform_of
 from parallel.mesh import Mesh
 from parallel.p2p import Links
 from parallel.planner import format_bytes
-from training.devices import local_ranks
 from training.doctor.speeds import Bandwidth, bandwidths, matmul_tflops
 from training.doctor.storage import Storage, check_storage
-from training.rank import Rank
-from training.resolve import Job
+from training.job.devices import local_ranks
+from training.job.resolve import Job
+from training.launch.rank import Rank
 
 _SLOW = 0.8  # of the median rank's rate
 _VOLATILE = ("tmpfs", "ramfs", "overlay")

@@ -13,7 +13,7 @@ from checkpoint.agreement import together
 from checkpoint.folders import write_durably
 from conf.disk import sync_path
 from training import run_folder
-from training.rank import Rank
+from training.launch.rank import Rank
 
 _BYTES_A_RANK = 16 << 20
 

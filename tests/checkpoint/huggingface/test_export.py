@@ -11,7 +11,7 @@ from checkpoint.huggingface.export import export
 from checkpoint.manifest import KINDS, DamagedCheckpoint, read_manifest
 from checkpoint.save import Saver
 from conf.errors import UserError
-from data.tokenizer import load_tokenizer
+from data.tokenizing.tokenizer import load_tokenizer
 from tests.checkpoint import runs
 from tests.checkpoint.huggingface.models import (
     BASE,

@@ -8,8 +8,8 @@ from parallel.schedule import Op, StageCost, build_program, check, simulate
 from parallel.schedule.build import SCHEDULES
 from parallel.schedule.lowering import lower
 from parallel.schedule.offloading import offload_moves
-from pipeloom.overrides import load_config
-from training.resolve import plan_job
+from pipeloom.settings.overrides import load_config
+from training.job.resolve import plan_job
 
 shapes = given(st.sampled_from(SCHEDULES), st.integers(1, 4), st.integers(1, 3), st.integers(1, 9))
 

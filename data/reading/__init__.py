@@ -1,0 +1,1 @@
+"""Finding text files, and reading their documents."""

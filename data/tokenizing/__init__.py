@@ -1,0 +1,1 @@
+"""Tokenizers, and turning documents into tokens."""

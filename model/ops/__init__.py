@@ -1,0 +1,1 @@
+"""The torch modules and kernels that blocks are built from."""

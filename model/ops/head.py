@@ -1,0 +1,95 @@
+"""The head, fused with cross-entropy.
+
+Logits exist for one chunk of tokens at a time. Their gradient needs nothing from later, so the
+forward pass also computes the input's and the weight's gradients while it has the chunk.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from model.context import Context
+from model.microbatch import NO_TARGET, Microbatch
+from model.ops.embedding import own_rows, own_vocabulary
+from model.ops.products import project
+from model.ops.weight_gradients import gradient_buffer
+from model.parameters import head_chunk_tokens
+
+
+class Head(nn.Module):
+    weight: nn.Parameter
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context = context
+
+    def forward(self, batch: Microbatch, *hiddens: Tensor) -> Tensor:
+        """Each depth's summed loss; a tp rank's covers the targets in its vocabulary.
+
+        Backward gives the gradient of the sums weighted by `batch.loss_weights`.
+        """
+        if torch.is_grad_enabled():
+            sums: Tensor = _Losses.apply(self.weight, self.context, batch, *hiddens)
+            return sums
+        return _losses(self.weight, None, self.context, batch, hiddens)[0]
+
+
+class _Losses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, weight: Tensor, context: Context, batch: Microbatch, *hiddens: Tensor
+    ) -> Tensor:
+        weight_grad, for_autograd = gradient_buffer(weight)
+        sums, hidden_grads = _losses(weight, weight_grad, context, batch, hiddens)
+        ctx.save_for_backward(for_autograd, *hidden_grads)
+        return sums
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        weight_grad, *hidden_grads = ctx.saved_tensors
+        return weight_grad, None, None, *hidden_grads
+
+
+def _losses(
+    weight: Tensor,
+    weight_grad: Tensor | None,
+    context: Context,
+    batch: Microbatch,
+    hiddens: tuple[Tensor, ...],
+) -> tuple[Tensor, list[Tensor]]:
+    sums = weight.new_zeros(len(hiddens), dtype=torch.float32)
+    hidden_grads, kernels = [], context.kernels
+    vocabulary = len(own_vocabulary(context))
+    for depth, hidden in enumerate(map(context.tp.gather, hiddens)):
+        targets = batch.targets[depth]
+        rows, present = own_rows(targets, context)
+        weights = (targets != NO_TARGET)[:, None] * batch.loss_weights[depth]
+        losses, hidden_grad = torch.empty_like(weights), torch.empty_like(hidden)
+        by_token = hidden, hidden_grad, losses, rows[:, None], weights, weights * present
+        chunks = (tensor.split(head_chunk_tokens(len(hidden))) for tensor in by_token)
+        for x, x_grad, loss, columns, scale, target_weights in zip(*chunks, strict=True):
+            logits = project(x, weight)
+            if vocabulary < len(weight):  # the rest of its rows are padding
+                logits[:, vocabulary:].fill_(-torch.inf)
+            right = logits.gather(1, columns)
+            exponentials, top, total = kernels.exponentiate(logits)
+            normalizer = _log_normalizer(top, total, context)
+            torch.add(top - right, normalizer, out=loss)
+            if weight_grad is not None:
+                scale = scale / normalizer.exp_()
+                kernels.logit_gradient(logits, exponentials, top, scale, columns, target_weights)
+                x_grad.copy_(project(logits, weight.T))
+                kernels.add_product(weight_grad, logits, x)
+            del logits, exponentials  # before the next chunk's are made
+        sums[depth] = losses.mul_(present).sum()
+        if weight_grad is not None:
+            hidden_grads.append(context.tp.reduce(hidden_grad))
+    return sums, hidden_grads
+
+
+def _log_normalizer(top: Tensor, total: Tensor, context: Context) -> Tensor:
+    """The log of the whole vocabulary's exponentials, summed, less this rank's largest logit."""
+    if context.tp.size == 1:
+        return total.log()
+    return context.tp.logsumexp(top + total.log()) - top

@@ -1,0 +1,80 @@
+"""The linear layer: split over tp ranks, with a backward that can be split in time."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from model.context import Context
+from model.ops.products import project
+from model.ops.tensor_group import TensorGroup
+
+# A cheap function, and the tensor from which it gives a layer's input again.
+Remake = tuple[Callable[[Tensor], Tensor], Tensor]
+
+
+class Linear(nn.Module):
+    """`column` splits the outputs over tp ranks and `row` the inputs, as in Megatron."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(self, context: Context, split: Literal["column", "row"] | None) -> None:
+        super().__init__()
+        self.register_parameter("bias", None)
+        self.context = context
+        self.input_group = context.tp if split == "column" else TensorGroup()
+        self.output_group = context.tp if split == "row" else TensorGroup()
+
+    def forward(
+        self, x: Tensor, remake: Remake | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """With selective recompute, backward keeps what `remake` names in place of `x`.
+
+        `residual` is added to the output.
+        """
+        if remake is None or self.context.recompute != "selective":
+            remake = (_unchanged, x)
+        output: Tensor = _Linear.apply(x, self.weight, self.bias, residual, self, remake)
+        return output
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        layer: Linear,
+        remake: Remake,
+    ) -> Tensor:
+        ctx.layer, ctx.weight, ctx.remake = layer, weight, remake[0]
+        ctx.save_for_backward(remake[1])
+        x = layer.input_group.gather(x)
+        if bias is None and layer.output_group.size == 1:
+            return project(x, weight, residual)  # the product adds it, in no pass of its own
+        output = layer.output_group.reduce(project(x, weight, bias))
+        return output if residual is None else output.add_(residual)
+
+    @staticmethod
+    def backward(ctx: Any, own_grad: Tensor) -> tuple[Tensor | None, ...]:
+        layer: Linear = ctx.layer
+        context, (_, _, has_bias, has_residual, *_) = layer.context, ctx.needs_input_grad
+        grad = layer.output_group.gather(own_grad)
+        x = layer.input_group.gathering(ctx.remake(*ctx.saved_tensors).detach())
+        # The gather travels behind the first product, and the sum of that behind the second.
+        if not context.weight_gradients.deferred:
+            x.start()
+        x_grad = layer.input_group.start_reduce(project(grad, ctx.weight.T))
+        weight_grad = context.weight_gradients.add(
+            ctx.weight, lambda total: context.kernels.add_product(total, grad, x.wait()), x.start
+        )
+        bias_grad = grad.sum(0, dtype=torch.float32) if has_bias else None
+        return x_grad(), weight_grad, bias_grad, own_grad if has_residual else None, None, None

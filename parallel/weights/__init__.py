@@ -1,0 +1,1 @@
+"""Gives a rank's stages their memory, and keeps them in step across ranks."""

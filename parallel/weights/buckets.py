@@ -1,0 +1,153 @@
+"""Data parallelism on flat buckets: `parallel.shard=none`, and `optimizer` (ZeRO-1)."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate, pairwise
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from model.parameters import EMBEDDING, Box, StoredTensor, aligned
+from model.pieces import PADDING
+from model.stage import Stage
+from parallel.activity import ActivityLog
+from parallel.mesh import Mesh, all_gather, reduce_scatter
+from parallel.weights.shard import Shard, Weights
+
+_BUCKET_ELEMENTS = 1 << 25
+
+
+class _Bucket:
+    """Weights and their fp32 gradients are views of two flat tensors, so nothing is ever packed.
+
+    Each of them, and each rank's share, starts at an aligned place.
+    """
+
+    def __init__(
+        self, tensors: list[StoredTensor], mesh: Mesh, dtype: torch.dtype, split: bool
+    ) -> None:
+        self.group, self.split = mesh.dp, split
+        parts, part = (mesh.dp.size(), mesh.dp.rank()) if split else (1, 0)
+        offsets = list(accumulate((aligned(tensor.numel) for tensor in tensors), initial=0))
+        length = aligned(math.ceil(offsets[-1] / parts))
+        self.weights = torch.zeros(length * parts, dtype=dtype, device=mesh.device)
+        self.grads = torch.zeros_like(self.weights, dtype=torch.float32)
+        self.arriving: dist.Work | None = None
+
+        self.parameters: dict[str, nn.Parameter] = {}
+        boxes: list[tuple[str, Box]] = []
+        for tensor, (offset, following) in zip(tensors, pairwise(offsets), strict=True):
+            place = slice(offset, offset + tensor.numel)
+            parameter = nn.Parameter(self.weights[place].view(tensor.shape))
+            parameter.grad_dtype = None  # autograd then adds bf16 to fp32 without a cast first
+            parameter.grad = self.grads[place].view(tensor.shape)
+            self.parameters[tensor.spec.name] = parameter
+            gap = following - offset - sum(math.prod(box.shape) for _, box in tensor.boxes)
+            boxes += [*tensor.boxes, (PADDING, Box((0,), (gap,)))]
+
+        own = slice(part * length, (part + 1) * length)
+        self.own_weights = self.weights[own]
+        master = self.own_weights.float()  # in fp32, the very same memory
+        self.shard = Shard(master, self.grads[own], tensors[0].spec, tuple(boxes), own.start)
+
+    def start_reduction(self) -> dist.Work:
+        work: dist.Work
+        if self.split:
+            work = reduce_scatter(self.shard.grad, self.grads, group=self.group, async_op=True)
+        else:
+            work = dist.all_reduce(self.grads, group=self.group, async_op=True)
+        return work
+
+    def start_publishing(self) -> None:
+        if self.shard.master is not self.own_weights:
+            self.own_weights.copy_(self.shard.master)
+        if self.split:
+            self.arriving = all_gather(
+                self.weights, self.own_weights, group=self.group, async_op=True
+            )
+
+
+class BucketedWeights(Weights):
+    def __init__(
+        self,
+        stages: dict[int, Stage],
+        mesh: Mesh,
+        dtype: torch.dtype,
+        split: bool,
+        activity: ActivityLog | None = None,
+    ) -> None:
+        self._dp, self._activity = mesh.dp.size(), activity or ActivityLog(mesh.device)
+        self._buckets = [
+            _Bucket(tensors, mesh, dtype, split and self._dp > 1)
+            for tensors in _fill_buckets(stages)
+        ]
+        self.shards = [bucket.shard for bucket in self._buckets]
+        self._reductions: list[dist.Work] = []
+        self._finished: set[int] = set()
+
+        holder = {name: bucket for bucket in self._buckets for name in bucket.parameters}
+        self._users: dict[_Bucket, set[int]] = defaultdict(set)  # in the order of first use
+        needs: dict[nn.Module, list[_Bucket]] = defaultdict(list)
+        for index, stage in sorted(stages.items()):
+            for spec in (stored.spec for stored in stage.stored):
+                stage.attach(spec.path, holder[spec.name].parameters[spec.name])
+                self._users[holder[spec.name]].add(index)
+                needs[stage.block_of(spec.path)].append(holder[spec.name])
+        if split and self._dp > 1:
+            for block, buckets in needs.items():
+                block.register_forward_pre_hook(partial(self._await, buckets))
+
+    def zero_gradients(self) -> None:
+        self._finished.clear()
+        for bucket in self._buckets:
+            bucket.grads.zero_()
+
+    def stage_finished(self, stage: int) -> None:
+        self._finished.add(stage)
+        for bucket, users in self._users.items():
+            if self._dp > 1 and stage in users and users <= self._finished:
+                self._reductions.append(bucket.start_reduction())
+
+    def finish_reduction(self) -> None:
+        while self._reductions:
+            self._reductions.pop(0).wait()
+
+    def start_publishing(self) -> None:
+        for bucket in self._users:
+            bucket.start_publishing()
+
+    def finish_publishing(self) -> None:
+        self._await(self._buckets)
+
+    def _await(self, buckets: list[_Bucket], *hook_arguments: object) -> None:
+        for bucket in buckets:
+            if bucket.arriving:
+                with self._activity.waiting_for("the updated weights of the other ranks"):
+                    bucket.arriving.wait()
+                bucket.arriving = None
+
+
+def _fill_buckets(stages: dict[int, Stage]) -> Iterator[list[StoredTensor]]:
+    """A bucket holds tensors of one stage that are treated alike.
+
+    The embedding has its own, so that all ranks with a copy split it at the same places.
+    """
+    alike: dict[object, list[StoredTensor]] = defaultdict(list)
+    for index, stage in stages.items():
+        for stored in stage.stored:
+            spec = stored.spec
+            if spec.name == EMBEDDING:
+                alike[EMBEDDING] = [stored]
+            else:
+                alike[index, spec.decays, spec.tp_dim is None, spec.per_head].append(stored)
+    for tensors in alike.values():
+        bucket: list[StoredTensor] = []
+        for stored in tensors:
+            if sum(tensor.numel for tensor in bucket) >= _BUCKET_ELEMENTS:
+                yield bucket
+                bucket = []
+            bucket.append(stored)
+        yield bucket

@@ -1,0 +1,1 @@
+"""Hydra's glue: from a command line to typed configs."""

@@ -1,0 +1,1 @@
+"""From a config to a job, before any rank starts."""

@@ -1,0 +1,174 @@
+"""Chooses the number of ranks and where they run, and refuses splits that cannot work."""
+
+import math
+
+from conf.errors import UserError
+from conf.schema import Config
+from model.architecture import Architecture
+from parallel.setup import Setup
+from parallel.weights.fsdp_units import choose_units
+from training.job.devices import (
+    check_devices,
+    choose_precision,
+    gpus_needed,
+    memory_limit_bytes,
+    visible_gpus,
+)
+from training.job.placement import Placement, parse_address
+
+__all__ = ["build_setup", "check_launch", "choose_ranks", "gpus_needed", "memory_limit_bytes"]
+
+
+def choose_ranks(config: Config, outer: Placement | None) -> list[str]:
+    """Fill parallel.dp, parallel.shard, train.device and train.precision. Returns notices."""
+    parallel, train, nodes = config.parallel, config.train, config.launch.nnodes
+    gpus = visible_gpus(train.device)
+    per_copy = parallel.pp * parallel.tp
+    notices = []
+    if outer:
+        _fit_to_launcher(config, outer)
+    elif parallel.dp is None:
+        fewest = nodes // math.gcd(nodes, per_copy)  # copies that give all nodes equally many ranks
+        room = range(fewest, gpus * nodes // per_copy + 1, fewest)
+        microbatches = train.global_batch_size // train.micro_batch_size
+        parallel.dp = max((dp for dp in room if microbatches % dp == 0), default=fewest)
+        if room and parallel.dp < room[-1]:
+            notices.append(
+                f"Using {parallel.dp * per_copy} of {gpus * nodes} GPUs. For parallel.dp="
+                f"{room[-1]}, make train.global_batch_size a multiple of "
+                f"{room[-1] * train.micro_batch_size}."
+            )
+    assert parallel.dp is not None
+    world = per_copy * parallel.dp
+    if world % nodes:
+        raise UserError(
+            f"launch.nnodes={nodes} does not divide the {world} ranks (pp × dp × tp)\n"
+            "Change parallel.dp or the number of nodes."
+        )
+
+    if train.device == "auto":
+        needed = 1 if parallel.share_gpus else gpus_needed(world // nodes, outer)
+        train.device = "cuda" if gpus >= needed else "cpu"
+        if 0 < gpus < needed:
+            # A divisor of pp also divides the layout's stages.
+            fitting = [pp for pp in _divisors(parallel.pp) if needed * pp <= gpus * parallel.pp]
+            example = f", as with parallel.pp={fitting[-1]}" if fitting else ""
+            notices.append(
+                f"Running on the CPU: {needed} ranks need a GPU each, and this machine has {gpus}. "
+                f"To use the GPUs, make pp × dp × tp at most {gpus * nodes}{example}, or let the "
+                "ranks share them with parallel.share_gpus=true."
+            )
+    train.precision = choose_precision(train.precision, train.device)
+    parallel.shard = parallel.shard or ("optimizer" if parallel.dp > 1 else "none")
+    return notices
+
+
+def check_launch(config: Config, setup: Setup, outer: Placement | None) -> None:
+    """What only matters once ranks are to start; a plan can be made for any cluster."""
+    launch = config.launch
+    check_devices(config, setup, outer)
+    if outer:
+        return
+    if launch.node_rank >= launch.nnodes:
+        raise UserError(
+            f"launch.node_rank={launch.node_rank} is not below launch.nnodes={launch.nnodes}\n"
+            "Number the nodes from 0."
+        )
+    if launch.nnodes > 1 or launch.rendezvous:
+        parse_address(launch.rendezvous or "")
+
+
+def build_setup(config: Config, architecture: Architecture, ranks_per_gpu: float = 1) -> Setup:
+    parallel, train = config.parallel, config.train
+    assert parallel.dp is not None and parallel.shard is not None
+    together = train.micro_batch_size * parallel.dp
+    if train.global_batch_size % together:
+        raise UserError(
+            f"train.global_batch_size={train.global_batch_size} is not a multiple of "
+            f"train.micro_batch_size={train.micro_batch_size} × parallel.dp={parallel.dp}\n"
+            f"Set it to {math.ceil(train.global_batch_size / together) * together}, "
+            "or change the other two."
+        )
+    _check_tp(config, architecture)
+    if parallel.shard != "full" and (parallel.fsdp.modules or parallel.fsdp.min_params):
+        raise UserError(
+            f"parallel.fsdp has no effect with parallel.shard={parallel.shard}\n"
+            "Set parallel.shard=full, or remove it."
+        )
+    fully_sharded = parallel.shard == "full"
+    return Setup(
+        architecture,
+        train.seq_len,
+        train.micro_batch_size,
+        microbatches=train.global_batch_size // together,
+        pp=parallel.pp,
+        dp=parallel.dp,
+        tp=parallel.tp,
+        sequence_parallel=parallel.sequence_parallel,
+        overlap_p2p=parallel.overlap_p2p,
+        shard=parallel.shard,
+        fsdp_units=choose_units(architecture, parallel.fsdp) if fully_sharded else frozenset(),
+        recompute=parallel.recompute,
+        offload=parallel.offload,
+        mask_documents=config.data.mask_documents,
+        compile=train.compile,
+        device=train.device,
+        precision=train.precision,
+        device_tflops=parallel.device_tflops,
+        link_gbps=parallel.link_gbps,
+        matmul_tflops=parallel.matmul_tflops,
+        dp_gbps=parallel.dp_gbps,
+        tp_gbps=parallel.tp_gbps,
+        ranks_per_gpu=ranks_per_gpu,
+    )
+
+
+def _check_tp(config: Config, architecture: Architecture) -> None:
+    tp, train = config.parallel.tp, config.train
+    if architecture.num_kv_heads % tp:
+        divisors = _divisors(architecture.num_kv_heads)
+        raise UserError(
+            f"parallel.tp={tp} does not divide model.num_kv_heads={architecture.num_kv_heads}\n"
+            f"Set parallel.tp to one of {', '.join(map(str, divisors))}."
+        )
+    for key in ("ffn_size", "vocab_size"):
+        if getattr(architecture, key) < tp:
+            raise UserError(f"model.{key} is less than parallel.tp={tp}\nLower parallel.tp.")
+    if config.parallel.sequence_parallel and tp == 1:
+        raise UserError(
+            "parallel.sequence_parallel has no effect with parallel.tp=1\n"
+            "Raise parallel.tp, or set parallel.sequence_parallel=false."
+        )
+    if config.parallel.sequence_parallel and train.micro_batch_size * train.seq_len % tp:
+        raise UserError(
+            f"parallel.sequence_parallel splits a micro-batch's tokens, but parallel.tp={tp} does "
+            f"not divide train.micro_batch_size={train.micro_batch_size} × "
+            f"train.seq_len={train.seq_len}\nMake train.seq_len a multiple of {tp}."
+        )
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _fit_to_launcher(config: Config, outer: Placement) -> None:
+    parallel, launch = config.parallel, config.launch
+    per_copy = parallel.pp * parallel.tp
+    if outer.world_size % per_copy or parallel.dp not in (None, outer.world_size // per_copy):
+        wanted = per_copy * parallel.dp if parallel.dp else f"a multiple of {per_copy}"
+        raise UserError(
+            f"{outer.launcher} started {outer.world_size} rank(s), but parallel.pp={parallel.pp} × "
+            f"parallel.dp={parallel.dp or 'any'} × parallel.tp={parallel.tp} needs {wanted}\n"
+            "Start that many, or change these keys."
+        )
+    parallel.dp = outer.world_size // per_copy
+    own = {
+        "nnodes": launch.nnodes > 1,
+        "node_rank": launch.node_rank,
+        "max_restarts": launch.max_restarts,
+    }
+    for key in (key for key, is_set in own.items() if is_set):
+        raise UserError(
+            f"launch.{key} has no effect, because {outer.launcher} starts the ranks\n"
+            f"Remove it, and use {outer.launcher}'s own option."
+        )

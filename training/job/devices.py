@@ -1,0 +1,141 @@
+"""Chooses the kind of device, gives each rank its share of one, and checks that they suffice."""
+
+import math
+
+from conf.errors import UserError
+from conf.messages import counted
+from conf.schema import Config
+from model.parameters import share
+from parallel.planner import Plan, format_bytes
+from parallel.planner.state import StateSizes
+from parallel.setup import Setup
+from training.job import machine
+from training.job.machine import GIB
+from training.job.placement import Placement
+
+# These can be planned for on any machine. Any other is accepted where torch has one.
+_ACCELERATORS = ("cuda", "npu", "xpu", "hpu", "mlu", "musa", "mtia")
+_GPU_RESERVE_GIB = 4  # for the CUDA context, NCCL, and what the allocator reserves beyond tensors
+_LEAST_SHARE = 2 * GIB  # of a shared GPU, for a rank
+
+
+def visible_gpus(device: str) -> int:
+    """How many devices of the kind that `train.device` asks for this machine has."""
+    if device == "cpu":
+        return 0
+    count = machine.gpu_count("cuda" if device == "auto" else device)
+    if not count and device not in ("auto", *_ACCELERATORS):
+        raise UserError(
+            f"train.device is {device!r}, and torch has no such device here\n"
+            "Set it to auto, cpu, cuda, or another accelerator's type, such as npu or xpu."
+        )
+    return count
+
+
+def choose_precision(precision: str, device: str) -> str:
+    if precision != "auto":
+        return precision
+    # A plan for GPUs that are elsewhere takes them for recent ones.
+    fast = device != "cpu" and (not machine.gpu_count(device) or machine.gpu_has_bf16(device))
+    return "bf16" if fast else "fp32"
+
+
+def local_ranks(config: Config, outer: Placement | None) -> int:
+    parallel = config.parallel
+    assert parallel.dp is not None
+    world = parallel.pp * parallel.dp * parallel.tp
+    return outer.local_size if outer else world // config.launch.nnodes
+
+
+def gpus_needed(local_ranks: int, outer: Placement | None) -> int:
+    """For one a rank."""
+    if outer and outer.launcher == "srun" and machine.gpu_is_bound_to_task():
+        return 1
+    return outer.local_size if outer else local_ranks
+
+
+def ranks_per_gpu(config: Config, outer: Placement | None) -> float:
+    gpus = config.parallel.share_gpus and visible_gpus(config.train.device)
+    return max(1, gpus_needed(local_ranks(config, outer), outer) / gpus) if gpus else 1
+
+
+def gpu_share_bytes(kind: str, ranks_per_gpu: float) -> int:
+    """From whole GiB, so that nodes that differ by a little plan alike."""
+    return machine.gpu_memory_bytes(kind) // GIB * GIB // math.ceil(ranks_per_gpu)
+
+
+def can_share(kind: str, ranks_per_gpu: float) -> bool:
+    return ranks_per_gpu == 1 or gpu_share_bytes(kind, ranks_per_gpu) >= _LEAST_SHARE
+
+
+def memory_limit_bytes(config: Config, setup: Setup, outer: Placement | None) -> int | None:
+    given = config.parallel.memory_limit_gib
+    if given and setup.ranks_per_gpu == 1:
+        return int(given * GIB)
+    if setup.device == "cpu":
+        return max(machine.host_memory_bytes() // GIB, 1) * GIB // local_ranks(config, outer)
+    if not machine.gpu_count(setup.device):
+        return None
+    own = gpu_share_bytes(setup.device, setup.ranks_per_gpu)
+    reserve = min(_GPU_RESERVE_GIB * GIB, max(own // 4 // GIB * GIB, min(own // 2, GIB)))
+    reserve += StateSizes(setup).fsdp_stream_bytes()
+    return min(max(own - reserve, 0), int(given * GIB) if given else own)
+
+
+def check_devices(config: Config, setup: Setup, outer: Placement | None) -> None:
+    if setup.device == "cpu":
+        return
+    needed, gpus = gpus_needed(local_ranks(config, outer), outer), visible_gpus(setup.device)
+    if gpus < (1 if config.parallel.share_gpus else needed):
+        sharing = "parallel.share_gpus=true, " * (gpus > 0)
+        others = f"fewer ranks, more nodes (launch.nnodes), {sharing}or " * (gpus > 0)
+        raise UserError(
+            f"train.device={setup.device} needs {needed} GPU(s) on this machine, one a rank, and "
+            f"it has {gpus}\nUse {others}train.device=cpu."
+        )
+    if not can_share(setup.device, setup.ranks_per_gpu):
+        raise UserError(
+            f"{needed} ranks cannot share {counted(gpus, 'GPU')}: each needs at least "
+            f"{format_bytes(_LEAST_SHARE)} of one\nUse fewer ranks, or train.device=cpu."
+        )
+
+
+def check_host_memory(setup: Setup, plan: Plan, local_ranks: int) -> None:
+    """Pinned memory cannot be swapped, so too much of it ends in the kernel's killer."""
+    if not setup.offload or setup.device == "cpu":
+        return
+    by_rank = [size for size in plan.offloaded for _ in range(setup.dp * setup.tp)]
+    needed = max(sum(by_rank[n : n + local_ranks]) for n in range(0, len(by_rank), local_ranks))
+    if needed > (there := machine.host_memory_bytes()):
+        raise UserError(
+            f"parallel.offload needs {format_bytes(needed)} of a node's memory, and this one has "
+            f"{format_bytes(there)}\nOffload less, with parallel.recompute=full or a smaller "
+            "train.micro_batch_size, or spread the ranks over more nodes."
+        )
+
+
+def device_notices(config: Config, setup: Setup, plan: Plan) -> list[str]:
+    notices = []
+    if setup.device not in ("cpu", "cuda"):
+        notices.append(
+            f"train.device={setup.device} is untested. It takes the portable kernels and torch's "
+            "backend for it; `pipeloom doctor` with the same settings checks it."
+        )
+    if setup.ranks_per_gpu > 1:
+        notices.append(
+            f"Up to {math.ceil(setup.ranks_per_gpu)} ranks take turns on a GPU. The results are "
+            "those of a GPU each, and the speed is not."
+        )
+    elif config.parallel.share_gpus and setup.device == "cpu":
+        notices.append("parallel.share_gpus has no effect: the ranks run on the CPU.")
+    if setup.offload and not any(plan.offloaded):
+        notices.append("parallel.offload has no effect: each backward closely follows its forward.")
+    shape = setup.architecture
+    widths = {shape.hidden_size, shape.head_dim}
+    widths |= {len(share(shape.ffn_size, rank, setup.tp)) for rank in range(setup.tp)}
+    if setup.device == "cuda" and setup.precision == "bf16" and any(n % 8 for n in widths):
+        notices.append(
+            "Matrix products will be slow: GPUs want model.hidden_size, model.head_dim and "
+            "model.ffn_size / parallel.tp to be multiples of 8."
+        )
+    return notices

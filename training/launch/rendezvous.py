@@ -1,0 +1,200 @@
+"""Brings the ranks together in one process group, or says in bounded time who is missing."""
+
+import ipaddress
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from datetime import timedelta
+from typing import NamedTuple
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+
+from conf.errors import UserError
+from parallel.mesh import NO_TIMEOUT
+from training.job.placement import Placement
+from training.launch.failure import Failures, RunFailure
+from training.launch.signals import StopRequest
+
+_POLL_S = 0.02
+_GRACE_S = 15  # longer than one try to reach the store
+_ADVICE = (
+    "Start all nodes with the same settings and rendezvous, each with its own node rank, "
+    "within launch.join_timeout_s."
+)
+
+
+def join(
+    placement: Placement,
+    device: torch.device,
+    failures: Failures,
+    stop: StopRequest,
+    timeout_s: float,
+) -> None:
+    # The meeting explains its own delays. This is for a connection that hangs inside torch.
+    stuck = (
+        f"rank {placement.rank} could not connect to the other ranks within "
+        f"launch.join_timeout_s={timeout_s:g}\nLet the nodes reach each other on all TCP ports, "
+        "or name the right network in GLOO_SOCKET_IFNAME."
+    )
+    backstop = threading.Timer(timeout_s + _GRACE_S, failures.exit_with, [stuck, 1])
+    backstop.daemon = True
+    backstop.start()
+    if placement.address is None:
+        store: Store = FileStore(str(failures.folder / "store"))
+    else:
+        store = _Meeting(placement, placement.address, stop, timeout_s).attend()
+    backend = dist.get_default_backend_for_device(device)
+    _choose_interface(placement, store, backend)
+    store.set_timeout(NO_TIMEOUT)
+    dist.init_process_group(
+        backend,
+        store=store,
+        rank=placement.rank,
+        world_size=placement.world_size,
+        timeout=NO_TIMEOUT,
+    )
+    backstop.cancel()
+
+
+class _Meeting:
+    """A store can hold the keys of an attempt that failed, so each attempt gets a fresh prefix.
+
+    Each rank leaves a random greeting. Rank 0 answers it with the prefix, under which the rank
+    signs. Only a rank that is alive now can sign, and rank 0 opens once all have.
+    """
+
+    def __init__(
+        self, placement: Placement, address: tuple[str, int], stop: StopRequest, timeout_s: float
+    ) -> None:
+        self.rank, self.size, self.stop = placement.rank, placement.world_size, stop
+        self.ours = not placement.hosted
+        self.host, self.port = address
+        if placement.one_node and self.ours:
+            self.host = "127.0.0.1"
+        self.timeout_s, self.deadline = timeout_s, time.monotonic() + timeout_s
+
+    def attend(self) -> Store:
+        if self.rank == 0:
+            return self._lead(self._listen() if self.ours else self._connect())
+        while True:
+            with suppress(dist.DistError):  # the failed attempt's store has just gone
+                return self._follow(self._connect())
+            self._pause(f"the rendezvous at {self.host}:{self.port} keeps breaking off")
+
+    def _lead(self, store: Store) -> Store:
+        prefix = secrets.token_hex(8)
+        store.set("world_size", str(self.size))
+        fresh = PrefixStore(prefix, store)
+        missing = list(range(1, self.size))
+        while missing := [rank for rank in missing if not fresh.check([f"signed/{rank}"])]:
+            for rank in missing:
+                if store.check([f"greeting/{rank}"]):
+                    store.set(f"answer/{store.get(f'greeting/{rank}').decode()}", prefix)
+            if store.check(["refusal"]):
+                raise UserError(store.get("refusal").decode())
+            absent = ", ".join(map(str, missing[:16])) + ", ..." * (len(missing) > 16)
+            self._pause(f"rank(s) {absent} of {self.size} did not join at {self.host}:{self.port}")
+        fresh.set("open", "")
+        return fresh
+
+    def _follow(self, store: Store) -> Store:
+        if self.ours and (size := int(store.get("world_size"))) != self.size:
+            refusal = (
+                f"rank {self.rank} expects a world of {self.size} ranks, and rank 0 one of {size}\n"
+                "Give all nodes the same launch.nnodes and parallel.pp, dp and tp."
+            )
+            store.set("refusal", refusal)
+            raise UserError(refusal)
+        greeting = secrets.token_hex(8)
+        store.set(f"greeting/{self.rank}", greeting)
+        while not store.check([f"answer/{greeting}"]):
+            self._pause(
+                f"rank 0 did not admit rank {self.rank}; another process may have that rank"
+            )
+        fresh = PrefixStore(store.get(f"answer/{greeting}").decode(), store)
+        if (route := _route(self.host, self.port)) and not _is_loopback(route.own):
+            fresh.set("node_0", route.target)
+        fresh.set(f"signed/{self.rank}", "")
+        while not fresh.check(["open"]):
+            self._pause(f"not all {self.size} ranks joined at {self.host}:{self.port}")
+        return fresh
+
+    def _listen(self) -> Store:
+        try:
+            if self.host in ("127.0.0.1", "localhost"):
+                listener = socket.create_server(("127.0.0.1", self.port))
+            elif not socket.has_dualstack_ipv6():
+                listener = socket.create_server(("", self.port))
+            else:
+                listener = socket.create_server(
+                    ("", self.port), family=socket.AF_INET6, dualstack_ipv6=True
+                )
+        except OSError as error:
+            raise UserError(
+                f"rank 0 cannot listen on port {self.port}: {os.strerror(error.errno or 0)}\n"
+                "Choose a free port in launch.rendezvous, and give only one node the node rank 0."
+            ) from error
+        return TCPStore(
+            "127.0.0.1",
+            self.port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+
+    def _connect(self) -> Store:
+        # Asking first keeps torch from logging a stack trace for each refused attempt.
+        while True:
+            try:
+                socket.create_connection((self.host, self.port), timeout=3).close()
+                return TCPStore(self.host, self.port, timeout=timedelta(seconds=10))
+            except OSError as error:
+                self._pause(f"cannot reach the rendezvous at {self.host}:{self.port}: {error}", 0.2)
+
+    def _pause(self, problem: str, seconds: float = _POLL_S) -> None:
+        if self.stop.requested:
+            raise RunFailure(f"stopped by a signal before the job began; so far, {problem}")
+        if time.monotonic() > self.deadline:
+            raise UserError(f"after {self.timeout_s:g} s, {problem}\n{_ADVICE}")
+        time.sleep(seconds)
+
+
+def _choose_interface(placement: Placement, store: Store, backend: str) -> None:
+    """One node stays on loopback. Gloo's own choice, the host name's address, is often that too."""
+    if placement.one_node or placement.address is None:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update({f"{name.upper()}_SOCKET_IFNAME": loopback for name in ("gloo", backend)})
+        return
+    host, port = placement.address
+    route = _route(host, port)
+    # On node 0 its own name may stand for loopback. The others know where they reached it.
+    if route and _is_loopback(route.own) and store.check(["node_0"]):
+        route = _route(store.get("node_0").decode(), port)
+    for name, addresses in psutil.net_if_addrs().items():
+        if route and any(held.address == route.own for held in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+class _Route(NamedTuple):
+    own: str
+    target: str
+
+
+def _route(host: str, port: int) -> _Route | None:
+    with suppress(OSError):
+        for family, kind, _, _, target in socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(target)  # sends nothing; it only picks the route
+                return _Route(probe.getsockname()[0], probe.getpeername()[0])
+    return None
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback

@@ -1,0 +1,135 @@
+"""Runs one step on the job's ranks and in one process, and measures how far they lie apart."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from data.samples import Samples
+from model.parameters import model_parameters
+from model.pieces import Piece
+from model.whole import WholeModel
+from parallel.device import platform_of
+from parallel.engine import Engine
+from training.job.resolve import Job
+from training.launch.rank import Rank
+from training.weights import build_engine, fill_weights
+
+# The reference is always fp32, so in bf16 only errors beyond that format's own can show.
+TOLERANCE = {"fp32": 1e-4, "bf16": 0.1}
+
+
+class Difference(NamedTuple):
+    """The largest difference in a tensor, over the largest magnitude in one process's."""
+
+    size: float
+    name: str
+    rank: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    weights: list[Difference]  # one for each parameter, the worst first
+    gradients: list[Difference]
+    scalars: dict[str, tuple[float, float]]  # in parallel, and in one process
+    miscounted: list[str]  # parameters that the ranks would not count and save exactly once
+    tolerance: float
+
+    @property
+    def matches(self) -> bool:
+        sizes = [self.gradients[0].size, *(relative(*pair) for pair in self.scalars.values())]
+        return max(sizes) <= self.tolerance and not (self.weights[0].size or self.miscounted)
+
+
+def compare(job: Job, rank: Rank) -> Comparison:
+    """The same on every rank. Rank 0 is also the one process."""
+    setup, samples = job.setup, _random_samples(job)
+    engine = build_engine(job, rank)
+    fill_weights(job, engine.weight_pieces(), rank.host.gather)
+    engine.weights.publish()
+    rows, part = len(samples.tokens) // setup.dp, engine.mesh.dp.rank()
+    own = Samples(samples.tokens[part * rows :][:rows], samples.documents[part * rows :][:rows])
+    result = engine.compute_gradients(own if engine.needs_samples else None)
+
+    rank.activity.restart("storage", "running the step in one process")
+    whole, losses = _one_process(job, samples, rank.device) if rank.number == 0 else (None, [])
+    losses, norm = rank.host.gather([losses, _norm(whole.gradients.values()) if whole else 0])[0]
+    scalars = {"loss": (result.loss, losses[0]), "gradient norm": (result.grad_norm, norm)}
+    if result.mtp_loss is not None:
+        scalars["multi-token loss"] = result.mtp_loss, float(np.mean(losses[1:]))
+    gradients = [piece for shard in engine.weights.shards for piece in shard.pieces(shard.grad)]
+    return Comparison(
+        _differences(engine.weight_pieces(), whole.weights if whole else {}, job, rank),
+        _differences(gradients, whole.gradients if whole else {}, job, rank),
+        scalars,
+        _miscounted(engine, rank),
+        TOLERANCE[setup.precision],
+    )
+
+
+def relative(ours: float, reference: float) -> float:
+    return _share(abs(ours - reference), abs(reference))
+
+
+def _random_samples(job: Job) -> Samples:
+    """About four documents a sample."""
+    setup, random = job.setup, np.random.default_rng(job.config.train.seed)
+    shape = setup.dp * setup.microbatches * setup.micro_batch_size, setup.seq_len + 1
+    starts = random.random(shape) < min(3 / setup.seq_len, 0.25)
+    starts[:, 0] = False
+    tokens = random.integers(setup.architecture.vocab_size, size=shape)
+    return Samples(tokens, starts.cumsum(1).astype(np.int32))
+
+
+def _one_process(job: Job, samples: Samples, on: torch.device) -> tuple[WholeModel, list[float]]:
+    setup, weight = job.setup, job.config.model.mtp_loss_weight
+    whole = WholeModel(setup.architecture, on, platform_of(on.type).kernels())
+    fill_weights(job, whole.pieces, lambda value: [value])
+    documents = samples.documents if setup.mask_documents else None
+    return whole, whole.backward(samples.tokens, documents, weight, setup.micro_batch_size)
+
+
+def _norm(tensors: Iterable[Tensor]) -> float:
+    wide = (tensor.to(platform_of(tensor.device.type).sum_dtype) for tensor in tensors)
+    return math.hypot(*(tensor.norm().item() for tensor in wide))
+
+
+def _differences(
+    pieces: list[Piece], reference: dict[str, Tensor], job: Job, rank: Rank
+) -> list[Difference]:
+    own: dict[str, float] = {}
+    for name, spec in model_parameters(job.setup.architecture).items():
+        expected = reference[name] if reference else torch.empty(spec.shape, device=rank.device)
+        dist.broadcast(expected, 0)
+        for piece in (piece for piece in pieces if piece.name == name):
+            part = expected[tuple(slice(o, o + n) for o, n in zip(*piece.box, strict=True))]
+            size = _share((piece.tensor - part).abs().max().item(), expected.abs().max().item())
+            own[name] = max(size, own.get(name, 0))
+    found = [
+        Difference(size, name, number)
+        for number, sizes in enumerate(rank.host.gather(own))
+        for name, size in sizes.items()
+    ]
+    return sorted({each.name: each for each in sorted(found)}.values(), reverse=True)
+
+
+def _share(difference: float, magnitude: float) -> float:
+    if difference == 0:
+        return 0
+    return difference / magnitude if magnitude > 0 and math.isfinite(difference) else math.inf
+
+
+def _miscounted(engine: Engine, rank: Rank) -> list[str]:
+    owned: Counter[str] = Counter()
+    for shard in filter(engine.owns, engine.weights.shards):
+        for piece in shard.pieces(shard.master):
+            owned[piece.name] += piece.tensor.numel()
+    total = sum(map(Counter, rank.host.gather(owned)), Counter[str]())
+    table = model_parameters(engine.setup.architecture)
+    return [name for name, spec in table.items() if total[name] != spec.numel()]
