@@ -21,6 +21,7 @@ from model.ops.linear import Linear
 from parallel.activity import ActivityLog
 from parallel.device import claim_device
 from parallel.executor import Executor
+from parallel.grid import Grid
 from parallel.mesh import Mesh
 from parallel.p2p import Links
 from parallel.schedule import build_program
@@ -62,7 +63,7 @@ class Pipeloom:
             index: _Stage(context, index == num_stages - 1, device)
             for index in self.program.stages_of(dist.get_rank())
         }
-        links = Links(Mesh(PP, 1, 1, device), self.program.stage_ranks)
+        links = Links(Mesh(Grid({"pp": PP}), device), self.program.stage_ranks)
         layout, self.activity = even_layout(num_stages, 0, num_stages), ActivityLog(device)
         self.executor = Executor(
             setup, layout, stages, context.weight_gradients, links, self.activity, device

@@ -1,9 +1,14 @@
-"""The shape of a model, with nothing left unset."""
+"""A model's settings, with nothing left unset, and the specs of its blocks that follow."""
 
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 from conf.schema import RopeConfig
+
+if TYPE_CHECKING:
+    from model.blocks.model_spec import ModelSpec
+    from model.families import Catalog
 
 
 @dataclass(frozen=True)
@@ -22,21 +27,39 @@ class Architecture:
     family: str = "llama"
     norm_eps: float = 1e-5
     rope: RopeConfig = field(default_factory=RopeConfig, hash=False)
+    sliding_window: int | None = None
+    sliding_layers: list[int] | None = field(default=None, hash=False)
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    attention: str | None = None
+    mlp: str | None = None
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
+    # No key, and never stored: where the names above are looked up, if plug-ins have added some.
+    catalog: "Catalog | None" = field(default=None, compare=False, repr=False)
 
     @property
     def blocks(self) -> str:
         """The whole model in the layout's letters."""
         return "E" + "t" * self.num_layers + "m" * self.mtp_layers + "L"
 
-    @property
-    def qkv_bias(self) -> bool:
-        return self.family == "qwen2"
+    @cached_property
+    def specs(self) -> "ModelSpec":
+        from model.families import catalog_of  # the families are written in terms of this class
 
-    @property
-    def qk_norm(self) -> bool:
-        return self.family == "qwen3"
+        return catalog_of(self).specs(self)
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return [each.name for each in fields(cls) if each.name != "catalog"]
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON can hold it."""
+        return {key: getattr(self, key) for key in self.keys()} | {"rope": asdict(self.rope)}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`."""
         return cls(**{**values, "rope": RopeConfig(**values["rope"])})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned rank makes its own specs, which may hold a plug-in's lambda."""
+        return {name: value for name, value in vars(self).items() if name != "specs"}

@@ -1,5 +1,6 @@
 """A step's samples as the blocks take them: on the device, shifted for each prediction depth."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model.architecture import Architecture
-from model.ops.rope import rotation_table
 
 NO_TARGET = -1
 
@@ -25,15 +25,17 @@ class Documents(NamedTuple):
 @dataclass(frozen=True)
 class Microbatch:
     samples: int
-    rope: Tensor  # from rotation_table
+    tables: dict[Hashable, Tensor]  # by their specs, with a row for each token's place
     # [depths, tokens]. Depth 0 predicts the next token; depth k sees k ahead and predicts k + 1.
     tokens: Tensor
     targets: Tensor
     loss_weights: Tensor  # [depths]: what one token's loss counts in the step's objective
     documents: Documents | None = None
 
-    def rotation(self) -> Tensor:
-        return self.rope if self.documents is None else self.rope[self.documents.positions]
+    def table(self, spec: Hashable) -> Tensor:
+        """A row for each token, by its position in its sample or masked document."""
+        table = self.tables[spec]
+        return table if self.documents is None else table[self.documents.positions]
 
 
 def depth_weights(architecture: Architecture, mtp_weight: float, device: torch.device) -> Tensor:
@@ -57,8 +59,9 @@ class Batcher:
         self.mask_documents = mask_documents
         self.device = device
         positions = torch.arange(seq_len).repeat(micro_batch_size)
-        table = rotation_table(architecture.rope, architecture.head_dim, positions)
-        self.rope = table.to(device, dtype)
+        self.tables: dict[Hashable, Tensor] = {
+            spec: spec.build(positions).to(device, dtype) for spec in architecture.specs.tables
+        }
 
     def shift(
         self, tokens: NDArray[np.int64], documents: NDArray[np.int32]
@@ -82,7 +85,7 @@ class Batcher:
         return [
             Microbatch(
                 self.size,
-                self.rope,
+                self.tables,
                 inputs[:, part].flatten(1),
                 targets[:, part].flatten(1),
                 loss_weights,
@@ -94,7 +97,7 @@ class Batcher:
     def without_tokens(self, count: int) -> list[Microbatch]:
         """For a rank of decoder layers alone, which needs no data unless documents are masked."""
         nothing = torch.empty(0, device=self.device)
-        return [Microbatch(self.size, self.rope, nothing, nothing, nothing)] * count
+        return [Microbatch(self.size, self.tables, nothing, nothing, nothing)] * count
 
     def _documents(self, numbers: NDArray[np.int32]) -> Documents:
         starts = np.ones(numbers.shape, dtype=bool)

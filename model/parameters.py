@@ -1,15 +1,19 @@
-"""The table of logical parameters, from the architecture alone.
+"""The table of logical parameters, which the blocks' specs fill.
 
 Initialisation, weight decay, gradient sums, the norm, checkpoints and the planner all read it.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
 
+from conf.errors import UserError
+from conf.moves import released_names
 from model.architecture import Architecture
 from model.layout import Block, Layout
+
+__getattr__ = released_names(__name__)
 
 EMBEDDING = "embedding.weight"
 Init = Literal["normal", "residual", "ones", "zeros"]
@@ -36,9 +40,27 @@ def aligned(length: int) -> int:
     return math.ceil(length / multiple) * multiple
 
 
-def head_chunk_tokens(tokens: int) -> int:
-    """How many of a micro-batch's tokens have logits at one time."""
-    return min(math.ceil(tokens / 2), 2048)
+class Spread(NamedTuple):
+    """How a parameter lies on the mesh. Its buckets, sums, norm and saving follow from this alone.
+
+    Its gradient is summed over `dp`, whose ranks see other samples, and may also be over:
+
+    - `sp`: the tp ranks, if sequence parallelism gives each its own tokens;
+    - `tp`: the tp ranks, which each apply it to their own heads or columns;
+    - `pp`: the pipeline ranks that hold it, if several blocks use it under one name.
+    """
+
+    tp_dim: int | None = None  # the dimension that tp splits; such a split leaves tp nothing to sum
+    summed_over: tuple[str, ...] = ("dp", "sp")
+    trains: bool = True  # else it has no gradient and no optimizer state
+
+    @property
+    def split_over(self) -> tuple[str, ...]:
+        return () if self.tp_dim is None else ("tp",)
+
+    @property
+    def shared(self) -> bool:
+        return "pp" in self.summed_over
 
 
 @dataclass(frozen=True)
@@ -49,9 +71,25 @@ class ParameterSpec:
     shape: tuple[int, ...]
     init: Init
     path: str  # the stage's tensor that stores it; specs with one path are stacked by rows
-    tp_dim: int | None = None  # the dimension that tensor parallelism splits
-    per_head: bool = False  # whole on each tp rank, but applied to that rank's heads only
+    spread: Spread = Spread()
     padded: bool = False  # stored with rows of zeros after it, up to an aligned number
+    called: bool = True  # read inside its own module's call, so FSDP can gather it there
+
+    def __post_init__(self) -> None:
+        if len(self.shape) not in ((1, 2) if self.init in ("ones", "zeros") else (2,)):
+            raise UserError(
+                f"the parameter {self.name} has the shape {self.shape} and init {self.init!r}\n"
+                "Make it a matrix, or a vector that starts as ones or zeros."
+            )
+        if not {"dp"} <= set(self.spread.summed_over) <= {"dp", "sp", "tp", "pp"}:
+            raise UserError(
+                f"the gradient of {self.name} is summed over {self.spread.summed_over}\n"
+                "Name dp, and besides it only sp, tp or pp."
+            )
+
+    @property
+    def tp_dim(self) -> int | None:
+        return self.spread.tp_dim
 
     @property
     def decays(self) -> bool:
@@ -71,26 +109,8 @@ class ParameterSpec:
 
 def block_parameters(architecture: Architecture, block: Block) -> list[ParameterSpec]:
     """Every parameter that a block uses, shared ones included."""
-    hidden = architecture.hidden_size
-    embedding = _vocabulary("embedding", architecture)
-    match block.kind:
-        case "E":
-            return [embedding]
-        case "t":
-            return _decoder(architecture, f"layers.{block.number}")
-        case "m":
-            prefix = f"mtp.{block.number}"
-            return [
-                replace(embedding, path=f"{prefix}.embedding.weight"),
-                _norm(f"{prefix}.embedding_norm", hidden),
-                _norm(f"{prefix}.hidden_norm", hidden),
-                _matrix(f"{prefix}.proj", hidden, 2 * hidden, tp_dim=None),
-                *_decoder(architecture, f"{prefix}.layer"),
-            ]
-        case _:
-            head = _vocabulary("lm_head", architecture)
-            tied = replace(head, name=EMBEDDING)
-            return [_norm("norm", hidden), tied if architecture.tie_embeddings else head]
+    specs = architecture.specs
+    return specs[block].parameters(specs.path(block))
 
 
 def stage_parameters(architecture: Architecture, layout: Layout, stage: int) -> list[ParameterSpec]:
@@ -128,64 +148,10 @@ def model_parameters(architecture: Architecture) -> dict[str, ParameterSpec]:
     """Each logical parameter once, by name, in the model's order."""
     table: dict[str, ParameterSpec] = {}
     for spec in stage_parameters(architecture, Layout((architecture.blocks,)), 0):
-        table.setdefault(spec.name, spec)
+        first = table.setdefault(spec.name, spec)
+        if first is not spec and not (first.spread == spec.spread and spec.spread.shared):
+            raise UserError(
+                f"{first.path} and {spec.path} are both the parameter {spec.name}\n"
+                "Give each its own name, or both one Spread that is summed over pp."
+            )
     return table
-
-
-def embedding_stages(architecture: Architecture, layout: Layout) -> list[int]:
-    """The stages that use the embedding, which is the only shared parameter."""
-    users = {"E", "m", "L"} if architecture.tie_embeddings else {"E", "m"}
-    return [stage for stage, kinds in enumerate(layout.stages) if users & set(kinds)]
-
-
-def _decoder(architecture: Architecture, prefix: str) -> list[ParameterSpec]:
-    hidden, ffn, head_dim = architecture.hidden_size, architecture.ffn_size, architecture.head_dim
-    attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-    query, key = architecture.num_heads * head_dim, architecture.num_kv_heads * head_dim
-    qkv = {f"{attention}.q_proj": query, f"{attention}.k_proj": key, f"{attention}.v_proj": key}
-
-    specs = [_norm(f"{prefix}.input_layernorm", hidden)]
-    specs += [
-        _matrix(module, rows, hidden, tp_dim=0, stored_in=f"{attention}.qkv_proj")
-        for module, rows in qkv.items()
-    ]
-    if architecture.qkv_bias:
-        specs += [
-            ParameterSpec(f"{module}.bias", (rows,), "zeros", f"{attention}.qkv_proj.bias", 0)
-            for module, rows in qkv.items()
-        ]
-    if architecture.qk_norm:
-        specs += [
-            replace(_norm(f"{attention}.{norm}", head_dim), per_head=True)
-            for norm in ("q_norm", "k_norm")
-        ]
-    return [
-        *specs,
-        _matrix(f"{attention}.o_proj", hidden, query, tp_dim=1, init="residual"),
-        _norm(f"{prefix}.post_attention_layernorm", hidden),
-        _matrix(f"{mlp}.gate_proj", ffn, hidden, tp_dim=0, stored_in=f"{mlp}.gate_up_proj"),
-        _matrix(f"{mlp}.up_proj", ffn, hidden, tp_dim=0, stored_in=f"{mlp}.gate_up_proj"),
-        _matrix(f"{mlp}.down_proj", hidden, ffn, tp_dim=1, init="residual"),
-    ]
-
-
-def _matrix(
-    module: str,
-    rows: int,
-    columns: int,
-    tp_dim: int | None,
-    init: Init = "normal",
-    stored_in: str | None = None,
-) -> ParameterSpec:
-    path = f"{stored_in or module}.weight"
-    return ParameterSpec(f"{module}.weight", (rows, columns), init, path, tp_dim)
-
-
-def _vocabulary(module: str, architecture: Architecture) -> ParameterSpec:
-    """Its rows are the logits' width, so an odd number would slow all products of the head."""
-    spec = _matrix(module, architecture.vocab_size, architecture.hidden_size, tp_dim=0)
-    return replace(spec, padded=True)
-
-
-def _norm(module: str, width: int) -> ParameterSpec:
-    return ParameterSpec(f"{module}.weight", (width,), "ones", f"{module}.weight")

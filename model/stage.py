@@ -3,14 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from model.blocks.decoder import DecoderLayer
-from model.blocks.mtp import MultiTokenLayer
 from model.context import Context
 from model.layout import Layout
 from model.microbatch import Microbatch
-from model.ops.embedding import Embedding
-from model.ops.head import Head
-from model.ops.norm import RMSNorm
 from model.parameters import stage_parameters, stored_tensors
 
 
@@ -20,20 +15,20 @@ class Stage(nn.Module):
     def __init__(self, context: Context, layout: Layout, index: int) -> None:
         super().__init__()
         kinds, blocks = layout.stages[index], layout.blocks[index]
-        self.embedding = Embedding(context) if "E" in kinds else None
-        self.layers = nn.ModuleDict(
-            {str(number): DecoderLayer(context) for kind, number in blocks if kind == "t"}
+        specs = context.architecture.specs
+        self.embedding = specs.embedding.build(context) if "E" in kinds else None
+        self.layers, self.mtp = (
+            nn.ModuleDict({str(b.number): specs[b].build(context) for b in blocks if b.kind == kind})
+            for kind in "tm"
         )
-        self.mtp = nn.ModuleDict(
-            {str(n): MultiTokenLayer(context, depth=n + 1) for kind, n in blocks if kind == "m"}
-        )
-        self.norm = RMSNorm(context) if "L" in kinds else None
-        self.lm_head = Head(context) if "L" in kinds else None
+        self.norm = specs.output.norm.build(context) if "L" in kinds else None
+        self.lm_head = specs.output.head.build(context) if "L" in kinds else None
 
-        specs = stage_parameters(context.architecture, layout, index)
-        self.stored = stored_tensors(specs, context.tp.rank, context.tp.size)
+        parameters = stage_parameters(context.architecture, layout, index)
+        self.stored = stored_tensors(parameters, context.tp.rank, context.tp.size)
         for stored in self.stored:
-            self.attach(stored.spec.path, nn.Parameter(torch.empty(stored.shape, device="meta")))
+            empty = torch.empty(stored.shape, device="meta")
+            self.attach(stored.spec.path, nn.Parameter(empty, stored.spec.spread.trains))
 
     def attach(self, path: str, parameter: nn.Parameter) -> None:
         module, _, name = path.rpartition(".")

@@ -28,11 +28,13 @@ class WholeModel:
         parameters: dict[str, nn.Parameter] = {}
         for stored in self.stage.stored:
             if (name := stored.spec.name) not in parameters:
-                weight = parameters[name] = nn.Parameter(torch.zeros(stored.shape, device=device))
-                weight.grad = torch.zeros_like(weight)
-                self.pieces += cut_into_pieces(weight.detach().view(-1), 0, stored.boxes)
-                for piece in cut_into_pieces(weight.grad.view(-1), 0, stored.boxes):
-                    self.gradients[piece.name] = piece.tensor
+                values = torch.zeros(stored.shape, device=device)
+                weight = parameters[name] = nn.Parameter(values, stored.spec.spread.trains)
+                self.pieces += cut_into_pieces(values.view(-1), 0, stored.boxes)
+                if weight.requires_grad:
+                    weight.grad = torch.zeros_like(weight)
+                    for piece in cut_into_pieces(weight.grad.view(-1), 0, stored.boxes):
+                        self.gradients[piece.name] = piece.tensor
             self.stage.attach(stored.spec.path, parameters[name])
         self.weights = {piece.name: piece.tensor for piece in self.pieces}
 

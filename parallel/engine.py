@@ -13,7 +13,6 @@ from model.context import Context
 from model.layout import Layout
 from model.microbatch import NO_TARGET, Batcher, Microbatch, depth_weights
 from model.ops.tensor_group import TensorGroup
-from model.parameters import EMBEDDING, embedding_stages
 from model.pieces import Piece
 from model.stage import Stage
 from parallel.activity import ActivityLog
@@ -25,6 +24,7 @@ from parallel.schedule import Program, forward_program
 from parallel.setup import Setup
 from parallel.tensor import TensorParallelGroup
 from parallel.weights.buckets import BucketedWeights
+from parallel.weights.replicas import Replicas
 from parallel.weights.shard import Shard, Weights
 
 
@@ -55,20 +55,19 @@ class Engine:
     ) -> None:
         self.setup, self.program, self.device = setup, program, device
         self.activity = activity or ActivityLog(device)
-        self.mesh = mesh = Mesh(setup.pp, setup.dp, setup.tp, device)
+        self.mesh = mesh = Mesh(setup.grid, device)
         architecture, dtype = setup.architecture, DTYPES[setup.precision]
         platform = platform_of(device.type)
         self._sum_dtype = platform.sum_dtype
 
-        holders = sorted({program.stage_ranks[s] for s in embedding_stages(architecture, layout)})
-        self._embedding_group = mesh.across_pipeline(holders) if len(holders) > 1 else None
-        mesh.connect(mesh.dp, mesh.tp, self._embedding_group)
+        self._replicas = Replicas(setup, layout, program.stage_ranks, mesh)
+        mesh.connect(mesh["dp"], mesh["tp"], *self._replicas.groups)
         links = Links(mesh, program.stage_ranks)
 
-        tp = TensorParallelGroup(mesh.tp, setup.sequence_parallel) if setup.tp > 1 else None
+        tp = TensorParallelGroup(mesh["tp"], setup.sequence_parallel) if setup.tp > 1 else None
         kernels = platform.kernels(setup.compile)
         context = Context(architecture, setup.recompute, tp or TensorGroup(), kernels)
-        own = program.stages_of(mesh.pp.rank())
+        own = program.stages_of(mesh["pp"].rank())
         self.stages = {index: Stage(context, layout, index) for index in own}
         self.weights = _allocate(self.stages, setup, mesh, self.activity)
         self.executor = Executor(
@@ -87,10 +86,7 @@ class Engine:
 
     def owns(self, shard: Shard) -> bool:
         """Of the ranks with a copy of a shard, one counts it in the norm and saves it."""
-        repeated_over_dp = self.setup.shard == "none" and self.mesh.dp.rank() > 0
-        repeated_over_tp = shard.spec.tp_dim is None and self.mesh.tp.rank() > 0
-        group = self._embedding_group if shard.spec.name == EMBEDDING else None
-        return not (repeated_over_dp or repeated_over_tp or (group and group.rank() > 0))
+        return self._replicas.owns(shard)
 
     def compute_gradients(self, samples: Samples | None) -> StepResult:
         """Leave each shard's `grad` as the whole batch's. `samples` are this dp rank's."""
@@ -106,10 +102,9 @@ class Engine:
 
         self.activity.begin("wait", "the gradients of the other ranks")
         self.weights.finish_reduction()
-        for shard in self.weights.shards:
-            self._sum_copies(shard)
+        self._replicas.sum_gradients(self.weights.trained)
         self.activity.begin("compute", "the gradient norm")
-        owned = (shard.grad for shard in self.weights.shards if self.owns(shard))
+        owned = (shard.grad for shard in self.weights.trained if self.owns(shard))
         norms = torch.cat([sums[:0], *(part for grad in owned for part in _row_norms(grad))])
         squared_norm = norms.to(self._sum_dtype).square_().sum(0, keepdim=True)
         totals = torch.cat([sums.to(self._sum_dtype) / counts.clamp(min=1), squared_norm])
@@ -124,7 +119,7 @@ class Engine:
         program = forward_program(self.program.stage_ranks, count, self.setup.overlap_p2p)
         batches, counts = self._microbatches(samples, count)
         sums = self.executor.run(program, batches)
-        speaks = self._head is not None and self.mesh.dp.rank() == self.mesh.tp.rank() == 0
+        speaks = self._head is not None and self.mesh["dp"].rank() == self.mesh["tp"].rank() == 0
         totals = torch.stack([x.to(self._sum_dtype) for x in (sums[0], counts[0] * speaks)])
         self.activity.begin("wait", "the validation loss of the other ranks")
         dist.all_reduce(totals)
@@ -148,7 +143,7 @@ class Engine:
             weigh()
         else:
             # The sum queues behind the weights that are still arriving. Only the head waits for it.
-            summing = dist.all_reduce(counts, group=self.mesh.dp, async_op=True)
+            summing = dist.all_reduce(counts, group=self.mesh["dp"], async_op=True)
 
             def before_the_head(*_: object) -> None:
                 hook.remove()
@@ -158,14 +153,6 @@ class Engine:
 
             hook = self._head.register_forward_pre_hook(before_the_head)
         return self._batcher.split(inputs, targets, samples.documents, loss_weights), counts
-
-    def _sum_copies(self, shard: Shard) -> None:
-        """Add up the gradients of copies that each saw only a part of the work."""
-        spec, setup = shard.spec, self.setup
-        if setup.tp > 1 and spec.tp_dim is None and (spec.per_head or setup.sequence_parallel):
-            dist.all_reduce(shard.grad, group=self.mesh.tp)
-        if spec.name == EMBEDDING and self._embedding_group:
-            dist.all_reduce(shard.grad, group=self._embedding_group)
 
 
 def _allocate(stages: dict[int, Stage], setup: Setup, mesh: Mesh, activity: ActivityLog) -> Weights:

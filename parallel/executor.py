@@ -57,7 +57,7 @@ class Executor:
     ) -> None:
         self.setup, self.layout, self.stages = setup, layout, stages
         self.weight_gradients, self.links, self.activity = weight_gradients, links, activity
-        self.device = device
+        self.device, self._boundary_shape = device, setup.boundary_shape
         self.last_stage = len(layout.stages) - 1
         self.copies = CopyStream(device) if setup.offload else None
         self._parcels: dict[_Address, _Parcel] = {}
@@ -155,7 +155,7 @@ class Executor:
         assert action.peer is not None
         self.activity.begin("transfer", action)
         count = self.layout.hidden_states_after(action.stage - action.gradient)
-        shape, dtype = self.setup.boundary_shape, DTYPES[self.setup.precision]
+        shape, dtype = self._boundary_shape, DTYPES[self.setup.precision]
         buffers = [torch.empty(shape, dtype=dtype, device=self.device) for _ in range(count)]
         works = [self.links.receive(buffer, action.peer) for buffer in buffers]
         parcel = self._parcels[_address(action)] = _Parcel(buffers, works, action)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
+
+from parallel.grid import Grid
 
 # The trainer's watchdog ends a stalled job, and says why. A backend's limit must not come first.
 NO_TIMEOUT = timedelta(days=7)
@@ -18,23 +19,21 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tens
 
 
 class Mesh:
-    """[pp, dp, tp]: neighbouring ranks share a tp group, and pipeline neighbours lie farthest."""
+    """This rank's process group along each axis of a grid, as in `mesh["dp"]`."""
 
-    def __init__(self, pp: int, dp: int, tp: int, device: torch.device) -> None:
-        self.device = device
-        self.ranks = torch.arange(pp * dp * tp).view(pp, dp, tp)
+    def __init__(self, grid: Grid, device: torch.device) -> None:
+        self.grid, self.device = grid, device
         assert dist.group.WORLD is not None
         self.groups = [dist.group.WORLD]  # all that this rank is in
-        self.pp, self.dp, self.tp = (
-            self._own_group(self.ranks.movedim(dim, -1).flatten(0, 1).tolist()) for dim in range(3)
-        )
-        self.named = DeviceMesh.from_group(
-            [self.pp, self.dp, self.tp], device.type, self.ranks, mesh_dim_names=("pp", "dp", "tp")
-        )
+        self._along = {axis: self._own_group(grid.lines(axis)) for axis in grid.sizes}
+
+    def __getitem__(self, axis: str) -> dist.ProcessGroup:
+        return self._along[axis]
 
     def across_pipeline(self, pp_ranks: Sequence[int], options: Any = None) -> dist.ProcessGroup:
         """A new group of these ranks of each pipeline. All ranks call this; members use it."""
-        return self._own_group(self.ranks[list(pp_ranks)].flatten(1).T.tolist(), options)
+        groups = [[line[rank] for rank in pp_ranks] for line in self.grid.lines("pp")]
+        return self._own_group(groups, options)
 
     def connect(self, *groups: dist.ProcessGroup | None) -> None:
         """Open the world and these groups now, before the weights fill the device.

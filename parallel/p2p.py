@@ -14,9 +14,9 @@ from parallel.mesh import NO_TIMEOUT, Mesh
 
 class Links:
     def __init__(self, mesh: Mesh, stage_ranks: Sequence[int]) -> None:
-        self.rank = mesh.pp.rank()
+        self.rank = mesh["pp"].rank()
         # NCCL gives each pair in a group one stream. Two groups keep the directions apart.
-        everyone, platform = range(mesh.pp.size()), platform_of(mesh.device.type)
+        everyone, platform = range(mesh["pp"].size()), platform_of(mesh.device.type)
         self._upward, self._downward = (
             mesh.across_pipeline(everyone, platform.link_options(NO_TIMEOUT)) for _ in range(2)
         )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from model.architecture import Architecture
+from model.blocks.costs import Workload
+from parallel.grid import Grid
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,30 @@ class Setup:
     ranks_per_gpu: float = 1  # on average; more than 1 only with parallel.share_gpus
 
     @property
+    def grid(self) -> Grid:
+        """The busiest traffic goes between neighbours, and pipeline transfers go farthest."""
+        return Grid({"pp": self.pp, "dp": self.dp, "tp": self.tp})
+
+    @property
     def world_size(self) -> int:
-        return self.pp * self.dp * self.tp
+        return len(self.grid)
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(
+            self.micro_batch_size,
+            self.seq_len,
+            element=2 if self.precision == "bf16" else 4,
+            tp=self.tp,
+            sequence_parallel=self.sequence_parallel,
+            recompute=self.recompute,
+            compiled=self.compile,
+            mask_documents=self.mask_documents,
+            fully_sharded=self.shard == "full",
+            device=self.device,
+        )
 
     @property
     def boundary_shape(self) -> tuple[int, int]:
         """The shape of a hidden state between blocks, and so of each transfer."""
-        tokens = self.micro_batch_size * self.seq_len
-        rows = tokens // self.tp if self.sequence_parallel else tokens
-        return rows, self.architecture.hidden_size
+        return self.workload.own_tokens, self.architecture.hidden_size

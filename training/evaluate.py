@@ -20,7 +20,7 @@ def running_losses(job: Job, engine: Engine) -> Iterator[tuple[float, int]]:
     rows = setup.microbatches * setup.micro_batch_size
     total, tokens = 0.0, 0
     for samples in validation_batches(
-        job.corpus, setup.seq_len, rows, engine.mesh.dp.rank(), setup.dp
+        job.corpus, setup.seq_len, rows, engine.mesh["dp"].rank(), setup.dp
     ):
         engine.activity.restart("compute", "the validation loss")
         batch_total, batch_tokens = engine.sum_loss(samples)

@@ -46,7 +46,7 @@ class Trainer:
             setup.seq_len,
             config.train.global_batch_size,
             config.train.seed,
-            self.engine.mesh.dp.rank(),
+            self.engine.mesh["dp"].rank(),
             setup.dp,
             state.data if state else None,
         )

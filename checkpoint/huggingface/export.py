@@ -14,14 +14,15 @@ import torch
 from tokenizers import Tokenizer
 
 from checkpoint.folders import write_durably
-from checkpoint.huggingface.config import published_config
-from checkpoint.huggingface.repository import CONFIG, INDEX, is_published, published_name
+from checkpoint.huggingface.config import publish
+from checkpoint.huggingface.repository import CONFIG, INDEX, is_published
 from checkpoint.manifest import TOKENIZER, Manifest
 from checkpoint.shards import ShardReader
 from checkpoint.tensor_file import bytes_of, encode_header
 from conf.disk import sync_path
 from conf.errors import UserError
 from data.tokenizing.tokenizer import load_tokenizer
+from model.architecture import Architecture
 from model.pieces import Piece
 
 Shapes = dict[str, tuple[int, ...]]
@@ -45,6 +46,9 @@ def export(
     progress: Callable[[float], None] = lambda share: None,
 ) -> Exported:
     """Write into `out`, which must be new or empty. `progress` hears each further share done."""
+    architecture = manifest.state.architecture
+    family, config, notices = publish(architecture, manifest.state.config["model"]["max_positions"])
+    published_name = family.published_name
     shapes = {name: shape for name, shape in manifest.shapes.items() if is_published(name)}
     parameters = sum(map(math.prod, shapes.values()))
     shards = _plan_shards(shapes, max_shard_bytes // dtype.itemsize)
@@ -53,7 +57,7 @@ def export(
         "weight_map": {published_name(name): file for file in shards for name in shards[file]},
     }
     tokenizer_files = manifest.tokenizer_files()
-    config = _config(manifest, dtype, tokenizer_files)
+    config |= _own_config(manifest, dtype, tokenizer_files)
     reader = ShardReader(manifest)
 
     def contents(shard: Shapes) -> Iterator[bytes | memoryview]:
@@ -69,7 +73,8 @@ def export(
         small = {**tokenizer_files, INDEX: _json(index), CONFIG: _json(config)}
         for name, content in small.items():
             write_durably(scratch / name, [content])
-    return Exported(parameters, len(shards), _notices(manifest, config, tokenizer_files))
+    notices += family.export_notices(tokenizer_files["tokenizer.json"])
+    return Exported(parameters, len(shards), _left_out(architecture) + notices)
 
 
 def _plan_shards(shapes: Shapes, max_elements: int) -> dict[str, Shapes]:
@@ -102,15 +107,14 @@ def _blocks(
         yield converted
 
 
-def _config(manifest: Manifest, dtype: torch.dtype, files: dict[str, bytes]) -> dict[str, Any]:
-    state = manifest.state
+def _own_config(manifest: Manifest, dtype: torch.dtype, files: dict[str, bytes]) -> dict[str, Any]:
+    """The keys that do not depend on the family."""
     dtype_name = str(dtype).removeprefix("torch.")
     named = _named_token_ids(files)
     # A chat model ends a turn with its eos_token, and a document with the one that we trained on.
     end = load_tokenizer(str(manifest.folder / TOKENIZER)).eod_id
     eos = named.get("eos_token", end)
     return {
-        **published_config(state.architecture, state.config["model"]["max_positions"]),
         "dtype": dtype_name,
         "torch_dtype": dtype_name,
         "bos_token_id": named.get("bos_token"),  # also when None: the default would be wrong
@@ -124,34 +128,14 @@ def _named_token_ids(files: dict[str, bytes]) -> dict[str, int]:
     return {key: vocabulary[settings[key]] for key in ("bos_token", "eos_token") if key in settings}
 
 
-def _notices(manifest: Manifest, config: dict[str, Any], files: dict[str, bytes]) -> list[str]:
-    architecture = manifest.state.architecture
+def _left_out(architecture: Architecture) -> list[str]:
     notices = ["Left out: the optimizer state."]
     if count := architecture.mtp_layers:
         notices.append(
             f"Left out: {count} multi-token-prediction (MTP) layer{'s' * (count > 1)}, which "
             "transformers has no place for. Next-token logits do not depend on them."
         )
-    if config["model_type"] != architecture.family:
-        notices.append(
-            "Written as a Mistral with no window, which computes the same: transformers' Llama "
-            "needs a hidden size that the number of heads divides."
-        )
-    if architecture.family == "qwen2" and not _splits_like_qwen(files["tokenizer.json"]):
-        notices.append(
-            "AutoTokenizer applies Qwen's own text rules to every qwen2 model, and this tokenizer "
-            "has others. For exact ids, load it with PreTrainedTokenizerFast.from_pretrained."
-        )
     return notices
-
-
-def _splits_like_qwen(definition: bytes) -> bool:
-    tokenizer = Tokenizer.from_buffer(definition)
-    if not (tokenizer.normalizer and tokenizer.pre_tokenizer):
-        return False
-    probe = tokenizer.normalizer.normalize_str("e\u0301 123")  # Qwen: NFC, and digit by digit
-    words = [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(probe)]
-    return words == ["\xc3\xa9", "\u0120", "1", "2", "3"]
 
 
 def _json(document: dict[str, Any]) -> bytes:

@@ -12,13 +12,6 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 
 
-def published_name(name: str) -> str:
-    """What transformers calls one of our parameters."""
-    if name.startswith("embedding."):
-        return name.replace("embedding.", "model.embed_tokens.")
-    return name if name.startswith("lm_head.") else f"model.{name}"
-
-
 def is_published(name: str) -> bool:
     """The families that we read and write have no multi-token-prediction layers."""
     return not name.startswith("mtp.")

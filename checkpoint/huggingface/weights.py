@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from checkpoint.huggingface.repository import INDEX, Repository, is_published, published_name
+from checkpoint.huggingface.repository import INDEX, Repository, is_published
 from checkpoint.manifest import contains, tensor_shapes
 from model.architecture import Architecture
+from model.families import Llama, catalog_of
+from model.families.family import Family
 from model.parameters import EMBEDDING
 from model.pieces import Piece
 
 _SINGLE = "model.safetensors"
-_EMBEDDING, _HEAD = published_name(EMBEDDING), "lm_head.weight"
+_HEAD = "lm_head.weight"
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _DERIVED = "rotary_emb.inv_freq"  # old files store it, and transformers too computes it anew
 _PARALLEL_DOWNLOADS = 8
@@ -35,27 +37,30 @@ def fetch_weights(name_or_folder: str, architecture: Architecture) -> Path:
     repository = Repository(str(name_or_folder))
     paths = _weight_files(repository)
     stored = _list_tensors(repository, paths)
+    published_name = catalog_of(architecture).family(architecture).published_name
     shapes = {
         published_name(name): shape
         for name, shape in tensor_shapes(architecture).items()
         if is_published(name)
     }
-    if _HEAD in stored and architecture.tie_embeddings:
-        shapes[_HEAD] = shapes[_EMBEDDING]
-        stored.setdefault(_EMBEDDING, stored[_HEAD])
+    embedding, head = published_name(EMBEDDING), published_name(_HEAD)
+    if head in stored and architecture.tie_embeddings:
+        shapes[head] = shapes[embedding]
+        stored.setdefault(embedding, stored[head])
     _check_tensors(repository, stored, shapes)
-    if _HEAD in stored and architecture.tie_embeddings:
-        _check_tied(repository, stored[_EMBEDDING], stored[_HEAD])
+    if head in stored and architecture.tie_embeddings:
+        _check_tied(repository, stored[embedding], stored[head])
     return paths[0].parent
 
 
 @torch.no_grad()
-def import_weights(folder: Path, pieces: Iterable[Piece]) -> None:
+def import_weights(folder: Path, pieces: Iterable[Piece], family: Family | None = None) -> None:
     """Fill all pieces but those of multi-token layers, from a folder that fetch_weights gave."""
     repository = Repository(str(folder))
     stored = _list_tensors(repository, _weight_files(repository))
-    if _HEAD in stored:  # tied weights may be stored under either name
-        stored.setdefault(_EMBEDDING, stored[_HEAD])
+    published_name = (family or Llama()).published_name
+    if head := stored.get(published_name(_HEAD)):  # tied weights may be stored under either name
+        stored.setdefault(published_name(EMBEDDING), head)
     for piece in pieces:
         if not is_published(piece.name) or not piece.tensor.numel():
             continue
@@ -143,7 +148,7 @@ def _check_tied(repository: Repository, embedding: _Stored, head: _Stored) -> No
         same = torch.equal(one.get_tensor(embedding.key), other.get_tensor(head.key))
     if not same:
         raise repository.error(
-            f"tie_word_embeddings is true, but {_HEAD} differs from {_EMBEDDING}",
+            f"tie_word_embeddings is true, but {head.key} differs from {embedding.key}",
             "Set it to false in a local copy of config.json.",
         )
 

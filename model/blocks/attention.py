@@ -1,65 +1,123 @@
-"""Causal grouped-query attention with RoPE, over whole samples or packed documents."""
+"""Causal grouped-query attention with RoPE, over whole samples, windows or packed documents."""
 
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import Tensor, nn
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
-from model.context import Context
-from model.microbatch import Microbatch
-from model.ops.linear import Linear, Remake
-from model.ops.norm import RMSNorm
+from conf.errors import UserError
+from conf.schema import RopeConfig
+from model.blocks.costs import Effort, Footprint, Load, Workload, elementwise
+from model.blocks.norm import Norm
+from model.blocks.part import Narrowest, Part, Table
+from model.blocks.projection import Projection
+from model.blocks.sublayer import Shortcuts, Sublayer
+from model.tiles import window_band
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from model.microbatch import Microbatch
 
 
-class Attention(nn.Module):
-    def __init__(self, context: Context) -> None:
-        super().__init__()
-        architecture = context.architecture
-        query_heads = architecture.num_heads // context.tp.size
-        kv_heads = architecture.num_kv_heads // context.tp.size
-        self.heads = [query_heads, kv_heads, kv_heads]
-        self.head_dim = architecture.head_dim
-        self.kernels = context.kernels
-        self.qkv_proj = Linear(context, "column")
-        self.q_norm = RMSNorm(context) if architecture.qk_norm else None
-        self.k_norm = RMSNorm(context) if architecture.qk_norm else None
-        self.o_proj = Linear(context, "row")
+@dataclass(frozen=True)
+class Rotary:
+    """RoPE's table."""
 
-    def forward(
-        self, x: Tensor, remake: Remake, batch: Microbatch, residual: Tensor | None = None
-    ) -> Tensor:
-        qkv = self.qkv_proj(x, remake)
-        if self.q_norm is not None and self.k_norm is not None:
-            query, key, value = qkv.unflatten(1, (-1, self.head_dim)).split(self.heads, dim=1)
-            qkv = torch.cat([self.q_norm(query), self.k_norm(key), value], dim=1).flatten(1)
-        heads = _Rotate.apply(qkv, self, batch)
-        if batch.documents is None:
-            mixed = self.kernels.attend(*heads).transpose(1, 2)
-        else:
-            mixed = self.kernels.attend_within(batch.documents, *heads)
-        output: Tensor = self.o_proj(mixed.reshape(qkv.shape[0], -1), residual=residual)
+    head_dim: int
+    rope: RopeConfig = field(hash=False)
+
+    def build(self, positions: Tensor) -> Tensor:
+        from model.ops.rope import rotation_table
+
+        return rotation_table(self.rope, self.head_dim, positions)
+
+    def bytes(self, work: Workload) -> int:
+        return work.whole(2 * self.head_dim)
+
+
+@dataclass(frozen=True)
+class Attention(Sublayer):
+    hidden: int
+    heads: int
+    kv_heads: int
+    rotary: Rotary
+    window: int | None = None  # how many tokens each one sees, with itself
+    scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
+    qkv_bias: bool = False
+    output_bias: bool = False
+    head_norm: Norm | None = None  # on each query and key
+
+    @property
+    def head_dim(self) -> int:
+        return self.rotary.head_dim
+
+    def parts(self) -> dict[str, Part]:
+        query, key = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        qkv = {"q_proj": query, "k_proj": key, "v_proj": key}
+        parts: dict[str, Part] = {"qkv_proj": Projection(self.hidden, qkv, "column", self.qkv_bias)}
+        if self.head_norm:
+            parts["q_norm"] = replace(self.head_norm, heads=self.heads)
+            parts["k_norm"] = replace(self.head_norm, heads=self.kv_heads)
+        return parts | {"o_proj": Projection(query, self.hidden, "row", self.output_bias)}
+
+    def forward_with(self, own: Any, x: Tensor, batch: Microbatch, shortcuts: Shortcuts) -> Tensor:
+        from model.ops.attention import attend, norm_heads
+
+        tp = own.context.tp.size
+        counts = [self.heads // tp, self.kv_heads // tp, self.kv_heads // tp]
+        qkv = own.qkv_proj(x, shortcuts.remake)
+        if self.head_norm:
+            qkv = norm_heads(qkv, counts, own.q_norm, own.k_norm)
+        kernels = own.context.kernels
+        mixed = attend(qkv, counts, self.rotary, batch, kernels, self.window, self.scale)
+        output: Tensor = own.o_proj(mixed, residual=shortcuts.residual)
         return output
 
+    def tables(self) -> list[Table]:
+        return [self.rotary]
 
-class _Rotate(torch.autograd.Function):
-    """RoPE, and the split into queries, keys and values in the shape that attention takes.
+    def check_degrees(self, work: Workload) -> None:
+        if self.kv_heads % work.tp:
+            divisors = (n for n in range(1, self.kv_heads + 1) if self.kv_heads % n == 0)
+            raise UserError(
+                f"parallel.tp={work.tp} does not divide model.num_kv_heads={self.kv_heads}\n"
+                f"Set parallel.tp to one of {', '.join(map(str, divisors))}."
+            )
 
-    It saves nothing: its backward is the opposite turn.
-    """
+    def shrinkable(self) -> dict[str, Narrowest]:
+        window = {"sliding_window": Narrowest(4)} if self.window else {}
+        return {"head_dim": Narrowest(4, multiple=2), **window}
 
-    @staticmethod
-    def forward(
-        ctx: Any, qkv: Tensor, attention: Attention, batch: Microbatch
-    ) -> tuple[Tensor, ...]:
-        ctx.kernels, ctx.batch, counts = attention.kernels, batch, attention.heads
-        heads = qkv.detach().view(qkv.shape[0], -1, attention.head_dim)
-        heads = attention.kernels.rotate(heads, batch.rotation(), counts[0] + counts[1])
-        if batch.documents is None:
-            heads = heads.view(batch.samples, -1, *heads.shape[1:]).transpose(1, 2)
-        return tuple(heads.split_with_sizes(counts, dim=1))
+    def flops(self, seq_len: int) -> float:
+        return super().flops(seq_len) + self._score_flops(seq_len)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        if ctx.batch.documents is None:
-            grads = tuple(grad.transpose(1, 2).flatten(0, 1) for grad in grads)
-        return ctx.kernels.rotate_backward(*grads, ctx.batch.rotation()).flatten(1), None, None
+    def effort(self, work: Workload) -> Effort:
+        flops = work.tokens * self._score_flops(work.seq_len) / work.tp
+        scores = Effort(Load(attention=flops), Load(attention=2.2 * flops))
+        qkv = work.split((self.heads + 2 * self.kv_heads) * self.head_dim)
+        return super().effort(work) + scores + elementwise(6 * qkv, 7 * qkv)
+
+    def footprint(self, work: Workload) -> Footprint:
+        hidden, gathered = work.between(self.hidden), work.gathered(self.hidden)
+        query = work.split(self.heads * self.head_dim)
+        qkv = query + 2 * work.split(self.kv_heads * self.head_dim)
+        head_scalars = 4 * work.tokens * self.heads // work.tp
+        saved = qkv + query + head_scalars + hidden * (work.recompute != "selective")
+        if self.head_norm:
+            saved += qkv + 2 * head_scalars
+        if work.device == "cuda" and work.element == 4:
+            saved += 2 * query  # keys and values, repeated for each query head
+        if work.device != "cuda" or work.element == 4:  # no kernel for documents and windows
+            window = self.window if self.window and self.window < work.seq_len else 0
+            saved += query * bool(work.mask_documents or window)  # each output, besides their cat
+            saved += window and window_band(window) * (window_band(window) + window) * work.element
+        # A GPU's backward keeps the queries' gradient in fp32, and repeats heads.
+        backward = max(5 * query * (work.device != "cpu") + qkv, 2 * qkv)
+        split = backward + (gathered and gathered + hidden)
+        return Footprint(saved, self.deferred_bytes(work), qkv + gathered, hidden + backward, split)
+
+    def _score_flops(self, seq_len: int) -> float:
+        """Two products over the keys that a token sees on average."""
+        window = min(self.window or seq_len, seq_len)
+        return 4 * (window - window**2 / (2 * seq_len)) * self.heads * self.head_dim

@@ -1,91 +1,93 @@
-"""The `t` block: a Llama decoder layer. Hidden states are [tokens, hidden]."""
+"""The `t` block: attention and a feed-forward network, each on a branch of the residual stream."""
 
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from model.blocks.attention import Attention
-from model.context import Context
-from model.microbatch import Microbatch
-from model.ops.kernels import Kernels
-from model.ops.kernels.eager import scale_slopes, swiglu_slopes
-from model.ops.linear import Linear, Remake
-from model.ops.norm import RMSNorm
+from model.blocks.costs import Effort, Footprint, Load, Workload, in_sequence
+from model.blocks.norm import Norm
+from model.blocks.part import Part
+from model.blocks.sublayer import Shortcuts, Sublayer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from model.microbatch import Microbatch
 
 
-class DecoderLayer(nn.Module):
-    def __init__(self, context: Context) -> None:
-        super().__init__()
-        self.recompute_all = context.recompute == "full"
-        self.input_layernorm = RMSNorm(context)
-        self.self_attn = Attention(context)
-        self.post_attention_layernorm = RMSNorm(context)
-        self.mlp = MLP(context)
+class _Branch(NamedTuple):
+    """A sublayer with the names of its modules, which are transformers'."""
 
-    def forward(self, x: Tensor, batch: Microbatch) -> Tensor:
-        if not (self.recompute_all and torch.is_grad_enabled()):
-            return self._compute(x, batch)
-        output: Tensor = checkpoint(
-            self._compute, x, batch, use_reentrant=False, preserve_rng_state=False
+    norm_before: str
+    name: str
+    sublayer: Sublayer
+    norm_after: str | None = None
+
+
+@dataclass(frozen=True)
+class DecoderLayer(Part):
+    attention: Sublayer
+    mlp: Sublayer
+    norm: Norm
+    sandwich: bool = False  # a norm also follows each sublayer, as in Gemma
+    residual_scale: float = 1.0  # of what each branch adds
+
+    @cached_property
+    def _branches(self) -> tuple[_Branch, ...]:
+        if self.sandwich:
+            return (
+                _Branch("input_layernorm", "self_attn", self.attention, "post_attention_layernorm"),
+                _Branch("pre_feedforward_layernorm", "mlp", self.mlp, "post_feedforward_layernorm"),
+            )
+        return (
+            _Branch("input_layernorm", "self_attn", self.attention),
+            _Branch("post_attention_layernorm", "mlp", self.mlp),
         )
-        return output
 
-    def _compute(self, x: Tensor, batch: Microbatch) -> Tensor:
-        norm = self.input_layernorm
-        normed, residual = norm.branch(x)
-        x = self.self_attn(normed, (norm.function(), x), batch, residual)
-        norm = self.post_attention_layernorm
-        normed, residual = norm.branch(x)
-        output: Tensor = self.mlp(normed, (norm.function(), x), residual)
-        return output
+    def parts(self) -> dict[str, Part]:
+        parts: dict[str, Part] = {}
+        for before, name, sublayer, after in self._branches:
+            parts |= {before: replace(self.norm, branches=True), name: sublayer}
+            parts |= {after: self.norm} if after else {}
+        return parts
 
+    def run(self, own: Any, *inputs: Any) -> Tensor:
+        if own.context.recompute != "full":
+            return self._compute(own, *inputs)
+        from model.ops.part_module import recomputed
 
-class MLP(nn.Module):
-    def __init__(self, context: Context) -> None:
-        super().__init__()
-        self.kernels = context.kernels
-        # Recompute needs the input itself, and a compiled backward is one pass anyway.
-        self.saves_slopes = context.recompute == "none" and not context.kernels.compiled
-        self.gate_up_proj = Linear(context, "column")
-        self.down_proj = Linear(context, "row")
+        return recomputed(self._compute, own, *inputs)
 
-    def forward(self, x: Tensor, remake: Remake, residual: Tensor | None = None) -> Tensor:
-        gate_up = self.gate_up_proj(x, remake)
-        activated = self._activate(gate_up)
-        output: Tensor = self.down_proj(activated, (self._activate, gate_up), residual)
-        return output
+    def _compute(self, own: Any, x: Tensor, batch: Microbatch) -> Tensor:
+        for before, name, _, after in self._branches:
+            norm, sublayer = getattr(own, before), getattr(own, name)
+            normed, residual = norm.branch(x)
+            remake = norm.function(), x
+            if not after and self.residual_scale == 1:
+                x = sublayer(normed, batch, Shortcuts(remake, residual))
+                continue
+            output = sublayer(normed, batch, Shortcuts(remake, None))
+            output = getattr(own, after)(output) if after else output
+            x = residual.add(output, alpha=self.residual_scale)
+        return x
 
-    def _activate(self, gate_up: Tensor) -> Tensor:
-        if self.saves_slopes and gate_up.requires_grad:
-            output: Tensor = _SwiGLUBySlopes.apply(gate_up)
-        else:
-            output = _SwiGLU.apply(gate_up, self.kernels)
-        return output
+    def effort(self, work: Workload) -> Effort:
+        effort = super().effort(work)
+        cheap = Load(elementwise=effort.forward.elementwise / 2)
+        again = {"none": Load(), "selective": cheap, "full": effort.forward}[work.recompute]
+        return effort + Effort(backward_input=again)
 
-
-class _SwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, kernels: Kernels) -> Tensor:
-        ctx.kernels = kernels
-        ctx.save_for_backward(gate_up)
-        return kernels.swiglu(gate_up.detach())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.kernels.swiglu_backward(grad, ctx.saved_tensors[0].detach()), None
-
-
-class _SwiGLUBySlopes(torch.autograd.Function):
-    """Saves its derivatives, which are as large as its input, and so computes silu only once."""
-
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
-        slopes = swiglu_slopes(gate_up)
-        ctx.save_for_backward(slopes)
-        return slopes.select(1, 1) * gate_up.chunk(2, dim=-1)[1]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return scale_slopes(grad, *ctx.saved_tensors)
+    def footprint(self, work: Workload) -> Footprint:
+        hidden, scales = work.between(self.norm.width), self.norm.scale_bytes(work)
+        norms = scales + (hidden + scales) * self.sandwich
+        steps = [branch.sublayer.footprint(work) for branch in self._branches]
+        steps = [step._replace(saved=step.saved + norms) for step in steps]
+        saved, deferred, forward, backward, split, _ = in_sequence(steps, hidden)
+        again = 0
+        if work.recompute == "full":  # forward frees each branch's tensors as it leaves it
+            forward = hidden + max(step.saved + step.forward_scratch for step in steps)
+            saved, again = 0, saved
+        passing = hidden + again  # the output's gradient, and what is computed again
+        return Footprint(saved, deferred, hidden + forward, passing + backward, passing + split)

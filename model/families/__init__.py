@@ -1,1 +1,70 @@
-"""x"""
+"""The model families, and the catalog in which a model's names are looked up."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from conf.errors import UserError
+from model.architecture import Architecture
+from model.blocks.decoder import DecoderLayer
+from model.blocks.model_spec import ModelSpec
+from model.blocks.mtp import MultiTokenLayer
+from model.blocks.sublayer import Sublayer
+from model.families.family import Family
+from model.families.gemma3 import Gemma3
+from model.families.llama import Llama
+from model.families.mistral import Mistral
+from model.families.qwen import Qwen2, Qwen3
+from model.families.settings import Unsupported
+
+FAMILIES = (Llama(), Mistral(), Qwen2(), Qwen3(), Gemma3())
+
+
+@dataclass(frozen=True)
+class Catalog:
+    families: dict[str, Family] = field(default_factory=lambda: {f.name: f for f in FAMILIES})
+    parts: dict[str, type[Sublayer]] = field(default_factory=dict)  # only plug-ins add these
+
+    def missing(self, model: Architecture) -> list[str]:
+        """The settings that name something else than this catalog has, as `model.key=value`."""
+        known = {"family": self.families, "attention": self.parts, "mlp": self.parts}
+        names = {key: getattr(model, key) for key in known}
+        return [f"model.{key}={n}" for key, n in names.items() if n and n not in known[key]]
+
+    def family(self, model: Architecture) -> Family:
+        if missing := self.missing(model):
+            parts = f", and the parts {', '.join(self.parts)}" if self.parts else ""
+            raise UserError(
+                f"{missing[0]} is not known\nThere are the families {', '.join(self.families)}"
+                f"{parts}. For others, name their file in plugins=[...]."
+            )
+        return self.families[model.family]
+
+    def default_options(self, model: Architecture) -> dict[str, Any]:
+        options = dict(self.family(model).options)
+        for name in filter(None, (model.attention, model.mlp)):
+            options |= self.parts[name].options
+        return options
+
+    def specs(self, model: Architecture) -> ModelSpec:
+        family = self.family(model)
+        model = replace(model, options=self.default_options(model) | model.options)
+        try:
+            embedding, output = family.embedding(model), family.output(model)
+            # An `m` block's layer is like the last one before it.
+            layers = [self._layer(model, number) for number in range(max(model.num_layers, 1))]
+        except Unsupported as error:
+            raise UserError(f"in model.options, {error}\nCorrect or remove it.") from error
+        mtp = (MultiTokenLayer(embedding, layers[-1], n + 1) for n in range(model.mtp_layers))
+        return ModelSpec(embedding, tuple(layers[: model.num_layers]), tuple(mtp), output)
+
+    def _layer(self, model: Architecture, number: int) -> DecoderLayer:
+        layer = self.families[model.family].layer(model, number)
+        if model.attention:
+            layer = replace(layer, attention=self.parts[model.attention].of(model, number))
+        if model.mlp:
+            layer = replace(layer, mlp=self.parts[model.mlp].of(model, number))
+        return layer
+
+
+def catalog_of(model: Architecture) -> Catalog:
+    return model.catalog or Catalog()

@@ -21,7 +21,7 @@ class Settings(dict[str, Any]):
 
     def number(self, key: str, default: float | None = None, above: float = 0) -> float:
         value: Any = default if self.get(key) is None else self[key]
-        if type(value) not in (int, float) or not above < value < _LARGEST:
+        if type(value) not in (int, float) or not above < value < 1e300:
             raise self._wrong(key, f"a number above {above}")
         return float(value)
 

@@ -1,4 +1,4 @@
-"""The `E` block: token embeddings, with the vocabulary split over tp ranks."""
+"""Token embeddings, with the vocabulary split over tp ranks."""
 
 from typing import Any
 
@@ -12,13 +12,13 @@ from model.parameters import share
 class Embedding(nn.Module):
     weight: nn.Parameter
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, scale: float = 1.0) -> None:
         super().__init__()
-        self.context = context
+        self.context, self.scale = context, scale
 
     def forward(self, tokens: Tensor) -> Tensor:
         output: Tensor = _Lookup.apply(self.weight, tokens, self.context)
-        return output
+        return output if self.scale == 1 else output * self.scale
 
 
 def own_vocabulary(context: Context) -> range:

@@ -14,15 +14,21 @@ from model.microbatch import NO_TARGET, Microbatch
 from model.ops.embedding import own_rows, own_vocabulary
 from model.ops.products import project
 from model.ops.weight_gradients import gradient_buffer
-from model.parameters import head_chunk_tokens
+from model.tiles import head_chunk_tokens
 
 
 class Head(nn.Module):
     weight: nn.Parameter
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, scale: float = 1.0, cap: float | None = None) -> None:
+        """The logits are multiplied by `scale`, and then softly capped."""
         super().__init__()
-        self.context = context
+        self.context, self.scale, self.cap = context, scale, cap
+
+    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Of this rank's rows, with their padding."""
+        logits = project(x if self.scale == 1 else x * self.scale, weight)
+        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
     def forward(self, batch: Microbatch, *hiddens: Tensor) -> Tensor:
         """Each depth's summed loss; a tp rank's covers the targets in its vocabulary.
@@ -30,18 +36,18 @@ class Head(nn.Module):
         Backward gives the gradient of the sums weighted by `batch.loss_weights`.
         """
         if torch.is_grad_enabled():
-            sums: Tensor = _Losses.apply(self.weight, self.context, batch, *hiddens)
+            sums: Tensor = _Losses.apply(self.weight, self, batch, *hiddens)
             return sums
-        return _losses(self.weight, None, self.context, batch, hiddens)[0]
+        return _losses(self.weight, None, self, batch, hiddens)[0]
 
 
 class _Losses(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, weight: Tensor, context: Context, batch: Microbatch, *hiddens: Tensor
+        ctx: Any, weight: Tensor, head: Head, batch: Microbatch, *hiddens: Tensor
     ) -> Tensor:
         weight_grad, for_autograd = gradient_buffer(weight)
-        sums, hidden_grads = _losses(weight, weight_grad, context, batch, hiddens)
+        sums, hidden_grads = _losses(weight, weight_grad, head, batch, hiddens)
         ctx.save_for_backward(for_autograd, *hidden_grads)
         return sums
 
@@ -54,12 +60,12 @@ class _Losses(torch.autograd.Function):
 def _losses(
     weight: Tensor,
     weight_grad: Tensor | None,
-    context: Context,
+    head: Head,
     batch: Microbatch,
     hiddens: tuple[Tensor, ...],
 ) -> tuple[Tensor, list[Tensor]]:
     sums = weight.new_zeros(len(hiddens), dtype=torch.float32)
-    hidden_grads, kernels = [], context.kernels
+    hidden_grads, context, kernels = [], head.context, head.context.kernels
     vocabulary = len(own_vocabulary(context))
     for depth, hidden in enumerate(map(context.tp.gather, hiddens)):
         targets = batch.targets[depth]
@@ -69,7 +75,8 @@ def _losses(
         by_token = hidden, hidden_grad, losses, rows[:, None], weights, weights * present
         chunks = (tensor.split(head_chunk_tokens(len(hidden))) for tensor in by_token)
         for x, x_grad, loss, columns, scale, target_weights in zip(*chunks, strict=True):
-            logits = project(x, weight)
+            logits = head.logits(x, weight)
+            slopes = _slopes(logits, head) if weight_grad is not None else None
             if vocabulary < len(weight):  # the rest of its rows are padding
                 logits[:, vocabulary:].fill_(-torch.inf)
             right = logits.gather(1, columns)
@@ -79,13 +86,22 @@ def _losses(
             if weight_grad is not None:
                 scale = scale / normalizer.exp_()
                 kernels.logit_gradient(logits, exponentials, top, scale, columns, target_weights)
+                if slopes is not None:
+                    logits.mul_(slopes)
                 x_grad.copy_(project(logits, weight.T))
                 kernels.add_product(weight_grad, logits, x)
-            del logits, exponentials  # before the next chunk's are made
+            del logits, exponentials, slopes  # before the next chunk's are made
         sums[depth] = losses.mul_(present).sum()
         if weight_grad is not None:
             hidden_grads.append(context.tp.reduce(hidden_grad))
     return sums, hidden_grads
+
+
+def _slopes(logits: Tensor, head: Head) -> Tensor | float | None:
+    """The logits' derivative by the plain product, unless that is 1."""
+    if head.cap:
+        return logits.square().mul_(-head.scale / head.cap**2).add_(head.scale)
+    return None if head.scale == 1 else head.scale
 
 
 def _log_normalizer(top: Tensor, total: Tensor, context: Context) -> Tensor:

@@ -58,16 +58,24 @@ class _Linear(torch.autograd.Function):
         ctx.layer, ctx.weight, ctx.remake = layer, weight, remake[0]
         ctx.save_for_backward(remake[1])
         x = layer.input_group.gather(x)
-        if bias is None and layer.output_group.size == 1:
-            return project(x, weight, residual)  # the product adds it, in no pass of its own
-        output = layer.output_group.reduce(project(x, weight, bias))
-        return output if residual is None else output.add_(residual)
+        addends = [addend for addend in (bias, residual) if addend is not None]
+        if layer.output_group.size == 1:  # the product adds one, in no pass of its own
+            output = project(x, weight, addends.pop(0) if addends else None)
+        else:
+            output = layer.output_group.reduce(project(x, weight))
+        for addend in addends:
+            output.add_(addend)
+        return output
 
     @staticmethod
     def backward(ctx: Any, own_grad: Tensor) -> tuple[Tensor | None, ...]:
         layer: Linear = ctx.layer
-        context, (_, _, has_bias, has_residual, *_) = layer.context, ctx.needs_input_grad
+        context, (_, trains, has_bias, has_residual, *_) = layer.context, ctx.needs_input_grad
         grad = layer.output_group.gather(own_grad)
+        bias_grad = own_grad.sum(0, dtype=torch.float32) if has_bias else None
+        others = bias_grad, own_grad if has_residual else None, None, None
+        if not trains:
+            return layer.input_group.reduce(project(grad, ctx.weight.T)), None, *others
         x = layer.input_group.gathering(ctx.remake(*ctx.saved_tensors).detach())
         # The gather travels behind the first product, and the sum of that behind the second.
         if not context.weight_gradients.deferred:
@@ -76,5 +84,4 @@ class _Linear(torch.autograd.Function):
         weight_grad = context.weight_gradients.add(
             ctx.weight, lambda total: context.kernels.add_product(total, grad, x.wait()), x.start
         )
-        bias_grad = grad.sum(0, dtype=torch.float32) if has_bias else None
-        return x_grad(), weight_grad, bias_grad, own_grad if has_residual else None, None, None
+        return x_grad(), weight_grad, *others

@@ -8,48 +8,49 @@ import torch
 from torch import Tensor, nn
 
 from model.context import Context
-from model.ops.kernels import Kernels
 from model.ops.weight_gradients import gradient_buffer
 
 
 class RMSNorm(nn.Module):
     weight: nn.Parameter
 
-    def __init__(self, context: Context) -> None:
+    def __init__(
+        self, context: Context, eps: float | None = None, zero_centered: bool = False
+    ) -> None:
         super().__init__()
-        self.eps = context.architecture.norm_eps
-        self.kernels = context.kernels
+        self.eps = context.architecture.norm_eps if eps is None else eps
+        self.zero_centered, self.kernels = zero_centered, context.kernels
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.function()(x)
+        return self._normalize(self.weight, x)
 
     def function(self) -> Callable[[Tensor], Tensor]:
         """This norm, bound to the weight of the moment: FSDP swaps it after a forward pass."""
-        return partial(_normalize, weight=self.weight, eps=self.eps, kernels=self.kernels)
+        return partial(self._normalize, self.weight)
 
     def branch(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of `x`, and `x` for the residual path. Backward sums the two in its one pass."""
-        return _branch(x, self.weight, self.eps, self.kernels)
+        return self._branch(self.weight, x)
 
+    def gain(self, weight: Tensor) -> Tensor:
+        """A zero-centered weight gets its 1 in fp32, as bf16 would round most of it away."""
+        return weight.detach().float() + 1 if self.zero_centered else weight.detach()
 
-def _normalize(x: Tensor, weight: Tensor, eps: float, kernels: Kernels) -> Tensor:
-    return _branch(x, weight, eps, kernels)[0]
+    def _normalize(self, weight: Tensor, x: Tensor) -> Tensor:
+        return self._branch(weight, x)[0]
 
-
-def _branch(x: Tensor, weight: Tensor, eps: float, kernels: Kernels) -> tuple[Tensor, Tensor]:
-    if kernels.native_norm:
-        return torch.rms_norm(x, weight.shape, weight, eps), x
-    outputs: tuple[Tensor, Tensor] = _RMSNorm.apply(x, weight, eps, kernels)
-    return outputs
+    def _branch(self, weight: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.kernels.native_norm and not self.zero_centered:
+            return torch.rms_norm(x, weight.shape, weight, self.eps), x
+        outputs: tuple[Tensor, Tensor] = _RMSNorm.apply(x, weight, self)
+        return outputs
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, eps: float, kernels: Kernels
-    ) -> tuple[Tensor, Tensor]:
-        output, scale = kernels.rms_norm(x.detach(), weight.detach(), eps)
-        ctx.weight, ctx.kernels = weight, kernels
+    def forward(ctx: Any, x: Tensor, weight: Tensor, norm: RMSNorm) -> tuple[Tensor, Tensor]:
+        output, scale = norm.kernels.rms_norm(x.detach(), norm.gain(weight), norm.eps)
+        ctx.weight, ctx.norm = weight, norm
         ctx.save_for_backward(x, scale)
         ctx.set_materialize_grads(False)
         return output, x
@@ -59,7 +60,7 @@ class _RMSNorm(torch.autograd.Function):
         x, scale = ctx.saved_tensors
         weight_grad, for_autograd = gradient_buffer(ctx.weight)
         # Detached, it is no view of its bucket, whose size the compiler would specialize on.
-        x_grad = ctx.kernels.rms_norm_backward(
-            grad, residual_grad, x.detach(), ctx.weight.detach(), scale, weight_grad.detach()
+        x_grad = ctx.norm.kernels.rms_norm_backward(
+            grad, residual_grad, x.detach(), ctx.norm.gain(ctx.weight), scale, weight_grad.detach()
         )
-        return x_grad, for_autograd, None, None
+        return x_grad, for_autograd, None

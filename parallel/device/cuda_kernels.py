@@ -27,29 +27,60 @@ class CudaKernels(Kernels):
         else:
             torch.addmm(total, output_grad.T, inputs, out_dtype=total.dtype, out=total)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
+        samples, _, length, _ = query.shape
+        if window and window < length and _suits_flash(query):  # only its packed form has windows
+            edges = torch.arange(
+                0, samples * length + 1, length, dtype=torch.int32, device=query.device
+            )
+            packed = [x.transpose(1, 2).flatten(0, 1) for x in (query, key, value)]
+            mixed = self._flash(packed, edges, length, window, scale)
+            return mixed.unflatten(0, (samples, length)).transpose(1, 2)
         if query.dtype == torch.float32:
             # The only fp32 kernel that avoids the full score matrix takes no grouped heads.
             group = query.shape[1] // key.shape[1]
             key, value = (x.repeat_interleave(group, 1) for x in (key, value))
-        return super().attend(query, key, value)
+        return super().attend(query, key, value, window, scale)
 
     def attend_within(
-        self, documents: Documents, query: Tensor, key: Tensor, value: Tensor
+        self,
+        documents: Documents,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None = None,
+        scale: float | None = None,
     ) -> Tensor:
-        width = query.shape[-1]
-        if query.dtype != torch.bfloat16 or width % 8 or width > 256:
-            return super().attend_within(documents, query, key, value)
-        edges, longest = documents.edges, max(documents.lengths)
-        mixed: Tensor = self._causal_flash(query, key, value, edges, edges, longest, longest)
+        if not _suits_flash(query):
+            return super().attend_within(documents, query, key, value, window, scale)
+        longest = max(documents.lengths)
+        return self._flash([query, key, value], documents.edges, longest, window, scale)
+
+    def _flash(
+        self, qkv: list[Tensor], edges: Tensor, longest: int, window: int | None, scale: float | None
+    ) -> Tensor:
+        earlier = window - 1 if window and window < longest else -1  # keys; -1 is all of them
+        mixed: Tensor = self._varlen_attention(
+            *qkv, edges, edges, longest, longest, scale=scale, window_size=(earlier, 0)
+        )
         return mixed
 
     @cached_property
-    def _causal_flash(self) -> Callable[..., Any]:
+    def _varlen_attention(self) -> Callable[..., Any]:
         from torch.nn.attention.varlen import varlen_attn  # slow to import
 
-        options: dict[str, Any] = {"window_size": (-1, 0)}
         # torch 2.11 takes grouped heads as they are. Later ones want to be told.
         if "enable_gqa" in inspect.signature(varlen_attn).parameters:
-            options["enable_gqa"] = True
-        return partial(varlen_attn, **options)
+            return partial(varlen_attn, enable_gqa=True)
+        return varlen_attn
+
+
+def _suits_flash(query: Tensor) -> bool:
+    return query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256

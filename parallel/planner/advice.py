@@ -8,7 +8,8 @@ from conf.schema import FsdpConfig
 from parallel.planner.costs import CostModel
 from parallel.planner.estimate import Plan, estimate
 from parallel.planner.splits import balanced_splits, layout_of
-from parallel.schedule.build import SPLIT_SCHEDULES
+from parallel.schedule import Schedule
+from parallel.schedule.schedules import find_schedule
 from parallel.setup import Setup
 from parallel.weights.fsdp_units import choose_units
 
@@ -25,7 +26,11 @@ def format_bytes(size: float) -> str:
     return f"{size / 2**10:.1f} KiB"
 
 
-def explain_overflow(setup: Setup, plan: Plan, limit: int) -> str:
+def explain_overflow(
+    setup: Setup, plan: Plan, limit: int, schedule: Schedule | None = None
+) -> str:
+    """`schedule` is the plan's, if that is a plug-in's."""
+    way_out = _way_out(setup, plan, find_schedule(schedule or plan.schedule), limit)
     rank = max(range(setup.pp), key=lambda rank: plan.memory[rank].peak)
     memory = plan.memory[rank]
     kinds = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in memory._asdict().items())
@@ -33,18 +38,18 @@ def explain_overflow(setup: Setup, plan: Plan, limit: int) -> str:
         f"pipeline rank {rank} needs about {format_bytes(memory.peak)}, which is "
         f"{format_bytes(memory.peak - limit)} over the limit of {format_bytes(limit)} "
         f"(parallel.memory_limit_gib)\n"
-        f"  {plan.layout} with {plan.schedule}: {kinds}\n{_way_out(setup, plan, limit)}"
+        f"  {plan.layout} with {plan.schedule}: {kinds}\n{way_out}"
     )
 
 
-def _way_out(setup: Setup, plan: Plan, limit: int) -> str:
+def _way_out(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> str:
     """Only what the planner has tried is promised: each remedy alone, then more and more."""
-    remedies = list(_remedies(setup, plan, limit))
+    remedies = list(_remedies(setup, plan, schedule, limit))
     trials = [[remedy] for remedy in remedies]
     trials += [remedies[:count] for count in range(2, len(remedies) + 1)]
     lowest, start = plan.peak_bytes, ""
     for trial in trials:
-        peak = _peak(setup, plan, limit, trial)
+        peak = _peak(setup, plan, schedule, limit, trial)
         if peak <= limit:
             return f"It fits with {_settings(trial)}."
         if peak < 0.95 * lowest:
@@ -60,14 +65,15 @@ def _settings(remedies: list[_Remedy]) -> str:
     return " ".join({word.partition("=")[0]: word for word in words}.values())  # a key's last wins
 
 
-def _remedies(setup: Setup, plan: Plan, limit: int) -> Iterator[_Remedy]:
+def _remedies(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> Iterator[_Remedy]:
     """The least harmful to speed first."""
-    if plan.schedule == "gpipe":
-        yield _Remedy("parallel.schedule=1f1b", {"schedule": "1f1b"})
     model, stages = CostModel(setup), len(plan.layout.stages)
-    split = next(balanced_splits(model, plan.schedule, stages, limit))
+    in_flight, usual = (model.in_flight(each, stages) for each in (schedule, find_schedule("1f1b")))
+    if in_flight and usual and sum(in_flight) > sum(usual):
+        yield _Remedy("parallel.schedule=1f1b", {"schedule": "1f1b"})
+    split = next(balanced_splits(model, schedule, stages, limit))
     layout = layout_of(split, setup.architecture)
-    if estimate(model.price(layout, plan.schedule), limit, frugal=False).peak_bytes <= limit:
+    if estimate(model.price(layout, schedule), limit, frugal=False).peak_bytes <= limit:
         yield _Remedy(f"parallel.layout='{layout}'", {"layout": layout})
     if setup.dp > 1 and setup.shard == "none":
         yield _Remedy("parallel.shard=optimizer", {"shard": "optimizer"})
@@ -78,8 +84,8 @@ def _remedies(setup: Setup, plan: Plan, limit: int) -> Iterator[_Remedy]:
     if setup.micro_batch_size > 1 and not (setup.sequence_parallel and setup.seq_len % setup.tp):
         count = setup.microbatches * setup.micro_batch_size
         yield _Remedy("train.micro_batch_size=1", {"micro_batch_size": 1, "microbatches": count})
-    # Put-off weight work holds most of what recompute would save.
-    whole = {"schedule": "1f1b"} if plan.schedule in SPLIT_SCHEDULES else {}
+    # Deferred weight gradients hold most of what recompute would save.
+    whole = {"schedule": "1f1b"} if schedule.splits_backward else {}
     also = " parallel.schedule=1f1b" if whole else ""
     if setup.recompute != "full":
         yield _Remedy("parallel.recompute=full" + also, {"recompute": "full", **whole})
@@ -90,8 +96,8 @@ def _remedies(setup: Setup, plan: Plan, limit: int) -> Iterator[_Remedy]:
         yield _Remedy("parallel.shard=full" + also, {"shard": "full", "fsdp_units": units, **whole})
 
 
-def _peak(setup: Setup, plan: Plan, limit: int, remedies: list[_Remedy]) -> int:
+def _peak(setup: Setup, plan: Plan, schedule: Schedule, limit: int, remedies: list[_Remedy]) -> int:
     changes = {key: value for remedy in remedies for key, value in remedy.changes.items()}
-    layout, schedule = changes.pop("layout", plan.layout), changes.pop("schedule", plan.schedule)
+    layout, schedule = changes.pop("layout", plan.layout), changes.pop("schedule", schedule)
     pipeline = CostModel(replace(setup, **changes)).price(layout, schedule)
     return estimate(pipeline, limit, frugal=False).peak_bytes

@@ -1,48 +1,94 @@
-"""Puts a price in time and memory on each stage and rank of a layout."""
+"""Puts a price in time and memory on each block, stage and rank of a layout."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
 
-from model.layout import Layout
-from parallel.planner.activations import Activations, Footprint
-from parallel.planner.state import State, StateSizes
-from parallel.planner.times import Times
-from parallel.schedule import StageCost
-from parallel.schedule.build import place_stages
+from model.blocks.costs import Footprint, in_sequence
+from model.layout import Block, Layout
+from parallel.planner.state import BlockSize, State, StateSizes
+from parallel.planner.times import Passes, Times
+from parallel.schedule import Schedule, StageCost
+from parallel.schedule.build import fixed_orders
+from parallel.schedule.orders import Orders
+from parallel.schedule.schedules import find_schedule
+from parallel.schedule.zero_bubble import most_saved
 from parallel.setup import Setup
+
+
+@dataclass(frozen=True, eq=False)
+class BlockCost:
+    """One for all blocks with equal specs."""
+
+    passes: Passes
+    footprint: Footprint
+    size: BlockSize
+
+
+Blocks = tuple[BlockCost, ...]
 
 
 class CostModel:
     def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        self.activations, self.weights = Activations(setup), StateSizes(setup)
-        self.times = Times(setup, self.activations, self.weights)
+        self.setup, self.work, specs = setup, setup.workload, setup.architecture.specs
+        self.hidden = self.work.between(setup.architecture.hidden_size)  # a state's bytes
+        self.sizes, self.times = StateSizes(setup), Times(setup)
+        costs = {spec: self._block(block) for spec, block in specs.distinct_blocks.items()}
+        self.blocks = {kind: [costs[spec] for spec in own] for kind, own in specs.by_kind.items()}
         # A search meets the same few stages again and again.
-        self.stage, self.state = cache(self._stage), cache(self.weights.state)
+        self.stage, self.state = cache(self._stage), cache(self._state)
+        self.orders, self.in_flight = cache(self._orders), cache(self._in_flight)
 
-    def price(self, layout: Layout, schedule: str) -> "Pipeline":
-        ranks = place_stages(schedule, len(layout.stages), self.setup.pp)
+    def price(self, layout: Layout, schedule: Schedule | str) -> "Pipeline":
+        schedule = find_schedule(schedule)
+        ranks = schedule.place(len(layout.stages), self.setup.pp)
+        coming = {kind: iter(costs) for kind, costs in self.blocks.items()}
+        blocks = [tuple([next(coming[kind]) for kind in kinds]) for kinds in layout.stages]
         states = list(accumulate((kinds.count("m") for kinds in layout.stages), initial=1))
         states[0] = states[-1] = 0
         remote = [False, *(a != b for a, b in pairwise(ranks)), False]
         stages = [
-            self.stage(kinds, states[index], states[index + 1], remote[index], remote[index + 1])
-            for index, kinds in enumerate(layout.stages)
+            self.stage(own, states[index], states[index + 1], remote[index], remote[index + 1])
+            for index, own in enumerate(blocks)
         ]
         costs, footprints = zip(*stages, strict=True)
-        boundaries = [count * self.activations.hidden for count in states[1:]]
-        return Pipeline(self, layout, schedule, ranks, costs, footprints, boundaries)
+        boundaries = [count * self.hidden for count in states[1:]]
+        return Pipeline(self, layout, schedule, ranks, blocks, costs, footprints, boundaries)
+
+    def _block(self, block: Block) -> BlockCost:
+        spec, size = self.setup.architecture.specs[block], self.sizes.of_block(block)
+        footprint = spec.footprint(self.work)
+        passes = self.times.block(spec.effort(self.work), size.used, footprint.saved)
+        return BlockCost(passes, footprint, size)
 
     def _stage(
-        self, kinds: str, incoming: int, outgoing: int, receives: bool, sends: bool
+        self, blocks: Blocks, incoming: int, outgoing: int, receives: bool, sends: bool
     ) -> tuple[StageCost, Footprint]:
-        passes = self.times.stage(kinds, incoming * receives + outgoing * sends)
-        footprint = self.activations.stage(kinds, incoming)
+        remote = incoming * receives + outgoing * sends
+        passes = self.times.stage((block.passes for block in blocks), remote)
+        own = in_sequence([block.footprint for block in blocks], self.hidden)
+        leaves = self.setup.offload and self.setup.device != "cpu"  # which is its own host
+        saved = incoming * self.hidden + own.saved
+        footprint = own._replace(saved=saved, offloadable=own.saved * leaves)
         link = self.times.link(outgoing) * sends
         return StageCost(*passes, link, footprint.resident, footprint.deferred), footprint
+
+    def _state(self, blocks: Blocks) -> State:
+        return self.sizes.state([block.size for block in blocks])
+
+    def _orders(self, schedule: Schedule, num_stages: int) -> Orders:
+        return fixed_orders(schedule, num_stages, self.setup.pp, self.setup.microbatches)
+
+    def _in_flight(self, schedule: Schedule, num_stages: int) -> list[float] | None:
+        """About how many micro-batches each rank holds at once; None if the schedule adapts that."""
+        if schedule.orders is None:
+            return None
+        held = Counter(schedule.place(num_stages, self.setup.pp))
+        equal = [StageCost(deferred=0)] * num_stages
+        orders = self.orders(schedule, num_stages)
+        return [most_saved(order, equal) / held[rank] for rank, order in enumerate(orders)]
 
 
 @dataclass(frozen=True)
@@ -51,11 +97,12 @@ class Pipeline:
 
     model: CostModel
     layout: Layout
-    schedule: str
+    schedule: Schedule
     stage_ranks: tuple[int, ...]
+    blocks: Sequence[Blocks]  # this and the rest, for each stage
     costs: Sequence[StageCost]
     footprints: Sequence[Footprint]
-    boundary_bytes: Sequence[int]  # after each stage
+    boundary_bytes: Sequence[int]  # after it
 
     @cached_property
     def rank_stages(self) -> list[list[int]]:
@@ -65,12 +112,13 @@ class Pipeline:
         return stages
 
     @cached_property
-    def rank_blocks(self) -> list[str]:
-        return ["".join(self.layout.stages[stage] for stage in own) for own in self.rank_stages]
-
-    @cached_property
     def states(self) -> list[State]:
-        return [self.model.state(kinds) for kinds in self.rank_blocks]
+        held = (sum((self.blocks[stage] for stage in own), ()) for own in self.rank_stages)
+        return list(map(self.model.state, held))
+
+    @property
+    def in_flight(self) -> list[float] | None:
+        return self.model.in_flight(self.schedule, len(self.costs))
 
     @cached_property
     def loads(self) -> list[float]:
@@ -93,10 +141,11 @@ class Pipeline:
     @cached_property
     def updates(self) -> list[float]:
         """Each rank's seconds after the last backward."""
-        users = self.model.weights.embedding_users
-        holds = [any(kind in kinds for kind in users) for kinds in self.rank_blocks]
-        shared = sum(holds) > 1
-        return [
-            self.model.times.update(state.parameters, shared and holder)
-            for state, holder in zip(self.states, holds, strict=True)
-        ]
+        holders = Counter(name for state in self.states for name in state.shared)
+        updated, times = self.model.sizes.updated, []
+        for state in self.states:
+            shared = sum(size.trained for name, size in state.shared.items() if holders[name] > 1)
+            times.append(
+                self.model.times.update(state.trained, updated(state.trained), updated(shared))
+            )
+        return times

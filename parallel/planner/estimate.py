@@ -9,19 +9,18 @@ from typing import NamedTuple
 from model.layout import Layout
 from parallel.planner.costs import Pipeline
 from parallel.planner.memory import Memory, host_peak, overhead, peak_memory
-from parallel.schedule import Program, Timeline, simulate
-from parallel.schedule.build import FIXED_ORDERS
+from parallel.schedule import Program, Timeline, build_program, simulate
 from parallel.schedule.lowering import lower
 from parallel.schedule.orders import Orders
 from parallel.schedule.placer import Ordering
 from parallel.schedule.simulator import time_orders
-from parallel.schedule.zero_bubble import POLICIES, excess, most_saved, placements, room_of_1f1b
+from parallel.schedule.zero_bubble import POLICIES, excess, fastest_ordering, most_saved, orderings, budget_of_1f1b
 
 # Among the orders of one layout, times this close count as equal, and less memory wins.
 _TOLERANCE = 1.004
-# How many computes to place for one room. Work is counted, never timed, to stay deterministic.
+# How many computes to place for one budget. Work is counted, never timed, to stay deterministic.
 _EFFORT = 25_000
-# What adding the transfers and simulating costs, in placements, with and without overlap.
+# What adding the transfers and simulating costs, in orderings, with and without overlap.
 _RUN_WORK = {True: 3, False: 7}
 
 
@@ -49,23 +48,21 @@ class Plan:
 
 
 def estimate(pipeline: Pipeline, limit: float, frugal: bool = True) -> Plan:
-    """The fastest order within `limit` bytes. `frugal` then gives up memory that buys no time."""
-    setup = pipeline.model.setup
-    if pipeline.schedule in FIXED_ORDERS:
-        order = FIXED_ORDERS[pipeline.schedule]
-        return _run(pipeline, order(len(pipeline.costs), setup.pp, setup.microbatches))
+    """The fastest order within `limit` bytes. `frugal` then gives up memory that does not shorten the step."""
+    if pipeline.schedule.orders:
+        return _run(pipeline, pipeline.model.orders(pipeline.schedule, len(pipeline.costs)))
 
     splitter, cap = _Splitter(pipeline), limit
     for _ in range(3):
-        placement = splitter.fastest(cap)
-        fits = not excess(placement, splitter.room(cap))
+        ordering = splitter.fastest(cap)
+        fits = not excess(ordering, splitter.budget(cap))
         if frugal and fits:
-            placement = splitter.leanest(placement)
-        plan = _run(pipeline, placement.orders)
+            ordering = splitter.leanest(ordering)
+        plan = _run(pipeline, ordering.orders)
         if plan.peak_bytes <= limit or not fits:
             break
         # Transfer buffers are known only now, and took more than was set aside.
-        cap = splitter.peak(placement) - (plan.peak_bytes - limit)
+        cap = splitter.peak(ordering) - (plan.peak_bytes - limit)
     return plan
 
 
@@ -81,7 +78,7 @@ def sketch(pipeline: Pipeline, limit: float) -> Sketch:
     Long programs are judged without their transfers, unless those block.
     """
     setup, costs, computes = pipeline.model.setup, pipeline.costs, _computes(pipeline)
-    tries = 0 if pipeline.schedule in FIXED_ORDERS else _tries(pipeline)
+    tries = 0 if pipeline.schedule.orders else _tries(pipeline)
     if computes * POLICIES <= _EFFORT / 2:
         plan = estimate(pipeline, limit, frugal=False)
         peaks = [float(memory.peak) for memory in plan.memory]
@@ -90,7 +87,7 @@ def sketch(pipeline: Pipeline, limit: float) -> Sketch:
     if tries:
         orders, length, held = _Splitter(pipeline).fastest(limit)
     else:
-        orders = FIXED_ORDERS[pipeline.schedule](len(costs), setup.pp, setup.microbatches)
+        orders = pipeline.model.orders(pipeline.schedule, len(costs))
         held = [most_saved(order, costs) for order in orders]
         length = time_orders(orders, *shape, costs).length
     if not setup.overlap_p2p:
@@ -103,7 +100,7 @@ def sketch(pipeline: Pipeline, limit: float) -> Sketch:
 
 def estimate_work(pipeline: Pipeline) -> int:
     """About how many computes a frugal `estimate` places."""
-    tries = 0 if pipeline.schedule in FIXED_ORDERS else _tries(pipeline)
+    tries = 0 if pipeline.schedule.orders else _tries(pipeline)
     return _computes(pipeline) * (1 + _RUN_WORK[pipeline.model.setup.overlap_p2p] + 5 * tries)
 
 
@@ -118,15 +115,15 @@ def _tries(pipeline: Pipeline) -> int:
 def _run(pipeline: Pipeline, orders: Orders) -> Plan:
     setup, costs = pipeline.model.setup, pipeline.costs
     late = pipeline.model.times.hardware.asynchronous
-    shape = pipeline.stage_ranks, setup.microbatches
-    program = lower(orders, *shape, costs, setup.overlap_p2p, late=late)
+    shape = pipeline.schedule, len(costs), setup.pp, setup.microbatches
+    program = build_program(*shape, setup.overlap_p2p, costs, late=late, orders=orders)
     timeline = simulate(program, costs, setup.overlap_p2p)
     # The gradient norm makes all ranks wait for the last, and the next step waits for them all.
     step = timeline.length + max(pipeline.updates)
     working = zip(timeline.busy, pipeline.updates, strict=True)
     return Plan(
         pipeline.layout,
-        pipeline.schedule,
+        pipeline.schedule.name,
         program,
         timeline,
         step,
@@ -143,22 +140,23 @@ class _Splitter:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline, self.setup = pipeline, pipeline.model.setup
         self.overheads = [overhead(pipeline, rank) for rank in range(self.setup.pp)]
-        self.usual = room_of_1f1b(pipeline.stage_ranks, pipeline.costs)[0]
+        self.usual = budget_of_1f1b(pipeline.stage_ranks, pipeline.costs)[0]
         # Twice 1F1B's activations fill the wait for the first gradient; slow links lengthen it.
         links = sum(cost.link for cost in pipeline.costs)
         deferred = sum(cost.deferred for cost in pipeline.costs)
         self.plenty = 3 * max(self.usual, deferred) * (1 + 3 * links / sum(pipeline.loads))
 
-    def room(self, cap: float) -> list[float]:
-        # A hair under the cap, as a placement forgives rounding errors.
+    def budget(self, cap: float) -> list[float]:
+        # A hair under the cap, as a ordering forgives rounding errors.
         return [min(cap * (1 - 1e-8) - fixed, self.plenty) for fixed in self.overheads]
 
-    def peak(self, placement: Ordering) -> float:
-        return max(map(sum, zip(self.overheads, placement.peaks, strict=True)))
+    def peak(self, ordering: Ordering) -> float:
+        return max(map(sum, zip(self.overheads, ordering.peaks, strict=True)))
 
     def fastest(self, cap: float) -> Ordering:
-        room = self.room(cap)
-        return min(self._place(room), key=lambda each: (excess(each, room), each.length))
+        pipeline = self.pipeline
+        shape = pipeline.stage_ranks, self.setup.microbatches, pipeline.costs
+        return fastest_ordering(*shape, self.budget(cap), _tries(pipeline))
 
     def leanest(self, fastest: Ordering) -> Ordering:
         """Bisect for the lowest cap under which the step is as good as that fast."""
@@ -170,16 +168,16 @@ class _Splitter:
             if high <= low * _TOLERANCE:
                 break
             cap = math.sqrt(low * high)
-            room = self.room(cap)
-            for placement in self._place(room):
-                if placement.length <= fastest.length * _TOLERANCE and not excess(placement, room):
-                    best = placement
+            budget = self.budget(cap)
+            for ordering in self._place(budget):
+                if ordering.length <= fastest.length * _TOLERANCE and not excess(ordering, budget):
+                    best = ordering
                     break
             else:
                 low = cap
         return best
 
-    def _place(self, room: list[float]) -> Iterator[Ordering]:
+    def _place(self, budget: list[float]) -> Iterator[Ordering]:
         pipeline = self.pipeline
-        found = placements(pipeline.stage_ranks, self.setup.microbatches, pipeline.costs, room)
+        found = orderings(pipeline.stage_ranks, self.setup.microbatches, pipeline.costs, budget)
         return islice(found, _tries(pipeline))

@@ -18,7 +18,7 @@ class Hardware:
     tp_bytes: float
     host_bytes: float  # for offloading
     latency: float  # of one message
-    dispatch: float  # the host's time to issue one decoder layer's forward or backward
+    dispatch: float  # the host's time to issue one operation, such as a norm or a projection
     # A GPU computes while its host dispatches and its links move data. A CPU core does all three.
     asynchronous: bool
 
@@ -34,7 +34,7 @@ _CPU = Hardware(
     tp_bytes=1e9,
     host_bytes=5e9,
     latency=1e-3,  # gloo's threads take turns with the compute
-    dispatch=550e-6,
+    dispatch=68.75e-6,
     asynchronous=False,
 )
 # An H100 SXM in bf16, with NVLink for tp and 400 Gbit/s for the rest. Not measured.
@@ -48,7 +48,7 @@ _GPU = Hardware(
     tp_bytes=350e9,
     host_bytes=45e9,
     latency=20e-6,
-    dispatch=500e-6,
+    dispatch=62.5e-6,
     asynchronous=True,
 )
 _GPU_FP32 = replace(_GPU, peak_flops=67e12, matmul_flops=50e12, attention_flops=25e12)

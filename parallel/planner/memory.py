@@ -9,6 +9,8 @@ from parallel.planner.costs import Pipeline
 from parallel.schedule import Action, Op, Program, Timeline
 from parallel.schedule.offloading import offload_moves
 
+_CUBLAS_WORKSPACE = 32 << 20  # an H100's
+
 
 class Memory(NamedTuple):
     """Bytes by kind, at the moment when their sum is largest."""
@@ -90,7 +92,7 @@ def overhead(pipeline: Pipeline, rank: int) -> int:
     )
     transfers = 2 * max(pipeline.boundary_bytes)
     travelling = 2 * max(pipeline.footprints[stage].offloadable for stage in stages)
-    fixed = sum(pipeline.states[rank][1:]) + _step_data(pipeline, rank)
+    fixed = pipeline.states[rank].bytes + _step_data(pipeline, rank)
     return fixed + passing + transfers + travelling
 
 
@@ -120,12 +122,11 @@ def _changes(pipeline: Pipeline, stage: int) -> dict[Op, _Change]:
 
 def _gathered(pipeline: Pipeline, stage: int) -> tuple[int, int]:
     """What FSDP adds to the fullest moment of a stage's forward, and of its backward."""
-    model, blocks = pipeline.model, pipeline.layout.blocks[stage]
-    if model.setup.shard != "full" or not blocks:
+    model, prints = pipeline.model, [block.footprint for block in pipeline.blocks[stage]]
+    if model.setup.shard != "full" or not prints:
         return 0, 0
-    size, hidden = model.activations.element, model.activations.hidden
-    prints = [model.activations.blocks[block.kind] for block in blocks]
-    units, rests = zip(*map(model.weights.fsdp_units, blocks), strict=True)
+    size, hidden = model.work.element, model.hidden
+    units, rests = zip(*map(model.sizes.fsdp_units, pipeline.layout.blocks[stage]), strict=True)
     before, after = [0, *units[:-1]], [*units[1:], 0]
     scattering = size + (8 if model.setup.device == "cpu" else 4)  # gloo makes one more copy
     forward = backward = later = 0  # `later` is what the blocks after this one save
@@ -147,5 +148,11 @@ def _gathered(pipeline: Pipeline, stage: int) -> tuple[int, int]:
 
 
 def _step_data(pipeline: Pipeline, rank: int) -> int:
-    reads_tokens = pipeline.model.setup.mask_documents or pipeline.rank_blocks[rank].strip("t")
-    return pipeline.model.activations.step_data(bool(reads_tokens))
+    """The positions' tables, a whole step's tokens and targets, and the kernels' workspaces."""
+    setup, work = pipeline.model.setup, pipeline.model.work
+    kinds = "".join(pipeline.layout.stages[stage] for stage in pipeline.rank_stages[rank])
+    reads_tokens = setup.mask_documents or bool(kinds.strip("t"))
+    tensors = (2 * setup.architecture.mtp_layers + 3) * reads_tokens + setup.mask_documents
+    tables = sum(table.bytes(work) for table in setup.architecture.specs.tables)
+    workspace = _CUBLAS_WORKSPACE if setup.device == "cuda" else 0
+    return workspace + tables + tensors * 8 * work.tokens * setup.microbatches

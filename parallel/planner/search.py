@@ -1,7 +1,7 @@
 """Looks for the layout and schedule with the shortest step that fits.
 
-Each schedule with each number of stages is a family. A family climbs from balanced splits by
-moving one block at a time, and skips a split whose bound shows that it cannot win. The families
+Each schedule with each number of stages is a climb. It starts from balanced splits,
+moves one block at a time, and skips a split whose bound shows that it cannot win. The climbs
 share a fixed amount of work, and the better ones get more of it. A second round then lowers the
 memory limit for as long as some plan stays as fast.
 """
@@ -18,11 +18,10 @@ from parallel.planner.splits import (
     Split,
     all_splits,
     balanced_splits,
-    in_flight,
     layout_of,
     neighbours,
 )
-from parallel.schedule.build import SPLIT_SCHEDULES
+from parallel.schedule import Schedule
 
 _BUDGET = 400_000  # the work of a round, in computes placed: a second or two
 # Steps this close count as equally fast, and less memory wins. With estimate's own, under 1%.
@@ -49,7 +48,7 @@ def choose(plans: Iterable[Plan], limit: float) -> Plan:
     return min(close, key=lambda plan: (plan.peak_bytes, plan.step_seconds))
 
 
-def search(model: CostModel, shapes: list[tuple[str, int]], limit: float) -> Plan:
+def search(model: CostModel, shapes: list[tuple[Schedule, int]], limit: float) -> Plan:
     """`shapes` are the schedules and stage counts to consider."""
     trials = sorted(_Round(model, shapes, limit).trials(), key=lambda trial: trial[0])
     plans = []
@@ -78,8 +77,8 @@ def _score(plan: Plan, limit: float) -> Score:
     return Score(max(0.0, plan.peak_bytes - limit), plan.step_seconds)
 
 
-class _Family:
-    def __init__(self, schedule: str) -> None:
+class _Climb:
+    def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.best, self.spent = _UNKNOWN, 0
         self.seen: set[Split] = set()
@@ -92,7 +91,7 @@ class _Family:
         return bool(self.waiting)
 
     def priority(self, goal: Score) -> tuple[float, Score]:
-        """Lowest first: each family once, then by work done, weighted by how far it is behind."""
+        """Lowest first: each climb once, then by work done, weighted by how far it is behind."""
         behind = max(0.0, self.best.seconds / goal.seconds - 1) if self.spent else 0.0
         behind += 0.1 * (self.best.excess > goal.excess)
         return self.spent * (1 + 300 * behind), self.waiting[0][1]
@@ -101,55 +100,55 @@ class _Family:
 class _Round:
     """Tries splits whose bound beats `goal`. That is the best score so far, unless it is set."""
 
-    def __init__(self, model: CostModel, shapes: list[tuple[str, int]], limit: float) -> None:
+    def __init__(self, model: CostModel, shapes: list[tuple[Schedule, int]], limit: float) -> None:
         self.model, self.limit, self.goal = model, limit, _UNKNOWN
         blocks = model.setup.architecture.num_layers + model.setup.architecture.mtp_layers
-        self.families = [_Family(schedule) for schedule, _ in shapes]
-        for family, (schedule, num_stages) in zip(self.families, shapes, strict=True):
-            self._add(family, balanced_splits(model, schedule, num_stages, limit), Score(0, 0))
-            self._add(family, all_splits(blocks, num_stages), _UNKNOWN)
+        self.climbs = [_Climb(schedule) for schedule, _ in shapes]
+        for climb, (schedule, num_stages) in zip(self.climbs, shapes, strict=True):
+            self._add(climb, balanced_splits(model, schedule, num_stages, limit), Score(0, 0))
+            self._add(climb, all_splits(blocks, num_stages), _UNKNOWN)
         self.budget = _BUDGET
 
     def trials(self) -> Iterator[tuple[Score, Pipeline]]:
         fixed_goal = self.goal != _UNKNOWN
-        while self.budget > 0 and (live := [f for f in self.families if f.can_beat(self.goal)]):
-            trial = self._try_next(min(live, key=lambda family: family.priority(self.goal)))
+        while self.budget > 0 and (live := [f for f in self.climbs if f.can_beat(self.goal)]):
+            trial = self._try_next(min(live, key=lambda climb: climb.priority(self.goal)))
             self.goal = self.goal if fixed_goal else min(self.goal, trial[0])
             yield trial
 
-    def _try_next(self, family: _Family) -> tuple[Score, Pipeline]:
-        split = heappop(family.waiting)[2]
-        pipeline = self._price(family, split)
+    def _try_next(self, climb: _Climb) -> tuple[Score, Pipeline]:
+        split = heappop(climb.waiting)[2]
+        pipeline = self._price(climb, split)
         seconds, peaks, work = sketch(pipeline, self.limit)
         score = Score(max(0.0, max(peaks) - self.limit), seconds)
-        if score.close_to(family.best):
-            family.best = min(family.best, score)
+        if score.close_to(climb.best):
+            climb.best = min(climb.best, score)
             pressures = peaks if score.excess else pipeline.loads
-            work += self._add(family, neighbours(split, pipeline, pressures), score)
-        # A first try is cheap, or long programs would use all up before each family had one.
-        self.budget -= work if family.spent else work // 3
-        family.spent += work
+            work += self._add(climb, neighbours(split, pipeline, pressures), score)
+        # A first try is cheap, or long programs would use all up before each climb had one.
+        self.budget -= work if climb.spent else work // 3
+        climb.spent += work
         return score, pipeline
 
-    def _add(self, family: _Family, splits: Iterable[Split], origin: Score) -> int:
+    def _add(self, climb: _Climb, splits: Iterable[Split], origin: Score) -> int:
         """Returns the work that this took."""
         work = 0
         for split in splits:
-            if split not in family.seen:
-                family.seen.add(split)
-                bound = _bound(self._price(family, split), self.limit)
-                heappush(family.waiting, (origin, bound, split))
+            if split not in climb.seen:
+                climb.seen.add(split)
+                bound = _bound(self._price(climb, split), self.limit)
+                heappush(climb.waiting, (origin, bound, split))
                 work += 3 * len(split)
         return work
 
-    def _price(self, family: _Family, split: Split) -> Pipeline:
-        return self.model.price(layout_of(split, self.model.setup.architecture), family.schedule)
+    def _price(self, climb: _Climb, split: Split) -> Pipeline:
+        return self.model.price(layout_of(split, self.model.setup.architecture), climb.schedule)
 
 
 def _bound(pipeline: Pipeline, limit: float) -> Score:
     """No order of this pipeline's work does better."""
     costs, microbatches = pipeline.costs, pipeline.model.setup.microbatches
-    split = pipeline.schedule in SPLIT_SCHEDULES
+    split, in_flight = pipeline.schedule.splits_backward, pipeline.in_flight
     down = list(accumulate((cost.forward + cost.link for cost in costs), initial=0.0))
     backwards = (cost.backward_input + cost.backward_weight * (not split) for cost in costs)
     up = list(accumulate((t + c.link for t, c in zip(backwards, costs, strict=True)), initial=0.0))
@@ -162,7 +161,7 @@ def _bound(pipeline: Pipeline, limit: float) -> Score:
             own = (first, *others)
             idle += (microbatches - 1) * 2 * sum(costs[s].link + costs[s - 1].link for s in own)
         seconds = max(seconds, idle + microbatches * pipeline.loads[rank])
-        known = not others or pipeline.schedule == "gpipe"
-        held = (known and in_flight(pipeline, rank)) or 1
-        memory = max(memory, sum(pipeline.states[rank][1:]) + held * pipeline.saved[rank])
+        held = in_flight[rank] if in_flight else 1
+        held = held if not others or held == microbatches else 1  # else its stages' sizes matter
+        memory = max(memory, pipeline.states[rank].bytes + held * pipeline.saved[rank])
     return Score(max(0.0, memory - limit), seconds + max(pipeline.updates))

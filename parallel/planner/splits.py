@@ -1,6 +1,7 @@
 """Layouts worth trying, as splits: how many of the `t` and `m` blocks each stage takes."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, combinations_with_replacement, pairwise
 
@@ -8,6 +9,7 @@ from model.architecture import Architecture
 from model.layout import Layout
 from parallel.planner.costs import CostModel, Pipeline
 from parallel.planner.memory import overhead
+from parallel.schedule import Schedule
 
 Split = tuple[int, ...]
 
@@ -31,7 +33,7 @@ def all_splits(blocks: int, num_stages: int) -> Iterator[Split]:
 
 
 def balanced_splits(
-    model: CostModel, schedule: str, num_stages: int, limit: float
+    model: CostModel, schedule: Schedule, num_stages: int, limit: float
 ) -> Iterator[Split]:
     """For each likely place of the `m` blocks, the layers dealt out to the least loaded ranks."""
     extra = model.setup.architecture.mtp_layers
@@ -43,7 +45,7 @@ def balanced_splits(
 
 
 def _deal(
-    model: CostModel, schedule: str, num_stages: int, limit: float, tail: list[int], late: bool
+    model: CostModel, schedule: Schedule, num_stages: int, limit: float, tail: list[int], late: bool
 ) -> Split:
     """`tail` counts the `m` blocks of the last stages. `late` breaks ties towards later stages."""
     setup = model.setup
@@ -52,13 +54,13 @@ def _deal(
     stages[0] = "E" + stages[0]
     stages[-1] += "L"
     bare = model.price(Layout(tuple(stages)), schedule)
-    layer, _ = model.stage("t", 1, 1, False, False)
-    flights = [in_flight(bare, rank) or setup.pp for rank in range(setup.pp)]
-    growth = [sum(model.state("t")[1:]) + layer.saved * flight for flight in flights]
+    layer_time, state, saved = _mean_layer(model)
+    flights = bare.in_flight or [setup.pp] * setup.pp
+    growth = [state + saved * flight for flight in flights]
     memory = [overhead(bare, r) + bare.saved[r] * flight for r, flight in enumerate(flights)]
     loads, times = list(bare.loads), [sum(cost[:3]) for cost in bare.costs]
 
-    layer_time, last_open = sum(layer[:3]), num_stages - len(tail)
+    last_open = num_stages - len(tail)
     open_stages = [[stage for stage in own if stage <= last_open] for own in bare.rank_stages]
 
     def by_time(time: float, index: int) -> tuple[int, int]:
@@ -77,15 +79,13 @@ def _deal(
     return tuple(split)
 
 
-def in_flight(pipeline: Pipeline, rank: int) -> float | None:
-    """About how many micro-batches a rank holds at once; None if the schedule adapts that."""
-    setup, virtual = pipeline.model.setup, len(pipeline.rank_stages[rank])
-    if pipeline.schedule == "gpipe":
-        return setup.microbatches
-    if pipeline.schedule != "1f1b":
-        return None
-    ahead = setup.pp - rank if virtual == 1 else setup.pp + (setup.pp - 2 * rank - 1) / virtual
-    return min(setup.microbatches, ahead)
+def _mean_layer(model: CostModel) -> list[float]:
+    """Its seconds, state and saved bytes. Which layers a stage gets is known only in the end."""
+    rows = []
+    for layer in model.blocks["t"] or model.blocks["L"]:
+        cost, _ = model.stage((layer,), 1, 1, False, False)
+        rows.append((sum(cost[:3]), model.state((layer,)).bytes, cost.saved))
+    return [statistics.fmean(column) for column in zip(*rows, strict=True)]
 
 
 def neighbours(split: Split, pipeline: Pipeline, pressures: Sequence[float]) -> Iterator[Split]:

@@ -2,12 +2,29 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
 from model.layout import Block
-from model.parameters import EMBEDDING, block_parameters
+from model.parameters import block_parameters
 from parallel.setup import Setup
+
+
+class Count(NamedTuple):
+    """Of parameters' elements."""
+
+    held: int = 0
+    trained: int = 0
+
+
+class BlockSize(NamedTuple):
+    own: Count
+    shared: dict[str, Count]  # by name
+
+    @property
+    def used(self) -> int:
+        return self.own.held + sum(count.held for count in self.shared.values())
 
 
 class State(NamedTuple):
@@ -15,39 +32,44 @@ class State(NamedTuple):
     weights: int  # these three in bytes
     gradients: int
     optimizer: int
+    trained: int  # of the parameters
+    shared: dict[str, Count]
+
+    @property
+    def bytes(self) -> int:
+        return self.weights + self.gradients + self.optimizer
 
 
 class StateSizes:
     """Counts are those of the last tp rank, which has the largest share of an uneven split."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        self.element = 2 if setup.precision == "bf16" else 4
+        self.setup, self.element = setup, setup.workload.element
         self._units = cache(self._units_of)
-        self.own: dict[str, int] = {}  # for each kind of block, without the shared embedding
-        self.embedding_users = ""
-        for kind in "EtmL":
-            specs = block_parameters(setup.architecture, Block(kind))
-            sizes = {spec.name: spec.numel(setup.tp - 1, setup.tp) for spec in specs}
-            if EMBEDDING in sizes:
-                self.embedding = sizes.pop(EMBEDDING)
-                self.embedding_users += kind
-            self.own[kind] = sum(sizes.values())
 
-    def used_by(self, kind: str) -> int:
-        return self.own[kind] + self.embedding * (kind in self.embedding_users)
+    def of_block(self, block: Block) -> BlockSize:
+        own, shared = [], {}
+        for spec in block_parameters(self.setup.architecture, block):
+            size = spec.numel(self.setup.tp - 1, self.setup.tp)
+            count = Count(size, size * spec.spread.trains)
+            if spec.spread.shared:
+                shared[spec.name] = count
+            else:
+                own.append(count)
+        return BlockSize(_total(own), shared)
 
-    def state(self, kinds: str) -> State:
+    def state(self, blocks: list[BlockSize]) -> State:
         """For a rank with these blocks."""
-        uses = sum(map(kinds.count, self.embedding_users))
-        own = sum(size * kinds.count(kind) for kind, size in self.own.items())
-        count = own + self.embedding * (uses > 0)
-        updated = self.updated(count)
-        if self.setup.shard == "full":  # each use of the embedding has a copy
-            stored = self.updated(own + self.embedding * uses)
-            return State(count, 4 * stored, 4 * stored, 8 * updated)
-        master = 0 if self.element == 4 else 4
-        return State(count, self.element * count, 4 * count, (8 + master) * updated)
+        shared = {name: count for block in blocks for name, count in block.shared.items()}
+        own = _total(block.own for block in blocks)
+        held, trained = _total([own, *shared.values()])
+        moments = 8 * self.updated(trained)
+        if self.setup.shard == "full":  # each use of a shared parameter has a copy
+            uses = (count for block in blocks for count in block.shared.values())
+            weights, gradients = (4 * self.updated(size) for size in _total([own, *uses]))
+            return State(held, weights, gradients, moments, trained, shared)
+        masters = 0 if self.element == 4 else 4 * self.updated(held)
+        return State(held, self.element * held, 4 * trained, moments + masters, trained, shared)
 
     def updated(self, count: int) -> int:
         """How many of a rank's parameters its own optimizer updates."""
@@ -62,7 +84,7 @@ class StateSizes:
         """What the allocator reserves beyond FSDP's tensors, as each of its streams has a pool."""
         if self.setup.shard != "full":
             return 0
-        blocks = (Block(kind) for kind in set(self.setup.architecture.blocks))
+        blocks = self.setup.architecture.specs.distinct_blocks.values()
         largest = max(max(self.fsdp_units(block)) for block in blocks)
         return 2 * (self.element + 4) * largest  # two units' weights and fp32 gradients
 
@@ -75,3 +97,7 @@ class StateSizes:
             unit = next((name for name in around if name in self.setup.fsdp_units), "")
             units[unit] += spec.numel(self.setup.tp - 1, self.setup.tp)
         return units
+
+
+def _total(counts: Iterable[Count]) -> Count:
+    return Count(*map(sum, zip(*counts, strict=True)))

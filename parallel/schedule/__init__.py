@@ -4,6 +4,7 @@ from parallel.schedule.build import build_program, forward_program
 from parallel.schedule.checker import check
 from parallel.schedule.costs import StageCost
 from parallel.schedule.program import Action, Op, Program
+from parallel.schedule.schedules import Schedule
 from parallel.schedule.simulator import BrokenProgram, Timeline, simulate
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "BrokenProgram",
     "Op",
     "Program",
+    "Schedule",
     "StageCost",
     "Timeline",
     "build_program",

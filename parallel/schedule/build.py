@@ -1,61 +1,69 @@
-"""From a schedule's name to a checked program."""
+"""From a schedule to a program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from conf.errors import UserError
-from parallel.schedule.checker import check
+from conf.moves import released_names
+from parallel.schedule.checker import check, check_passes
 from parallel.schedule.costs import Costs, StageCost
 from parallel.schedule.lowering import lower
-from parallel.schedule.orders import Orders, folded_ranks, gpipe, looped_ranks, one_f_one_b
+from parallel.schedule.orders import Orders
 from parallel.schedule.program import Action, Op, Program
-from parallel.schedule.zero_bubble import excess, placements, room_of_1f1b
+from parallel.schedule.schedules import Schedule, find_schedule
+from parallel.schedule.simulator import BrokenProgram
+from parallel.schedule.zero_bubble import budget_of_1f1b, fastest_ordering
 
-SPLIT_SCHEDULES = ("zero_bubble", "zbv")
-FIXED_ORDERS: dict[str, Callable[[int, int, int], Orders]] = {"1f1b": one_f_one_b, "gpipe": gpipe}
-SCHEDULES = (*FIXED_ORDERS, *SPLIT_SCHEDULES)
+__getattr__ = released_names(__name__)
 
 
-def place_stages(schedule: str, num_stages: int, pp: int) -> tuple[int, ...]:
+def place_stages(schedule: Schedule | str, num_stages: int, pp: int) -> tuple[int, ...]:
     """The pipeline rank of each stage."""
-    if schedule not in SCHEDULES:
-        raise UserError(
-            f"parallel.schedule={schedule} is not a schedule\nChoose from {', '.join(SCHEDULES)}."
-        )
-    if num_stages < pp or num_stages % pp:
-        raise UserError(
-            f"parallel.layout has {num_stages} stages, which parallel.pp={pp} does not divide\n"
-            "Add or remove a '|', or change parallel.pp."
-        )
-    return (folded_ranks if schedule == "zbv" else looped_ranks)(num_stages, pp)
+    return find_schedule(schedule).place(num_stages, pp)
 
 
 def build_program(
-    schedule: str,
+    schedule: Schedule | str,
     num_stages: int,
     pp: int,
     microbatches: int,
     overlap: bool = True,
     costs: Costs | None = None,
     room: Sequence[float] | None = None,
+    late: bool = False,
+    orders: Orders | None = None,
 ) -> Program:
     """A training step's program. Without `costs`, the stages count as equal.
 
-    `room` is each rank's memory for activations, which only the split schedules adapt to. Without
-    it they hold no more than the fullest rank of plain 1F1B.
+    `room` is each rank's memory budget for activations, which a schedule without fixed orders
+    adapts to; the default is what the fullest rank of plain 1F1B holds. `late` is for GPUs. The
+    planner, which tries many budgets, passes the `orders` of the best, and checks its last program.
     """
-    stage_ranks = place_stages(schedule, num_stages, pp)
-    costs = costs or [StageCost()] * num_stages
-    if schedule in SPLIT_SCHEDULES:
-        limits = room or room_of_1f1b(stage_ranks, costs)
-        orders = min(
-            placements(stage_ranks, microbatches, costs, limits),
-            key=lambda placement: (excess(placement, limits), placement.length),
-        ).orders
+    schedule = find_schedule(schedule)
+    stage_ranks, costs = schedule.place(num_stages, pp), costs or [StageCost()] * num_stages
+    if orders is not None:
+        return lower(orders, stage_ranks, microbatches, costs, overlap, late=late)
+    if schedule.orders:
+        orders = fixed_orders(schedule, num_stages, pp, microbatches)
     else:
-        orders = FIXED_ORDERS[schedule](num_stages, pp, microbatches)
-    program = lower(orders, stage_ranks, microbatches, costs, overlap)
+        budget = room or budget_of_1f1b(stage_ranks, costs)
+        orders = fastest_ordering(stage_ranks, microbatches, costs, budget).orders
+    program = lower(orders, stage_ranks, microbatches, costs, overlap, late=late)
     check(program)
     return program
+
+
+def fixed_orders(schedule: Schedule, num_stages: int, pp: int, microbatches: int) -> Orders:
+    """Raises BrokenProgram unless each rank does all of its own passes, and no others."""
+    assert schedule.orders is not None
+    orders = schedule.orders(num_stages, pp, microbatches)
+    if len(orders) != pp:
+        raise BrokenProgram(f"it has orders for {len(orders)} ranks, not {pp}")
+    passes = Program(tuple(map(tuple, orders)), schedule.place(num_stages, pp), microbatches)
+    for rank, order in enumerate(orders):
+        if check_passes(passes, rank):
+            raise BrokenProgram(f"rank {rank} has transfers, which are added to its passes later")
+        if not schedule.splits_backward and any(a.op == Op.BACKWARD_INPUT for a in order):
+            raise BrokenProgram("it splits backward, but does not say splits_backward=True")
+    return orders
 
 
 def forward_program(stage_ranks: Sequence[int], microbatches: int, overlap: bool = True) -> Program:

@@ -10,12 +10,16 @@ from parallel.schedule.simulator import BrokenProgram, simulate
 def check(program: Program, forward_only: bool = False) -> None:
     """Raise BrokenProgram unless the program is whole and runs with untagged, blocking links."""
     for rank in range(len(program.ranks)):
-        _check_work(program, rank, forward_only)
+        found = Counter(check_passes(program, rank, forward_only))
+        needed = Counter(_transfers(program, rank, forward_only))
+        if found.items() != needed.items():
+            wrong = next(iter((needed - found) + (found - needed)))
+            raise BrokenProgram(f"rank {rank} has {found[wrong]} of {wrong}, not {needed[wrong]}")
     simulate(program, [StageCost()] * len(program.stage_ranks), overlap=False)
 
 
-def _check_work(program: Program, rank: int, forward_only: bool) -> None:
-    """Each stage takes its micro-batches in order, through each phase once."""
+def check_passes(program: Program, rank: int, forward_only: bool = False) -> list[Action]:
+    """Each stage takes its micro-batches in order, through each phase once. Returns the transfers."""
     forwards, inputs, weights = (dict.fromkeys(program.stages_of(rank), 0) for _ in range(3))
     everything = dict.fromkeys(forwards, program.microbatches)
     # For each compute: the counts that it advances, and the count that it may not overtake.
@@ -44,10 +48,7 @@ def _check_work(program: Program, rank: int, forward_only: bool) -> None:
     backwards = dict.fromkeys(forwards, 0) if forward_only else everything
     if forwards != everything or inputs != backwards or weights != backwards:
         raise BrokenProgram(f"rank {rank} does not do each stage's work once for each micro-batch")
-    found, needed = Counter(transfers), Counter(_transfers(program, rank, forward_only))
-    if found.items() != needed.items():
-        wrong = next(iter((needed - found) + (found - needed)))
-        raise BrokenProgram(f"rank {rank} has {found[wrong]} of {wrong}, not {needed[wrong]}")
+    return transfers
 
 
 def _transfers(program: Program, rank: int, forward_only: bool) -> list[Action]:

@@ -37,19 +37,19 @@ class Ordering(NamedTuple):
 class Placer:
     """Each stage has two lanes: 2 * stage for forwards, and 2 * stage + 1 for input gradients.
 
-    A rank that is out of room does weight work, which frees memory. If it has none left, it goes
-    on regardless, so a placement always ends; its peaks tell whether it fits.
+    A rank that is over its memory budget does weight work, which frees memory. If it has none left, it goes
+    on regardless, so an ordering always ends; its peaks tell whether it fits.
     """
 
     def __init__(
-        self, stage_ranks: Sequence[int], microbatches: int, costs: Costs, room: Sequence[float]
+        self, stage_ranks: Sequence[int], microbatches: int, costs: Costs, budget: Sequence[float]
     ) -> None:
         self.microbatches, self.costs = microbatches, costs
-        self.room = [amount * (1 + 1e-9) for amount in room]
+        self.budget = [amount * (1 + 1e-9) for amount in budget]
         self.rank = [rank for rank in stage_ranks for _ in range(2)]
         self.lanes = [
             [lane for lane, holder in enumerate(self.rank) if holder == rank]
-            for rank in range(len(room))
+            for rank in range(len(budget))
         ]
         self.time = [time for cost in costs for time in (cost.forward, cost.backward_input)]
         self.growth = [size for cost in costs for size in (cost.saved, cost.deferred - cost.saved)]
@@ -66,7 +66,7 @@ class Placer:
         self.offset = dict(zip(trip, accumulate(steps, initial=0.0), strict=False))
 
     def place(self, policy: Policy) -> Ordering:
-        count = len(self.room)
+        count = len(self.budget)
         self.policy = policy
         self.window = {} if policy.guide else self._windows()
         self.arrivals: list[deque[float]] = [deque() for _ in self.rank]
@@ -89,7 +89,7 @@ class Placer:
         weights, gap = self.weights[rank], math.inf
         for lane in self._candidates(rank):
             wait = self.arrivals[lane][0] - now
-            if weights and self.memory[rank] + self.growth[lane] > self.room[rank]:
+            if weights and self.memory[rank] + self.growth[lane] > self.budget[rank]:
                 gap = math.inf
                 break
             if wait <= 0:
@@ -143,20 +143,20 @@ class Placer:
     def _windows(self) -> dict[int, int]:
         """How many micro-batches each stage may have between forward and backward.
 
-        A rank's room is dealt out by how long its stages wait for their gradients. Every stage
+        A rank's budget is dealt out by how long its stages wait for their gradients. Every stage
         gets at least one, so the oldest micro-batch can always go on.
         """
         window = {}
-        for room, lanes in zip(self.room, self.lanes, strict=True):
-            room -= max(0.0, *(self.growth[lane] for lane in lanes[1::2]))
+        for budget, lanes in zip(self.budget, self.lanes, strict=True):
+            budget -= max(0.0, *(self.growth[lane] for lane in lanes[1::2]))
             claims = []
             for lane in lanes[::2]:
                 window[lane] = 1
-                room -= self.growth[lane]
+                budget -= self.growth[lane]
                 life = self.offset[lane + 1] + self.time[lane + 1] - self.offset[lane]
                 claims += [(held / (life or 1), lane) for held in range(1, self.microbatches)]
             for _, lane in sorted(claims):
-                if self.growth[lane] <= room:
+                if self.growth[lane] <= budget:
                     window[lane] += 1
-                    room -= self.growth[lane]
+                    budget -= self.growth[lane]
         return window

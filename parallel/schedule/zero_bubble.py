@@ -6,7 +6,7 @@ choice wins on uneven stages or a slow link. So several are played through, and 
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from parallel.schedule.costs import Costs
 from parallel.schedule.orders import Orders, looped_ranks, one_f_one_b, v_shape
@@ -16,12 +16,12 @@ from parallel.schedule.program import Action, Op
 POLICIES = 6  # at most
 
 
-def placements(
-    stage_ranks: Sequence[int], microbatches: int, costs: Costs, room: Sequence[float]
+def orderings(
+    stage_ranks: Sequence[int], microbatches: int, costs: Costs, budget: Sequence[float]
 ) -> Iterator[Ordering]:
     """One for each policy, the likeliest winners first."""
-    placer = Placer(stage_ranks, microbatches, costs, room)
-    guide = _guide(stage_ranks, microbatches, costs, room)
+    placer = Placer(stage_ranks, microbatches, costs, budget)
+    guide = _guide(stage_ranks, microbatches, costs, budget)
     if guide:
         yield placer.place(Policy(patience=1, guide=guide))
     yield placer.place(Policy(patience=0.5, lead=3))
@@ -32,13 +32,25 @@ def placements(
     yield placer.place(Policy(patience=1, lead=2))
 
 
-def excess(placement: Ordering, room: Sequence[float]) -> float:
-    """By how much the fullest rank is out of room, or 0."""
-    pairs = zip(placement.peaks, room, strict=True)
+def fastest_ordering(
+    stage_ranks: Sequence[int],
+    microbatches: int,
+    costs: Costs,
+    budget: Sequence[float],
+    tries: int = POLICIES,
+) -> Ordering:
+    """Of those that are within the budget, or else nearest to it."""
+    tried = islice(orderings(stage_ranks, microbatches, costs, budget), tries)
+    return min(tried, key=lambda ordering: (excess(ordering, budget), ordering.length))
+
+
+def excess(ordering: Ordering, budget: Sequence[float]) -> float:
+    """By how much the fullest rank is over its budget, or 0."""
+    pairs = zip(ordering.peaks, budget, strict=True)
     return max((peak - amount for peak, amount in pairs if peak > amount * (1 + 1e-9)), default=0)
 
 
-def room_of_1f1b(stage_ranks: Sequence[int], costs: Costs) -> list[float]:
+def budget_of_1f1b(stage_ranks: Sequence[int], costs: Costs) -> list[float]:
     """For each rank, what the fullest rank of plain 1F1B holds: pp micro-batches."""
     pp = max(stage_ranks) + 1
     held = [0.0] * pp
@@ -48,35 +60,35 @@ def room_of_1f1b(stage_ranks: Sequence[int], costs: Costs) -> list[float]:
 
 
 def _guide(
-    stage_ranks: Sequence[int], microbatches: int, costs: Costs, room: Sequence[float]
+    stage_ranks: Sequence[int], microbatches: int, costs: Costs, budget: Sequence[float]
 ) -> Orders | None:
     """The published order for this placement of stages, if there is one and it fits."""
-    num_stages, pp = len(stage_ranks), len(room)
+    num_stages, pp = len(stage_ranks), len(budget)
     if tuple(stage_ranks) == looped_ranks(num_stages, pp):
         orders = one_f_one_b(num_stages, pp, microbatches)
-        if any(extra := _extra_warmup(orders, microbatches, costs, room)):
+        if any(extra := _extra_warmup(orders, microbatches, costs, budget)):
             orders = one_f_one_b(num_stages, pp, microbatches, extra)
     elif num_stages == 2 * pp:
         orders = v_shape(pp, microbatches)
     else:
         return None
     fits = all(
-        _spare(order, costs, amount) >= 0 for order, amount in zip(orders, room, strict=True)
+        _spare(order, costs, amount) >= 0 for order, amount in zip(orders, budget, strict=True)
     )
     return orders if fits else None
 
 
 def _extra_warmup(
-    orders: Orders, microbatches: int, costs: Costs, room: Sequence[float]
+    orders: Orders, microbatches: int, costs: Costs, budget: Sequence[float]
 ) -> list[int]:
-    """As many more warm-up forwards as fit, or fewer than 1F1B has where room is short."""
+    """As many more warm-up forwards as fit, or fewer than 1F1B has where memory is short."""
     pp, virtual = len(orders), len(costs) // len(orders)
     if pp == 1:
         return [0]
     spare = []
     for rank, order in enumerate(orders):
         largest = max(cost.saved for cost in costs[rank::pp])
-        forwards = _spare(order, costs, room[rank]) / largest if largest else math.inf
+        forwards = _spare(order, costs, budget[rank]) / largest if largest else math.inf
         spare.append(math.floor(min(forwards, microbatches * virtual)))
     if virtual > 1 and min(spare) >= 0:
         # The last rank feeds the first one's next stage, so it must not fall further behind.
@@ -87,12 +99,16 @@ def _extra_warmup(
     return [math.floor(slope * (pp - 1 - rank) + 1e-9) for rank in range(pp)]
 
 
-def _spare(order: list[Action], costs: Costs, room: float) -> float:
-    return room * (1 + 1e-9) - most_saved(order, costs)
+def _spare(order: list[Action], costs: Costs, budget: float) -> float:
+    return budget * (1 + 1e-9) - most_saved(order, costs)
 
 
 def most_saved(order: list[Action], costs: Costs) -> float:
-    """The activations at the order's fullest moment, if weight work is never put off."""
-    forward = Op.FORWARD
-    changes = (costs[stage].saved * (1 if op is forward else -1) for op, stage, _, _, _ in order)
-    return max(accumulate(changes))
+    """The activations at the order's fullest moment."""
+    changes = {
+        Op.FORWARD: [cost.saved for cost in costs],
+        Op.BACKWARD: [-cost.saved for cost in costs],
+        Op.BACKWARD_INPUT: [cost.deferred - cost.saved for cost in costs],
+        Op.BACKWARD_WEIGHT: [-cost.deferred for cost in costs],
+    }
+    return max(accumulate(changes[op][stage] for op, stage, _, _, _ in order))

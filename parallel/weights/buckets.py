@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from model.parameters import EMBEDDING, Box, StoredTensor, aligned
+from model.parameters import Box, StoredTensor, aligned
 from model.pieces import PADDING
 from model.stage import Stage
 from parallel.activity import ActivityLog
@@ -29,21 +29,23 @@ class _Bucket:
     def __init__(
         self, tensors: list[StoredTensor], mesh: Mesh, dtype: torch.dtype, split: bool
     ) -> None:
-        self.group, self.split = mesh.dp, split
-        parts, part = (mesh.dp.size(), mesh.dp.rank()) if split else (1, 0)
+        self.group, self.split = mesh["dp"], split
+        parts, part = (mesh["dp"].size(), mesh["dp"].rank()) if split else (1, 0)
         offsets = list(accumulate((aligned(tensor.numel) for tensor in tensors), initial=0))
         length = aligned(math.ceil(offsets[-1] / parts))
         self.weights = torch.zeros(length * parts, dtype=dtype, device=mesh.device)
-        self.grads = torch.zeros_like(self.weights, dtype=torch.float32)
+        self.trains = tensors[0].spec.spread.trains
+        self.grads = self.weights.new_zeros(len(self.weights) * self.trains, dtype=torch.float32)
         self.arriving: dist.Work | None = None
 
         self.parameters: dict[str, nn.Parameter] = {}
         boxes: list[tuple[str, Box]] = []
         for tensor, (offset, following) in zip(tensors, pairwise(offsets), strict=True):
             place = slice(offset, offset + tensor.numel)
-            parameter = nn.Parameter(self.weights[place].view(tensor.shape))
-            parameter.grad_dtype = None  # autograd then adds bf16 to fp32 without a cast first
-            parameter.grad = self.grads[place].view(tensor.shape)
+            parameter = nn.Parameter(self.weights[place].view(tensor.shape), self.trains)
+            if self.trains:
+                parameter.grad_dtype = None  # autograd then adds bf16 to fp32 without a cast first
+                parameter.grad = self.grads[place].view(tensor.shape)
             self.parameters[tensor.spec.name] = parameter
             gap = following - offset - sum(math.prod(box.shape) for _, box in tensor.boxes)
             boxes += [*tensor.boxes, (PADDING, Box((0,), (gap,)))]
@@ -61,7 +63,7 @@ class _Bucket:
             work = dist.all_reduce(self.grads, group=self.group, async_op=True)
         return work
 
-    def start_publishing(self) -> None:
+    def start_all_gather(self) -> None:
         if self.shard.master is not self.own_weights:
             self.own_weights.copy_(self.shard.master)
         if self.split:
@@ -79,7 +81,7 @@ class BucketedWeights(Weights):
         split: bool,
         activity: ActivityLog | None = None,
     ) -> None:
-        self._dp, self._activity = mesh.dp.size(), activity or ActivityLog(mesh.device)
+        self._dp, self._activity = mesh["dp"].size(), activity or ActivityLog(mesh.device)
         self._buckets = [
             _Bucket(tensors, mesh, dtype, split and self._dp > 1)
             for tensors in _fill_buckets(stages)
@@ -108,16 +110,17 @@ class BucketedWeights(Weights):
     def stage_finished(self, stage: int) -> None:
         self._finished.add(stage)
         for bucket, users in self._users.items():
-            if self._dp > 1 and stage in users and users <= self._finished:
+            if self._dp > 1 and bucket.trains and stage in users and users <= self._finished:
                 self._reductions.append(bucket.start_reduction())
 
     def finish_reduction(self) -> None:
         while self._reductions:
             self._reductions.pop(0).wait()
 
-    def start_publishing(self) -> None:
+    def start_publishing(self, frozen_too: bool = False) -> None:
         for bucket in self._users:
-            bucket.start_publishing()
+            if bucket.trains or frozen_too:
+                bucket.start_all_gather()
 
     def finish_publishing(self) -> None:
         self._await(self._buckets)
@@ -133,16 +136,16 @@ class BucketedWeights(Weights):
 def _fill_buckets(stages: dict[int, Stage]) -> Iterator[list[StoredTensor]]:
     """A bucket holds tensors of one stage that are treated alike.
 
-    The embedding has its own, so that all ranks with a copy split it at the same places.
+    A shared one has its own, so that all ranks with a copy split it at the same places.
     """
     alike: dict[object, list[StoredTensor]] = defaultdict(list)
     for index, stage in stages.items():
         for stored in stage.stored:
-            spec = stored.spec
-            if spec.name == EMBEDDING:
-                alike[EMBEDDING] = [stored]
+            spec, spread = stored.spec, stored.spec.spread
+            if spread.shared:
+                alike[spec.name] = [stored]
             else:
-                alike[index, spec.decays, spec.tp_dim is None, spec.per_head].append(stored)
+                alike[index, spec.decays, spread.split_over, spread.summed_over, spread.trains].append(stored)
     for tensors in alike.values():
         bucket: list[StoredTensor] = []
         for stored in tensors:

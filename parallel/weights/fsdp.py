@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -19,11 +20,13 @@ class FullyShardedWeights(Weights):
     def __init__(
         self, stages: dict[int, Stage], mesh: Mesh, dtype: torch.dtype, units: frozenset[str]
     ) -> None:
-        # FSDP cannot share a parameter between units, so each use of the embedding has a copy.
+        # FSDP cannot share a parameter between units, so each use of a shared one has a copy.
         first: dict[str, Shard] = {}
         self._copies: list[tuple[Shard, Shard]] = []
+        dp = DeviceMesh.from_group(mesh["dp"], mesh.device.type)
         for stage in (stage for stage in stages.values() if stage.stored):
-            _wrap(stage, mesh, dtype, units)
+            _wrap(stage, dp, dtype, units)
+            stage.to_empty(device=mesh.device)
             for stored in stage.stored:
                 shard = _shard(stage, stored, mesh)
                 if (original := first.setdefault(stored.spec.name, shard)) is not shard:
@@ -41,7 +44,7 @@ class FullyShardedWeights(Weights):
         for original, copy in self._copies:
             original.grad.add_(copy.grad)
 
-    def start_publishing(self) -> None:
+    def start_publishing(self, frozen_too: bool = False) -> None:
         for original, copy in self._copies:
             copy.master.copy_(original.master)
 
@@ -49,25 +52,27 @@ class FullyShardedWeights(Weights):
         """Each pass gathers its own weights."""
 
 
-def _wrap(stage: Stage, mesh: Mesh, dtype: torch.dtype, units: frozenset[str]) -> None:
+def _wrap(stage: Stage, dp: DeviceMesh, dtype: torch.dtype, units: frozenset[str]) -> None:
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     inner_first = [module for name, module in stage.named_modules() if name in units][::-1]
     for module in [*inner_first, stage]:
-        fully_shard(module, mesh=mesh.named["dp"], mp_policy=policy, reshard_after_forward=True)
+        fully_shard(module, mesh=dp, mp_policy=policy, reshard_after_forward=True)
         assert isinstance(module, FSDPModule)
         # The loss is already divided by the tokens of all ranks: sum, don't average.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
-    stage.to_empty(device=mesh.device)
 
 
 def _shard(stage: Stage, stored: StoredTensor, mesh: Mesh) -> Shard:
     parameter = stage.get_parameter(stored.spec.path)
     _flat(parameter).zero_()  # for its padding, which nothing else fills
-    parameter.grad = torch.zeros_like(parameter)  # FSDP adds to a gradient that is there
-    rows = math.ceil(stored.shape[0] / mesh.dp.size())
-    start = mesh.dp.rank() * rows * math.prod(stored.shape[1:])
-    return Shard(_flat(parameter), _flat(parameter.grad), stored.spec, stored.boxes, start)
+    grad = _flat(parameter).new_empty(0)
+    if parameter.requires_grad:
+        parameter.grad = torch.zeros_like(parameter)  # FSDP adds to a gradient that is there
+        grad = _flat(parameter.grad)
+    rows = math.ceil(stored.shape[0] / mesh["dp"].size())
+    start = mesh["dp"].rank() * rows * math.prod(stored.shape[1:])
+    return Shard(_flat(parameter), grad, stored.spec, stored.boxes, start)
 
 
 def _flat(tensor: Tensor) -> Tensor:

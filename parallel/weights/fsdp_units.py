@@ -42,12 +42,11 @@ def choose_units(architecture: Architecture, config: FsdpConfig) -> frozenset[st
 
 
 def _module_sizes(architecture: Architecture) -> Counter[str]:
-    """Parameters under each module that can be a unit. A layer's own norms stay with the layer."""
+    """Parameters under each module that can be a unit."""
     sizes: Counter[str] = Counter()
     for spec in stage_parameters(architecture, Layout((architecture.blocks,)), 0):
-        for module in _parents(spec.path):
-            if not module.endswith("layernorm"):
-                sizes[module] += spec.numel()
+        for module in _parents(spec.path)[: None if spec.called else -1]:
+            sizes[module] += spec.numel()
     return sizes
 
 

@@ -15,8 +15,8 @@ class Shard:
     """A flat run of fp32 master weights, and of their gradient summed over dp."""
 
     master: Tensor
-    grad: Tensor
-    spec: ParameterSpec  # one of its parameters; all of them decay and are summed alike
+    grad: Tensor  # empty if it does not train
+    spec: ParameterSpec  # one of its parameters; all of them decay and are spread alike
     boxes: tuple[tuple[str, Box], ...]  # laid end to end, these contain the run
     start: int
 
@@ -30,6 +30,10 @@ class Weights(Protocol):
 
     shards: list[Shard]
 
+    @property
+    def trained(self) -> list[Shard]:
+        return [shard for shard in self.shards if shard.spec.spread.trains]
+
     def zero_gradients(self) -> None: ...
 
     def stage_finished(self, stage: int) -> None:
@@ -38,11 +42,11 @@ class Weights(Protocol):
     def finish_reduction(self) -> None:
         """After this, each shard's `grad` is the sum over dp."""
 
-    def start_publishing(self) -> None:
-        """Have the stages take the master weights as they are now. Each block waits for its own."""
+    def start_publishing(self, frozen_too: bool = False) -> None:
+        """Cast and all-gather the master weights for the stages. Each block waits for its own."""
 
     def finish_publishing(self) -> None: ...
 
     def publish(self) -> None:
-        self.start_publishing()
+        self.start_publishing(frozen_too=True)
         self.finish_publishing()

@@ -7,7 +7,8 @@ from rich.text import Text
 
 from model.layout import megatron_refusal
 from parallel.planner import Memory, Plan, format_bytes
-from parallel.schedule.build import SPLIT_SCHEDULES
+from parallel.schedule import Op
+from parallel.schedule.orders import looped_ranks
 from parallel.setup import Setup
 from pipeloom.printing.timeline import format_seconds, stage_name, text_timeline
 
@@ -60,8 +61,8 @@ def _table(*titles: str) -> Table:
 def _megatron_verdict(setup: Setup, plan: Plan) -> str:
     if refusal := megatron_refusal(plan.layout, setup.pp):
         return f"refuses this layout: {refusal}"
-    if plan.schedule == "zbv" and len(plan.layout.stages) > setup.pp:
+    if plan.program.stage_ranks != looped_ranks(len(plan.layout.stages), setup.pp):
         return "accepts this layout, but would loop its stages over the ranks, not fold them"
-    if plan.schedule in SPLIT_SCHEDULES:
+    if any(action.op == Op.BACKWARD_WEIGHT for action in plan.program.ranks[0]):
         return "accepts this layout, but would run it by 1F1B"
     return "accepts this layout"

@@ -41,7 +41,7 @@ class Case:
         return random_samples(count, setup.seq_len, setup.architecture.vocab_size, step)
 
     def own_samples(self, engine, step=0):
-        part = engine.mesh.dp.rank()
+        part = engine.mesh["dp"].rank()
         return Samples(*(np.split(array, self.setup.dp)[part] for array in self.samples(step)))
 
     def program(self):

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from parallel.grid import Grid
 from parallel.mesh import Mesh
 from parallel.p2p import Links
 from parallel.schedule import Op
@@ -45,7 +46,7 @@ def test_blocking_transfers_that_read_their_buffers_late(ranks, schedule, pp):
 
 
 def life_of_a_send():
-    links = Links(Mesh(2, 1, 1, torch.device("cpu")), (0, 1))
+    links = Links(Mesh(Grid({"pp": 2}), torch.device("cpu")), (0, 1))
     if dist.get_rank() == 1:
         dist.barrier()
         links.receive(received := torch.empty(1000), 0).wait()

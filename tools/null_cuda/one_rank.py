@@ -16,7 +16,7 @@ import torch.distributed as dist
 from data.samples import Samples
 from parallel.device import claim_device
 from parallel.engine import Engine
-from parallel.planner.state import Weights
+from parallel.planner.state import StateSizes
 from pipeloom.settings.overrides import load_config
 from training.job.machine import gpu_memory_bytes
 from training.job.resolve import Job, plan_job
@@ -51,10 +51,10 @@ class LoneRank:
         setup, plan = job.setup, job.plan
         self.device = claim_device("cuda", 0, 1, deterministic=False)
         self._store = _AgreeableStore()  # torch does not keep it alive
-        number = pipeline_rank * setup.dp * setup.tp + setup.tp - 1
+        number = setup.grid.moved(0, pp=pipeline_rank, tp=setup.tp - 1)
         dist.init_process_group("nccl", store=self._store, rank=number, world_size=setup.world_size)
         self.engine = Engine(setup, plan.layout, plan.program, self.device, 0.1)
-        self.optimizer = Optimizer(self.engine.weights.shards, job.config.optim, 10)
+        self.optimizer = Optimizer(self.engine.weights.trained, job.config.optim, 10)
         shape = setup.microbatches * setup.micro_batch_size, setup.seq_len + 1
         documents = np.broadcast_to(np.arange(shape[1], dtype=np.int32) // 1000, shape)
         self.samples = Samples(np.zeros(shape, np.int64), documents)
@@ -78,7 +78,7 @@ class LoneRank:
 def measure(job: Job, pipeline_rank: int) -> dict[str, int]:
     """On a GPU that has only what the plan asks for, and the allocator's part of the reserve."""
     planned = job.plan.memory[pipeline_rank].peak
-    room = planned + Weights(job.setup).fsdp_stream_bytes() + ALLOCATOR_RESERVE
+    room = planned + StateSizes(job.setup).fsdp_stream_bytes() + ALLOCATOR_RESERVE
     torch.cuda.set_per_process_memory_fraction(min(room / gpu_memory_bytes(), 1.0))
     torch.cuda.reset_peak_memory_stats()
     with LoneRank(job, pipeline_rank) as rank:

@@ -65,7 +65,7 @@ def examine(job: Job, rank: Rank, precision: str, run_dir: Path, scratch: Path) 
     tflops = matmul_tflops(device, precision)
 
     rank.activity.restart("wait", "the other ranks, to measure its links")
-    mesh = Mesh(setup.pp, setup.dp, setup.tp, device)
+    mesh = Mesh(setup.grid, device)
     megabytes = 4 if device.type == "cpu" or setup.ranks_per_gpu > 1 else 64
     links = Links(mesh, job.plan.program.stage_ranks)
     rank.groups.extend(mesh.groups)

@@ -44,14 +44,14 @@ def bandwidths(
     data = torch.zeros(megabytes << 18, device=mesh.device)
     gigabits = data.nbytes * 8 / 1e9
     found = []
-    for axis, group in (("dp", mesh.dp), ("tp", mesh.tp)):
-        if group.size() > 1:
+    for axis in mesh.grid.sizes:
+        if axis != "pp" and (group := mesh[axis]).size() > 1:
             seconds = _best_seconds(partial(dist.all_reduce, data, group=group), mesh.device)
             # An all-reduce sends each rank's data out twice, but for its own share.
             gbps = 2 * gigabits * (1 - 1 / group.size()) / seconds
             found.append(Bandwidth(axis, dist.get_process_group_ranks(group), gbps))
 
-    pipeline = dist.get_process_group_ranks(mesh.pp)
+    pipeline = dist.get_process_group_ranks(mesh["pp"])
 
     def there_and_back(first: int, second: int) -> None:
         if links.rank == first:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from parallel.activity import Activity, ActivityLog
+from parallel.grid import Grid
 from parallel.schedule import Action, Op
 
 # Time is counted in ticks, so that a job that was suspended as a whole does not count that time.
@@ -31,11 +32,11 @@ class Watchdog:
         self,
         activity: ActivityLog,
         rank: int,
-        pipeline_stride: int,
+        grid: Grid,
         timeout_s: float,
         give_up: Callable[[str], None],
     ) -> None:
-        self._activity, self._rank, self._stride = activity, rank, pipeline_stride
+        self._activity, self._rank, self._grid = activity, rank, grid
         self._timeout_s, self._give_up = timeout_s, give_up
         self._tick_s = min(timeout_s / _TICKS_A_TIMEOUT, threading.TIMEOUT_MAX)
         self._done = threading.Event()
@@ -106,7 +107,7 @@ class Watchdog:
         where = f"stage {what.stage}, micro-batch {what.microbatch}"
         if what.peer is None:
             return f"is computing the {what.op} of {where}"
-        peer = what.peer * self._stride + self._rank % self._stride
+        peer = self._grid.moved(self._rank, pp=what.peer)
         verb = "send" if what.op == Op.RECV else "receive"
         tensor = "gradient" if what.gradient else "output"
         return f"waits for rank {peer} to {verb} the {tensor} of {where}"

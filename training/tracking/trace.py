@@ -3,13 +3,14 @@
 from typing import Any
 
 from parallel.activity import Span
+from parallel.grid import Grid
 from parallel.schedule import Action, Op
 
 
-def trace_events(spans: list[Span], rank: int, pipeline_stride: int) -> list[dict[str, Any]]:
+def trace_events(spans: list[Span], rank: int, grid: Grid) -> list[dict[str, Any]]:
     """A rank is a process. An arrow leads from each send to the end of the wait for it."""
     place = {"pid": rank, "tid": 0}
-    label = f"rank {rank} (pipeline rank {rank // pipeline_stride})"
+    label = f"rank {rank} (pipeline rank {grid.place(rank)['pp']})"
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "args": {"name": label}, **place}
     ]
@@ -21,7 +22,7 @@ def trace_events(spans: list[Span], rank: int, pipeline_stride: int) -> list[dic
         timing = {"ts": round(start * 1e6), "dur": round(end * 1e6) - round(start * 1e6)}
         events.append({"ph": "X", "name": name, "cat": kind, "args": details, **timing, **place})
         if isinstance(what, Action) and (what.op == Op.SEND or kind == "wait"):
-            arrow = f"{rank % pipeline_stride} {what.stage} {what.microbatch} {what.gradient}"
+            arrow = f"{grid.moved(rank, pp=0)} {what.stage} {what.microbatch} {what.gradient}"
             at = start if what.op == Op.SEND else max(start, end - 2e-6)
             end_of = {"ph": "s"} if what.op == Op.SEND else {"ph": "f", "bp": "e"}
             flow = {"name": "transfer", "cat": "transfer", "id": arrow, "ts": round(at * 1e6)}

@@ -53,7 +53,7 @@ def compare(job: Job, rank: Rank) -> Comparison:
     engine = build_engine(job, rank)
     fill_weights(job, engine.weight_pieces(), rank.host.gather)
     engine.weights.publish()
-    rows, part = len(samples.tokens) // setup.dp, engine.mesh.dp.rank()
+    rows, part = len(samples.tokens) // setup.dp, engine.mesh["dp"].rank()
     own = Samples(samples.tokens[part * rows :][:rows], samples.documents[part * rows :][:rows])
     result = engine.compute_gradients(own if engine.needs_samples else None)
 

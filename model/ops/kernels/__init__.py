@@ -15,6 +15,7 @@ from model.microbatch import Documents
 from model.ops.banded_attention import BandedAttention, suits_bands
 from model.ops.kernels import eager, fused
 from model.ops.products import add_product
+from model.ops.window_attention import attend_in_window
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -38,8 +39,8 @@ class Kernels:
         self.rms_norm_backward = kernel(eager.rms_norm_backward)
         self.rotate = kernel(eager.rotate, fused.rotate)
         self.rotate_backward = kernel(eager.rotate_backward, fused.rotate_backward)
-        self.swiglu = kernel(eager.swiglu)
-        self.swiglu_backward = kernel(eager.swiglu_backward, fused.swiglu_backward)
+        self.glu = kernel(eager.glu)
+        self.glu_backward = kernel(eager.glu_backward, fused.glu_backward)
         self.exponentiate = kernel(eager.exponentiate, fused.exponentiate)
         self.logit_gradient = kernel(eager.logit_gradient, fused.logit_gradient)
 
@@ -49,17 +50,34 @@ class Kernels:
     def add_product(self, total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
         add_product(total, output_grad, inputs)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
         """Causal attention. All are [samples, heads, tokens, width]."""
-        if suits_bands(query):
+        if window and window < query.shape[2]:
+            return attend_in_window(query, key, value, window, scale)
+        if scale is None and suits_bands(query):
             mixed: Tensor = BandedAttention.apply(query, key, value)
             return mixed
-        grouped = query.shape != key.shape
-        return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=grouped)
+        return scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scale, enable_gqa=query.shape != key.shape
+        )
 
     def attend_within(
-        self, documents: Documents, query: Tensor, key: Tensor, value: Tensor
+        self,
+        documents: Documents,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None = None,
+        scale: float | None = None,
     ) -> Tensor:
         """The same inside each document, without a mask. All are [tokens, heads, width]."""
         split = (x.transpose(0, 1)[None].split(documents.lengths, 2) for x in (query, key, value))
-        return torch.cat([self.attend(*own)[0].transpose(0, 1) for own in zip(*split, strict=True)])
+        mixed = (self.attend(q, k, v, window, scale) for q, k, v in zip(*split, strict=True))
+        return torch.cat([own[0].transpose(0, 1) for own in mixed])

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -54,28 +54,36 @@ def _turn(turning: Tensor, others: Tensor, from_first: Tensor, from_second: Tens
     return heads
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def activate(gate: Tensor, activation: str) -> Tensor:
+    return silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")
+
+
+def glu(gate_up: Tensor, activation: str) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    return silu(gate).mul_(up)
+    return activate(gate, activation).mul_(up)
 
 
-def swiglu_slopes(gate_up: Tensor) -> Tensor:
-    """[tokens, 2, width]: SwiGLU's derivatives by gate and by up. The second is silu(gate)."""
+def glu_slopes(gate_up: Tensor, activation: str) -> Tensor:
+    """[tokens, 2, width]: the derivatives by gate and by up. The second is the activated gate."""
     gate, up = gate_up.chunk(2, dim=-1)
     slopes = gate_up.new_empty(gate.shape[0], 2, gate.shape[1])
     by_gate, by_up = slopes.unbind(1)
-    torch.ops.aten.silu_backward.grad_input(up, gate, grad_input=by_gate)
-    torch.ops.aten.silu.out(gate, out=by_up)
+    if activation == "silu":
+        torch.ops.aten.silu_backward.grad_input(up, gate, grad_input=by_gate)
+        torch.ops.aten.silu.out(gate, out=by_up)
+    else:
+        torch.ops.aten.gelu_backward.grad_input(up, gate, approximate="tanh", grad_input=by_gate)
+        torch.ops.aten.gelu.out(gate, approximate="tanh", out=by_up)
     return slopes
 
 
 def scale_slopes(grad: Tensor, slopes: Tensor) -> Tensor:
-    """The gradient of SwiGLU's input, made in the memory of its slopes."""
+    """The gradient of the gated activation's input, made in the memory of its slopes."""
     return slopes.mul_(grad.unsqueeze(1)).flatten(1)
 
 
-def swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
-    return scale_slopes(grad, swiglu_slopes(gate_up))
+def glu_backward(grad: Tensor, gate_up: Tensor, activation: str) -> Tensor:
+    return scale_slopes(grad, glu_slopes(gate_up, activation))
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:

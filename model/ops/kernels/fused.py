@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+
+from model.ops.kernels.eager import activate
 
 
 def rotate(heads: Tensor, rotation: Tensor, count: int) -> Tensor:
@@ -16,9 +17,13 @@ def rotate_backward(query: Tensor, key: Tensor, value: Tensor, rotation: Tensor)
     return rotate(torch.cat([query, key, value], dim=1), rotation.transpose(2, 3), count)
 
 
-def swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
+def glu_backward(grad: Tensor, gate_up: Tensor, activation: str) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    return torch.cat([torch.ops.aten.silu_backward(grad * up, gate), silu(gate) * grad], dim=-1)
+    if activation == "silu":
+        by_gate = torch.ops.aten.silu_backward(grad * up, gate)
+    else:
+        by_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
+    return torch.cat([by_gate, activate(gate, activation) * grad], dim=-1)
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:

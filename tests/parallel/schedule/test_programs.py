@@ -17,7 +17,8 @@ from parallel.schedule import (
     forward_program,
     simulate,
 )
-from parallel.schedule.build import SCHEDULES, place_stages
+from parallel.schedule.build import place_stages
+from parallel.schedule.schedules import SCHEDULES
 
 
 def runs_to_the_end(program, forward_only=False):

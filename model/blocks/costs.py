@@ -1,0 +1,106 @@
+"""What a part tells the planner: amounts of work and bytes, for one micro-batch on one rank."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The micro-batch, and the settings that change what a part does with it."""
+
+    samples: int
+    seq_len: int
+    element: int = 4  # bytes of an activation's element
+    tp: int = 1
+    sequence_parallel: bool = False
+    recompute: str = "none"
+    compiled: bool = False
+    mask_documents: bool = False
+    fully_sharded: bool = False
+    device: str = "cpu"
+
+    @property
+    def tokens(self) -> int:
+        return self.samples * self.seq_len
+
+    @property
+    def own_tokens(self) -> int:
+        """Of a hidden state between blocks."""
+        return self.tokens // self.tp if self.sequence_parallel else self.tokens
+
+    def between(self, width: int) -> int:
+        """The bytes of a tensor in the form between blocks."""
+        return self.own_tokens * width * self.element
+
+    def whole(self, width: int) -> int:
+        """The same for all tokens."""
+        return self.tokens * width * self.element
+
+    def split(self, width: int) -> int:
+        """The same for all tokens and the largest tp share of the width."""
+        return self.whole(math.ceil(width / self.tp))
+
+    def gathered(self, width: int) -> int:
+        """The copy that sequence parallelism makes to see all tokens."""
+        return self.whole(width) * self.sequence_parallel
+
+
+@dataclass(frozen=True)
+class Load:
+    """The work of one pass."""
+
+    products: float = 0  # FLOPs
+    attention: float = 0  # FLOPs, which run slower
+    elementwise: float = 0  # bytes read and written without train.compile
+    accumulated: float = 0  # bytes of fp32 gradients, which a GPU adds to while it multiplies
+    operations: float = 0  # that the host must issue, such as a norm or a projection
+    tp_sums: float = 0  # of a hidden state
+
+    def __add__(self, other: "Load") -> "Load":
+        return Load(*(mine + vars(other)[name] for name, mine in vars(self).items()))
+
+
+@dataclass(frozen=True)
+class Effort:
+    forward: Load = Load()
+    backward_input: Load = Load()
+    backward_weight: Load = Load()
+
+    def __add__(self, other: "Effort") -> "Effort":
+        return Effort(*(mine + vars(other)[name] for name, mine in vars(self).items()))
+
+
+def elementwise(forward: float, backward: float) -> Effort:
+    """One operation that reads and writes so many bytes in each pass."""
+    return Effort(Load(elementwise=forward, operations=1), Load(elementwise=backward, operations=1))
+
+
+class Footprint(NamedTuple):
+    """Activation memory, in bytes."""
+
+    saved: int = 0  # from forward to backward, besides the input
+    deferred: int = 0  # from backward_input to backward_weight
+    forward_scratch: int = 0  # on top of these, while the pass runs
+    backward_scratch: int = 0
+    split_scratch: int = 0  # the same for backward_input
+    offloadable: int = 0  # the planner's: the part of `saved` that leaves the device
+
+    @property
+    def resident(self) -> int:
+        return self.saved - self.offloadable
+
+
+def in_sequence(steps: Sequence[Footprint], hidden: int) -> Footprint:
+    """Of steps that hand a state of `hidden` bytes on. Each keeps its input."""
+    forward = backward = split = 0
+    saved = deferred = 0  # by the steps after this one
+    for step in reversed(steps):
+        forward = max(forward, step.forward_scratch - saved)
+        backward = max(backward, step.backward_scratch - saved)
+        # A split backward frees little on its way: it trades saved tensors for gradients.
+        split = max(split, step.split_scratch + deferred - saved)
+        saved += step.saved + hidden
+        deferred += step.deferred
+    return Footprint(saved - hidden * bool(steps), deferred, forward, backward, split)

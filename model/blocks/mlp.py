@@ -1,0 +1,74 @@
+"""The gated feed-forward network: SwiGLU, or GeGLU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+from conf.errors import UserError
+from model.blocks.costs import Effort, Footprint, Workload, elementwise
+from model.blocks.part import Narrowest, Part
+from model.blocks.projection import Projection
+from model.blocks.sublayer import Shortcuts, Sublayer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from model.microbatch import Microbatch
+
+
+@dataclass(frozen=True)
+class GatedMlp(Sublayer):
+    hidden: int
+    width: int
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    bias: bool = False
+
+    def parts(self) -> dict[str, Part]:
+        gate_up = {"gate_proj": self.width, "up_proj": self.width}
+        return {
+            "gate_up_proj": Projection(self.hidden, gate_up, "column", self.bias),
+            "down_proj": Projection(self.width, self.hidden, "row", self.bias),
+        }
+
+    def forward_with(self, own: Any, x: Tensor, batch: Microbatch, shortcuts: Shortcuts) -> Tensor:
+        from model.ops.glu import glu
+
+        kernels = own.context.kernels
+        slopes = _saves_slopes(own.context.recompute, kernels.compiled)
+        activate = partial(glu, activation=self.activation, kernels=kernels, saves_slopes=slopes)
+        gate_up = own.gate_up_proj(x, shortcuts.remake)
+        output: Tensor = own.down_proj(activate(gate_up), (activate, gate_up), shortcuts.residual)
+        return output
+
+    def check_degrees(self, work: Workload) -> None:
+        if self.width < work.tp:
+            raise UserError(f"model.ffn_size is less than parallel.tp={work.tp}\nLower parallel.tp.")
+
+    def shrinkable(self) -> dict[str, Narrowest]:
+        return {"ffn_size": Narrowest(32)}
+
+    def effort(self, work: Workload) -> Effort:
+        inner = work.split(self.width)
+        return super().effort(work) + elementwise(6 * inner, 14 * inner)
+
+    def footprint(self, work: Workload) -> Footprint:
+        hidden, gathered = work.between(self.hidden), work.gathered(self.hidden)
+        inner, slopes = work.split(self.width), _saves_slopes(work.recompute, work.compiled)
+        remade = hidden + inner if work.recompute == "selective" else 0  # the projections' inputs
+        # Backward is fullest in the activation, or at the gathers after it.
+        activation = inner if slopes else 2 * inner + inner * bool(remade)
+        backward = max(activation + gathered * slopes, 2 * gathered + hidden + remade - inner)
+        return Footprint(
+            saved=hidden + 3 * inner - remade,
+            deferred=self.deferred_bytes(work),
+            forward_scratch=remade + 2 * inner * slopes + gathered,
+            backward_scratch=backward,
+            split_scratch=activation + inner * (not slopes) + gathered,
+        )
+
+
+def _saves_slopes(recompute: str, compiled: bool) -> bool:
+    """Recompute needs the input itself, and a compiled backward is one pass anyway."""
+    return recompute == "none" and not compiled

@@ -1,0 +1,50 @@
+"""A whole model as specs: one for each block."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from model.blocks.decoder import DecoderLayer
+from model.blocks.mtp import MultiTokenLayer
+from model.blocks.part import Part, Table
+from model.blocks.vocabulary import Lookup, Output
+from model.layout import Block
+
+_PATHS = {"E": "embedding", "t": "layers.{}", "m": "mtp.{}", "L": ""}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    embedding: Lookup
+    layers: tuple[DecoderLayer, ...]
+    mtp: tuple[MultiTokenLayer, ...]
+    output: Output
+
+    @cached_property
+    def by_kind(self) -> dict[str, tuple[Part, ...]]:
+        return {"E": (self.embedding,), "t": self.layers, "m": self.mtp, "L": (self.output,)}
+
+    def __getitem__(self, block: Block) -> Part:
+        return self.by_kind[block.kind][block.number]
+
+    @staticmethod
+    def path(block: Block) -> str:
+        """Of the block's module in its stage. The parts of `L` are the stage's own."""
+        return _PATHS[block.kind].format(block.number)
+
+    @cached_property
+    def distinct_blocks(self) -> dict[Part, Block]:
+        """Each different spec, and the first block that has it."""
+        found: dict[Part, Block] = {}
+        for kind, specs in self.by_kind.items():
+            for number, spec in enumerate(specs):
+                found.setdefault(spec, Block(kind, number))
+        return found
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        """Of the different blocks, at every depth."""
+        return [part for block in self.distinct_blocks for part in block.walk()]
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        return list(dict.fromkeys(table for part in self.parts for table in part.tables()))

@@ -1,0 +1,43 @@
+"""RMSNorm."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from model.blocks.costs import Effort, Workload, elementwise
+from model.blocks.part import Part
+from model.parameters import Init, ParameterSpec, Spread
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from model.context import Context
+
+
+@dataclass(frozen=True)
+class Norm(Part):
+    width: int
+    eps: float
+    zero_centered: bool = False  # it scales by 1 + weight, as Gemma's does
+    heads: int = 0  # if it norms each of so many heads, which tp splits
+    branches: bool = False  # a layer reads it through `branch`, beside the residual path
+
+    def parameters(self, path: str) -> list[ParameterSpec]:
+        name = f"{path}.weight"
+        init: Init = "zeros" if self.zero_centered else "ones"
+        spread = Spread(summed_over=("dp", "tp" if self.heads else "sp"))
+        return [ParameterSpec(name, (self.width,), init, name, spread, called=not self.branches)]
+
+    def effort(self, work: Workload) -> Effort:
+        size = work.split(self.heads * self.width) if self.heads else work.between(self.width)
+        return elementwise(9 * size, 15 * size)
+
+    def scale_bytes(self, work: Workload) -> int:
+        """What it saves besides its input."""
+        return 4 * (work.tokens * self.heads // work.tp if self.heads else work.own_tokens)
+
+    def build(self, context: Context) -> nn.Module:
+        from model.ops.norm import RMSNorm
+
+        return RMSNorm(context, self.eps, self.zero_centered)

@@ -1,0 +1,93 @@
+"""A linear layer, split over tp ranks as in Megatron."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from conf.errors import UserError
+from model.blocks.costs import Effort, Load, Workload
+from model.blocks.part import Part, inside
+from model.parameters import Init, ParameterSpec, Spread
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from model.context import Context
+
+
+@dataclass(frozen=True)
+class Projection(Part):
+    """`column` splits the outputs. `row` splits the inputs and sums, so it ends a sublayer.
+
+    Several named outputs are a logical matrix each, which a rank stacks into one product.
+    """
+
+    inputs: int
+    outputs: int | dict[str, int] = field(hash=False)
+    split: Literal["column", "row"] | None
+    bias: bool = False
+    trains: bool = True
+
+    @property
+    def width(self) -> int:
+        return self.outputs if isinstance(self.outputs, int) else sum(self.outputs.values())
+
+    def parameters(self, path: str) -> list[ParameterSpec]:
+        parent, _, own = path.rpartition(".")
+        outputs = {own: self.outputs} if isinstance(self.outputs, int) else self.outputs
+        modules = {inside(parent, name): rows for name, rows in outputs.items()}
+        init: Init = "residual" if self.split == "row" else "normal"
+        spread = Spread({"column": 0, "row": 1, None: None}[self.split], trains=self.trains)
+        specs = [
+            ParameterSpec(f"{name}.weight", (rows, self.inputs), init, f"{path}.weight", spread)
+            for name, rows in modules.items()
+        ]
+        spread = spread._replace(tp_dim=0 if self.split == "column" else None)
+        return specs + [
+            ParameterSpec(f"{name}.bias", (rows,), "zeros", f"{path}.bias", spread)
+            for name, rows in modules.items()
+            if self.bias
+        ]
+
+    def flops(self, seq_len: int) -> float:
+        return 2 * self.inputs * self.width
+
+    def effort(self, work: Workload) -> Effort:
+        weights = self.inputs * self.width / (work.tp if self.split else 1)
+        flops = 2 * weights * (work.tokens if self.split else work.own_tokens)
+        column = self.split == "column"
+        gathers_again = 0.5 * (column and work.sequence_parallel)
+        return Effort(
+            Load(flops, operations=1, tp_sums=self.split == "row"),
+            Load(flops, operations=1, tp_sums=column),
+            Load(flops, accumulated=8 * weights, tp_sums=gathers_again) if self.trains else Load(),
+        )
+
+    def input_bytes(self, work: Workload) -> int:
+        return (work.split if self.split == "row" else work.between)(self.inputs)
+
+    def output_bytes(self, work: Workload) -> int:
+        """Before a row's sum."""
+        if self.split == "column":
+            widths = [self.outputs] if isinstance(self.outputs, int) else self.outputs.values()
+            return sum(map(work.split, widths))
+        return (work.whole if self.split else work.between)(self.width)
+
+    def deferred_bytes(self, work: Workload) -> int:
+        return (self.input_bytes(work) + self.output_bytes(work)) * self.trains
+
+    def check_degrees(self, work: Workload) -> None:
+        widths = [self.outputs] if isinstance(self.outputs, int) else self.outputs.values()
+        split = {"column": min(widths), "row": self.inputs, None: math.inf}[self.split]
+        if split < work.tp:
+            raise UserError(
+                f"parallel.tp={work.tp} is more than the {split} rows or columns of a matrix that "
+                "it splits\nLower parallel.tp."
+            )
+
+    def build(self, context: Context) -> nn.Module:
+        from model.ops.linear import Linear
+
+        return Linear(context, self.split)

@@ -1,0 +1,45 @@
+"""What a model family says: its specs, and how transformers writes it down."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from model.architecture import Architecture
+from model.blocks.decoder import DecoderLayer
+from model.blocks.vocabulary import Lookup, Output
+from model.families.settings import Settings
+
+
+class Family(ABC):
+    """Most families subclass `Llama`, and say only what differs."""
+
+    name: ClassVar[str]  # the value of `model.family`
+    classes: ClassVar[dict[str, str]]  # transformers' class for each `model_type` that it reads
+    defaults: ClassVar[dict[str, Any]] = {}  # what transformers assumes for keys that are left out
+    options: ClassVar[dict[str, Any]] = {}  # its own `model.options`, with their defaults
+    stand_in: ClassVar[str | None] = None  # the family to export as, if its own class will not do
+
+    @abstractmethod
+    def embedding(self, model: Architecture) -> Lookup: ...
+
+    @abstractmethod
+    def layer(self, model: Architecture, number: int) -> DecoderLayer: ...
+
+    @abstractmethod
+    def output(self, model: Architecture) -> Output: ...
+
+    @abstractmethod
+    def read(self, config: Settings) -> Architecture:
+        """From a config.json. Raise Unsupported for a setting that would compute something else."""
+
+    @abstractmethod
+    def write(self, model: Architecture) -> dict[str, Any]:
+        """A config.json, with its `model_type`. An export checks that it reads back the same."""
+
+    def published_name(self, name: str) -> str:
+        """What transformers' files call one of our parameters."""
+        if name.startswith("embedding."):
+            return name.replace("embedding.", "model.embed_tokens.")
+        return name if name.startswith("lm_head.") else f"model.{name}"
+
+    def export_notices(self, tokenizer_json: bytes) -> list[str]:
+        return []

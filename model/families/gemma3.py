@@ -1,0 +1,114 @@
+"""Gemma 3's text models: four norms a layer, GeGLU, and a window on five layers in six."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from conf.schema import RopeConfig
+from model.architecture import Architecture
+from model.blocks.attention import Attention, Rotary
+from model.blocks.decoder import DecoderLayer
+from model.blocks.mlp import GatedMlp
+from model.blocks.norm import Norm
+from model.blocks.vocabulary import Logits, Lookup
+from model.families.llama import Llama
+from model.families.rope import read_rope, rope_settings
+from model.families.settings import Settings, Unsupported
+
+_SCALAR, _LOCAL_THETA, _CAP = (
+    "query_pre_attn_scalar",  # scores are divided by its root; unset: head_dim
+    "rope_local_base_freq",  # of the layers with a window; `model.rope` is for the others
+    "final_logit_softcapping",
+)
+
+
+class Gemma3(Llama):
+    name = "gemma3"
+    classes: ClassVar = {"gemma3_text": "Gemma3ForCausalLM"}
+    defaults: ClassVar = {
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": True,
+        "sliding_window": 4096,
+        _SCALAR: 256,
+    }
+    options: ClassVar = {_SCALAR: None, _LOCAL_THETA: 10000.0, _CAP: None}
+    stand_in = None
+    biases = ("attention_bias",)
+
+    def embedding(self, model: Architecture) -> Lookup:
+        return replace(super().embedding(model), scale=model.hidden_size**0.5)
+
+    def layer(self, model: Architecture, number: int) -> DecoderLayer:
+        return replace(super().layer(model, number), sandwich=True)
+
+    def attention(self, model: Architecture, number: int) -> Attention:
+        attention, options = super().attention(model, number), Settings(model.options)
+        local = RopeConfig(theta=options.number(_LOCAL_THETA, above=1))
+        scalar = options.number(_SCALAR, model.head_dim)
+        return replace(
+            attention,
+            rotary=Rotary(model.head_dim, local if attention.window else model.rope),
+            scale=None if scalar == model.head_dim else scalar**-0.5,
+            head_norm=replace(self.norm(model), width=model.head_dim),
+        )
+
+    def mlp(self, model: Architecture) -> GatedMlp:
+        return replace(super().mlp(model), activation="gelu_tanh")
+
+    def norm(self, model: Architecture) -> Norm:
+        return replace(super().norm(model), zero_centered=True)
+
+    def head(self, model: Architecture) -> Logits:
+        return replace(super().head(model), cap=_cap(Settings(model.options)))
+
+    def usually_slides(self, number: int) -> bool:
+        return number % 6 != 5
+
+    def read(self, config: Settings) -> Architecture:
+        config.require("hidden_activation", "gelu_pytorch_tanh")
+        config.require("attn_logit_softcapping", None)
+        config.require("use_bidirectional_attention", False)
+        positions, by_type = config.count("max_position_embeddings"), config.group("rope_parameters")
+        full = {"rope_theta": config.get("rope_theta", 1e6)}
+        full |= Settings(by_type).group("full_attention") | config.group("rope_scaling")
+        local = {"rope_theta": config.get(_LOCAL_THETA, 1e4)}
+        local |= Settings(by_type).group("sliding_attention")
+        full_rope, local_rope = (
+            read_rope(Settings(rope_parameters=own), positions) for own in (full, local)
+        )
+        if local_rope.kind != "default":
+            raise Unsupported("the RoPE of sliding_attention is scaled")
+
+        options = {_SCALAR: config.number(_SCALAR), _LOCAL_THETA: local_rope.theta, _CAP: _cap(config)}
+        model = replace(self.read_shape(config, full_rope), options=options)
+        period = config.count("sliding_window_pattern", 6)
+        sliding = [number for number in range(model.num_layers) if (number + 1) % period]
+        return self.read_windows(model, config, sliding)
+
+    def write(self, model: Architecture) -> dict[str, Any]:
+        options, rope = self.options | model.options, rope_settings(model.rope)
+        scalar = options[_SCALAR] or model.head_dim
+        if scalar % 1:
+            raise Unsupported(f"needs a whole number as {_SCALAR}")
+        local = {"rope_type": "default", "rope_theta": options[_LOCAL_THETA]}
+        return {
+            **self.write_shape(model),
+            "hidden_activation": "gelu_pytorch_tanh",
+            "sliding_window": model.sliding_window or self.defaults["sliding_window"],
+            "layer_types": self.layer_types(model),
+            _SCALAR: int(scalar),
+            _CAP: _cap(Settings(options)),
+            _LOCAL_THETA: options[_LOCAL_THETA],
+            **rope,
+            "rope_parameters": {"full_attention": rope["rope_parameters"], "sliding_attention": local},
+        }
+
+
+def _cap(settings: Settings) -> float | None:
+    return None if settings.get(_CAP) is None else settings.number(_CAP)

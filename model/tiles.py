@@ -1,0 +1,16 @@
+"""How many tokens an operation takes at one time. Its kernels and its plan both ask here."""
+
+import math
+
+
+def head_chunk_tokens(tokens: int) -> int:
+    """How many of a micro-batch's tokens have logits at one time."""
+    return min(math.ceil(tokens / 2), 2048)
+
+
+def window_band(window: int) -> int:
+    """How many queries attend at one time, where no kernel knows of windows.
+
+    A multiple of 16 keeps each band's view of the mask aligned, as a GPU's kernel needs.
+    """
+    return min(max(window // 64 * 16, 32), 512)

@@ -1,0 +1,33 @@
+"""Where each rank stands on the named axes. All arithmetic on rank numbers is here."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The size of each axis, outermost first: neighbouring ranks differ in the last."""
+
+    sizes: dict[str, int]
+
+    def __len__(self) -> int:
+        return math.prod(self.sizes.values())
+
+    def place(self, rank: int) -> dict[str, int]:
+        place = {}
+        for axis, size in reversed(self.sizes.items()):
+            rank, place[axis] = divmod(rank, size)
+        return place
+
+    def moved(self, rank: int, **places: int) -> int:
+        """The rank that stands at these places, and elsewhere as `rank` does."""
+        place, number = self.place(rank) | places, 0
+        for axis, size in self.sizes.items():
+            number = number * size + place[axis]
+        return number
+
+    def lines(self, axis: str) -> list[list[int]]:
+        """The groups of ranks that differ in this axis alone."""
+        firsts = (rank for rank in range(len(self)) if self.place(rank)[axis] == 0)
+        steps = range(self.sizes[axis])
+        return [[self.moved(first, **{axis: step}) for step in steps] for first in firsts]
