@@ -51,7 +51,7 @@ class DocumentReader:
     def _format_by_content(self, path: Path) -> str:
         """For a name such as part-00000 or shard.gz."""
         with closing(self._text(path)) as chunks:
-            return "jsonl" if _JSON_OBJECT.match(next(chunks)) else "text"
+            return "jsonl" if _JSON_OBJECT.match(next(chunks, "")) else "text"
 
     def _text(self, path: Path) -> Generator[str, None, None]:
         try:

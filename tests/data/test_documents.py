@@ -30,6 +30,10 @@ SAVED = {
     "blank lines": lambda text: f"\n \n{text}\n\t\n".encode(),
     "no final line end": lambda text: text[:-1].encode(),
     "gzip members": lambda text: b"".join(gzip.compress(p.encode()) for p in (text[:9], text[9:])),
+    "utf-16 in tiny gzip members": lambda text: b"".join(
+        gzip.compress(bytes([byte])) for byte in text.encode("utf-16")
+    ),
+    "pzstd": lambda text: b"\x50\x2a\x4d\x18\0\0\0\0" + zstandard.compress(text.encode()),
     "zstd frames": lambda text: b"".join(
         zstandard.compress(part.encode()) for part in (text[:9], text[9:])
     ),
@@ -44,7 +48,7 @@ def read(path, content=None, key="text"):
 
 @pytest.fixture(params=[5, 2**18], ids=["tiny chunks", "one chunk"])
 def chunks(request, monkeypatch):
-    monkeypatch.setattr(decoding, "_CHUNK_BYTES", request.param)
+    monkeypatch.setattr(decoding, "_CHUNK_CHARACTERS", request.param)
 
 
 @pytest.mark.parametrize("saved", SAVED)
@@ -90,17 +94,18 @@ def test_a_bad_line_is_named(tmp_path, chunks, line, problem):
         read(tmp_path / "a.jsonl", b'{"text": "fine"}\r\n\r\n' + line + b'\r\n{"text": "x"}')
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"\xef\xbb\xbfa\nb\r\xff\n",
-        b"a\nb\n\xf0\x9f",
-        codecs.BOM_UTF16_BE + "a\nb\n".encode("utf-16-be") + b"\xdc\x00\x00\n",
-    ],
-)
+@pytest.mark.parametrize("content", [b"\xef\xbb\xbfa\nb\r\xff\n", b"a\nb\n\xf0\x9f"])
 def test_bad_bytes_in_text_are_named_by_line(tmp_path, chunks, content):
     with pytest.raises(UserError, match=r"a\.txt, line 3: bytes that are not UTF"):
         read(tmp_path / "a.txt", content)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "end"), [("utf-16-be", b"\xd8\x00\x00\n"), ("utf-16", b"c"), ("utf-32", b"c\0")]
+)
+def test_a_file_of_broken_utf_16_or_32_is_named(tmp_path, encoding, end):
+    with pytest.raises(UserError, match=rf"a\.txt.*: bytes that are not {encoding.upper()}"):
+        read(tmp_path / "a.txt", "a\nb\n".encode(encoding) + end)
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])
