@@ -17,6 +17,8 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn, TextIO
 
+import psutil
+
 Message = dict[str, Any]
 
 _POLL_S = 0.5
@@ -184,11 +186,9 @@ def _read_mark(path: Path) -> int:
 def _exit(status: int) -> NoReturn:
     """Take W&B's service along. It leads a process group, and is slow to notice that we left."""
     try:
-        for process in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError, IndexError):
-                parent = (process / "stat").read_bytes().rpartition(b")")[2].split()[1]
-                if int(parent) == os.getpid():
-                    os.killpg(int(process.name), signal.SIGKILL)
+        for child in psutil.Process().children():
+            with suppress(OSError):
+                os.killpg(child.pid, signal.SIGKILL)
     finally:
         os._exit(status)
 
