@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+import yaml
+
 from conf.errors import UserError
 from conf.moves import released_names
 from model.layout.strings import whole_number
@@ -16,9 +18,11 @@ from model.layout.text import MAX_BLOCKS, MAX_LEVELS, MAX_STAGES, QUOTES, SPACE,
 
 __getattr__ = released_names(__name__)
 
-_WORD = rf"[^\[\]{{}},:{SPACE}{QUOTES}\\]+"
-_TOKEN = re.compile(rf"[\[\]{{}},:]|<[^<>]*>|{_WORD}")  # quotes mean nothing here
+_COSMETIC = rf"{SPACE}{QUOTES}\\"
+_WORD = rf"[^\[\]{{}},:{_COSMETIC}]+"
+_NAME = rf"<[^<>]*>|{_WORD}"
 _CLOSING = {"[": "]", "{": "}"}
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # only libyaml is quick at the size limit
 _FORMS = (
     "Write a list of stages, as in [[embedding, decoder], [decoder, loss]] or"
     " [{stage: 0, modules: [embedding, layers.0]}, ...]."
@@ -30,14 +34,8 @@ class ListedStage(NamedTuple):
     names: list[Token]
 
 
-class _Node(NamedTuple):
-    token: Token  # a word or an opening bracket
-    children: list["_Node"]  # of a mapping: key, value, key, value...
-
-
 def is_list(text: str) -> bool:
-    first = _TOKEN.search(text)
-    return first is not None and first[0] in _CLOSING
+    return re.match(rf"[{_COSMETIC}]*[\[{{]", text) is not None
 
 
 def as_text(value: object) -> str:
@@ -75,43 +73,65 @@ def _write_word(value: object) -> str:
 
 def read_list(source: LayoutText) -> list[ListedStage]:
     """The stages in pipeline order."""
-    ahead = [Token(match[0], *match.span()) for match in _TOKEN.finditer(source.text)][::-1]
-    root = _read_node(ahead, 1, source)
-    if ahead:
-        raise source.error("goes on after the end of its list", ahead[-1], _FORMS)
-    if root.token.text != "[" or not root.children:
-        raise source.error("is not a list of stages", root.token, _FORMS)
-    entries = root.children
-    source.check_size(0, len(entries), entries[min(MAX_STAGES, len(entries) - 1)].token)
-    if entries[0].token.text == "{":
+    root = _compose(source)
+    assert root  # the text starts with a bracket
+    if not isinstance(root, yaml.SequenceNode) or not root.value:
+        raise source.error("is not a list of stages", _token(root, source), _FORMS)
+    entries = root.value
+    source.check_size(0, len(entries), _token(entries[: MAX_STAGES + 1][-1], source))
+    if isinstance(entries[0], yaml.MappingNode):
         entries = _in_stage_order(entries, source)
     return [_stage(entry, source) for entry in entries]
 
 
-def _read_node(ahead: list[Token], level: int, source: LayoutText) -> _Node:
-    node = _Node(ahead.pop(), [])
-    if node.token.text in ("]", "}", ",", ":"):
-        raise source.error(f"has an unexpected '{node.token.text}'", node.token, _FORMS)
-    if closing := _CLOSING.get(node.token.text):
-        source.check_depth(level, node.token)
-        while ahead and ahead[-1].text != closing:
-            node.children.append(_read_node(ahead, level + 1, source))
-            separator = ":" if closing == "}" and len(node.children) % 2 else ","
-            if ahead and ahead[-1].text == separator:
-                ahead.pop()
-            elif ahead and (separator == ":" or ahead[-1].text != closing):
-                raise source.error(f"needs a '{separator}' here", ahead[-1], _FORMS)
-        if not ahead:
-            raise source.error(
-                f"has a '{node.token.text}' that is never closed", node.token, f"Add a '{closing}'."
-            )
-        ahead.pop()
-    return node
+def _compose(source: LayoutText) -> yaml.Node | None:
+    """YAML sees only the punctuation, all in its place, and its marks lead back to the names."""
+    masked = re.sub(_NAME, _placeholder, re.sub(f"[{_COSMETIC}]", " ", source.text))
+    unclosed = []
+    for bracket in re.finditer(r"[\[\]{}]", masked):  # YAML's composer has no limit on depth
+        if bracket[0] in _CLOSING:
+            unclosed.append(Token(bracket[0], *bracket.span()))
+            source.check_depth(len(unclosed), unclosed[-1])
+        else:
+            del unclosed[-1:]
+    try:
+        return yaml.compose(masked, _LOADER)
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, unclosed, source) from None
 
 
-def _in_stage_order(entries: list[_Node], source: LayoutText) -> list[_Node]:
+def _syntax_error(
+    error: yaml.MarkedYAMLError, unclosed: list[Token], source: LayoutText
+) -> UserError:
+    assert error.problem_mark
+    found = re.compile(f"{_NAME}|[^{_COSMETIC}]").search(source.text, error.problem_mark.index)
+    if not found:
+        at = unclosed[-1]
+        return source.error(
+            f"has a '{at.text}' that is never closed", at, f"Add a '{_CLOSING[at.text]}'."
+        )
+    at = Token(found[0], *found.span())
+    if not error.context:  # YAML was inside no list or mapping
+        return source.error("goes on after the end of its list", at, _FORMS)
+    problem = f"has an unexpected '{at.text}'" if at.text in "]},:" else "needs a ',' or ':' here"
+    return source.error(problem, at, _FORMS)
+
+
+def _placeholder(name: re.Match[str]) -> str:
+    """As long as the name. In quotes, a key needs no space after its colon."""
+    return '"' + "x" * (len(name[0]) - 2) + '"' if len(name[0]) > 1 else "x"
+
+
+def _token(node: yaml.Node, source: LayoutText) -> Token:
+    """A name as it was typed, or the bracket that opens a list or a mapping."""
+    start = node.start_mark.index
+    end = node.end_mark.index if isinstance(node, yaml.ScalarNode) else start + 1
+    return Token(source.text[start:end], start, end)
+
+
+def _in_stage_order(entries: list[yaml.Node], source: LayoutText) -> list[yaml.Node]:
     """The `modules` of entries `{stage: n, modules: [...]}`, sorted by n."""
-    stages: dict[int, tuple[Token, _Node]] = {}
+    stages: dict[int, tuple[Token, yaml.Node]] = {}
     for entry in entries:
         at, modules = _fields(entry, source)
         number = whole_number(at.text)
@@ -128,16 +148,16 @@ def _in_stage_order(entries: list[_Node], source: LayoutText) -> list[_Node]:
     return [stages[number][1] for number in range(len(stages))]
 
 
-def _fields(entry: _Node, source: LayoutText) -> tuple[Token, _Node]:
-    keys = [key.token.text.lower() for key in entry.children[::2]]
-    if entry.token.text != "{" or len(entry.children) != 4 or set(keys) != {"stage", "modules"}:
+def _fields(entry: yaml.Node, source: LayoutText) -> tuple[Token, yaml.Node]:
+    pairs = entry.value if isinstance(entry, yaml.MappingNode) else []
+    fields = {_token(key, source).text.lower(): value for key, value in pairs}
+    if len(pairs) != 2 or fields.keys() != {"stage", "modules"}:
         raise source.error(
             "has an entry whose keys are not 'stage' and 'modules'",
-            entry.token,
+            _token(entry, source),
             "Write every entry as {stage: 0, modules: [embedding, layers.0]}.",
         )
-    fields = dict(zip(keys, entry.children[1::2], strict=True))
-    number = fields["stage"].token
+    number = _token(fields["stage"], source)
     if not number.text.isdecimal():
         raise source.error(
             f"has {source.quote(number)} for a stage number", number, "Number the stages from 0."
@@ -145,10 +165,13 @@ def _fields(entry: _Node, source: LayoutText) -> tuple[Token, _Node]:
     return number, fields["modules"]
 
 
-def _stage(entry: _Node, source: LayoutText) -> ListedStage:
-    if entry.token.text != "[":
-        raise source.error("has a stage that is not a list of names", entry.token, _FORMS)
-    for child in entry.children:
-        if child.token.text in _CLOSING:
-            raise source.error("has a bracket where a name should be", child.token, _FORMS)
-    return ListedStage(entry.token, [child.token for child in entry.children])
+def _stage(entry: yaml.Node, source: LayoutText) -> ListedStage:
+    opening = _token(entry, source)
+    if not isinstance(entry, yaml.SequenceNode):
+        raise source.error("has a stage that is not a list of names", opening, _FORMS)
+    for item in entry.value:
+        if not isinstance(item, yaml.ScalarNode):
+            at = _token(item, source)
+            what = "a bracket" if at.text in _CLOSING else "a key and a value"
+            raise source.error(f"has {what} where a name should be", at, _FORMS)
+    return ListedStage(opening, [_token(item, source) for item in entry.value])

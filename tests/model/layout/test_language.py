@@ -56,6 +56,9 @@ def marked(message):
         json.dumps(json.dumps(ENTRIES)),
         str(ENTRIES).replace("'", "").replace(" ", ""),
         "'[[embedding,decoder,decoder,],[decoder],[decoder],[mtp,loss],]'",
+        str(ENTRIES).replace("'", "\u201d").replace(":", "\r\n\t:").upper(),
+        "\ufeff" + str(MODULES).replace("'", "\u200b").replace("[", "\\["),
+        str(MODULES).replace("',", ","),
     ],
 )
 def test_every_spelling_gives_the_same_layout(value):
@@ -115,6 +118,16 @@ def test_a_list_may_have_empty_stages():
         ("[«embedding», loss]", "not a list of names"),
         ("[[embedding, «[»loss]]]", "bracket where a name"),
         ("[[embedding «loss»]]", "needs a ','"),
+        ("[[embedding, loss«}»]", "unexpected '}'"),
+        ("[«[»embedding, ", "never closed"),
+        ("[[«e»mbedding: loss]]", "a key and a value where a name"),
+        ("[[embedding, «*»], [loss]]", "wildcard, '*'"),
+        ("[[«&a» , embedding, loss]]", "unknown name, '&a'"),
+        ("[[embedding, loss]] «#» note", "after the end"),
+        ("[{stage:0,modules:[«🙂»,loss]}]", "unknown name"),
+        ("[{stage: «0 1», modules: [embedding, loss]}]", "'0 1' for a stage number"),
+        ("[{stage «0», modules: [embedding, loss]}]", "or ':'"),
+        ("[«{»stage: 0, stage: 0, modules: []}]", "keys"),
         ("[[embedding,«,»loss]]", "unexpected ','"),
         ("«[»[embedding, loss]", "never closed"),
         ("[[embedding, loss]]«]»", "after the end"),
@@ -181,6 +194,7 @@ def aliased(levels):
         ("Et*99999L", "100,000 blocks"),
         ("Et*" + "9" * 9000 + "L", "100,000 blocks"),
         ("E" + "(" * 16 + "t" + ")*999" * 16 + "L", "100,000 blocks"),
+        ([["embedding", *["decoder"] * 99_999, "loss"]], "100,000 blocks"),
         (aliased(9), "100,000 blocks"),
     ],
     ids=lambda value: str(value)[:20] if isinstance(value, str) else "list",
@@ -197,7 +211,9 @@ def test_layouts_at_the_limits_are_read():
     assert parse_layout("Et" + "(t*99999)*0" * 5000 + "()*999999999L", 1).num_layers == 1
 
 
-@given(st.lists(st.sampled_from([*"[]{},: ", "stage", "modules", "0", "embedding", "loss"])))
+@given(
+    st.lists(st.sampled_from([*"[]{},: '*&#?-<>", "stage", "modules", "0", "embedding", "loss"]))
+)
 def test_a_broken_list_raises_nothing_but_a_user_error(pieces):
     with contextlib.suppress(UserError):
         assert parse_layout("[" + "".join(pieces), 1).stages[0] == "E"
