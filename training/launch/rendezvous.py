@@ -14,7 +14,9 @@ from typing import NamedTuple
 import psutil
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+
+# Public and documented, but torch does not re-export them for type checkers.
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from conf.errors import UserError
 from parallel.mesh import NO_TIMEOUT
