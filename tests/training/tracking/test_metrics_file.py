@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -67,8 +65,3 @@ def test_a_failure_while_rewinding_loses_nothing(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         track(tmp_path, 2)
     assert (tmp_path / "metrics.jsonl").read_bytes() == lines(1, 2, 3)
-
-
-def test_the_trainer_never_imports_wandb():
-    check = "import sys, training.tracking; sys.exit('wandb' in sys.modules)"
-    subprocess.run([sys.executable, "-c", check], check=True)

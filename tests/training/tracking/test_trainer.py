@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 import signal
+import subprocess
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -47,3 +50,30 @@ def test_the_jobs_of_a_multirun_are_runs_of_one_group(cli, tmp_path):
     assert [values(head.config.update)["train"]["seed"] for head in heads] == [1, 2]
     assert [head.run_group for head in heads] == [sweep.name] * 2
     assert heads[0].run_id != heads[1].run_id
+
+
+# megatron-core imports wandb wherever it finds it, which would hide an import of ours.
+TRAIN_AFTER_MEGATRON = """
+import sys
+sys.modules["wandb"] = None
+import megatron.core
+del sys.modules["wandb"]
+from pipeloom.cli import main
+main(["train", *sys.argv[1:]])
+"""
+
+
+def test_the_trainer_never_imports_wandb_itself(tmp_path):
+    """In a fresh interpreter. It and its ranks list their imports; W&B's process has no stderr."""
+    job = [*JOB, "train.steps=2", "wandb.mode=offline", f"run.dir={tmp_path}"]
+    finished = subprocess.run(
+        [sys.executable, "-c", TRAIN_AFTER_MEGATRON, *job],
+        env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert [row["step"] for row in history(tmp_path)] == [1, 2]
+    imported = set(re.findall(r"\| +([\w.]+)$", finished.stderr, re.MULTILINE))
+    assert {"training.trainer", "training.tracking.wandb_link"} <= imported
+    assert [name for name in imported if name.startswith("wandb.")] == []
