@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from conf.schema import Config
 from pipeloom.cli import COMMANDS, run
 from pipeloom.settings.overrides import load_requests
 from pipeloom.settings.usage import group_options
+from tests.data.helpers import save_tokenizer, train_tokenizer
 from tests.processes import ROOT
 from tests.training.runs import train
 from training.job.resolve import plan_job
@@ -20,11 +22,42 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 KEYS = {key for key, _, _ in walk(Config())}
 GROUPS = "|".join({key.split(".")[0] for key in KEYS})
 FILE_TYPES = ("py", "log", "sbatch", "yaml", "json", "md")
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PROMPT = "$ pipeloom "
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    """`language` is a regular expression for the word after the opening fence."""
+    fenced = re.findall(r"^ *```(\w*)\n(.*?)^ *```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [block for word, block in fenced if re.fullmatch(language, word)]
+
+
+def outputs(page):
+    """Every block that is not something to type."""
+    return blocks(page, r"(?!(sh|yaml|python)$)\w*")
+
+
+def shown_output(start):
+    """The one output in the docs that starts so. A test that calls this must check it."""
+    (block,) = [block for page in PAGES for block in outputs(page) if block.startswith(start)]
+    return block
+
+
+def for_each(name, find):
+    """One case for each thing that `find` finds in a page, and so none that checks nothing."""
+    cases = [
+        pytest.param(found, id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, found in enumerate(find(page), 1)
+    ]
+    assert cases, f"the docs have no {name}"
+    return pytest.mark.parametrize(name, cases)
+
+
+def for_each_page_with(name, find):
+    """One case for each page in which `find` finds anything."""
+    cases = [pytest.param(found, id=page.name) for page in PAGES if (found := find(page))]
+    assert cases, f"the docs have no {name}"
+    return pytest.mark.parametrize(name, cases)
 
 
 def code_spans(page):
@@ -48,6 +81,31 @@ def pipeloom_commands(page):
             yield ["train", *words[2:]]
 
 
+def in_code(pattern, page):
+    code = [*code_spans(page), *map(" ".join, shell_lines(page))]
+    return {found for text in code for found in re.findall(pattern, text)}
+
+
+def named_keys(page):
+    named = re.findall(rf"(?<![\w/.])(?:{GROUPS})\.[a-z_0-9.]*[a-z0-9]", page.read_text())
+    return {key for key in named if key.rpartition(".")[2] not in FILE_TYPES}
+
+
+def named_settings(page):
+    setting = rf"(\+experiment|({GROUPS})(\.[\w.]+)?)=[^ A-Z]+"
+    return {span for span in code_spans(page) if re.fullmatch(setting, span)}
+
+
+def named_files(page):
+    paths = in_code(r"(?<![\w/.])\w+/[\w/.-]*\.(?:py|sbatch)|docker/[\w.]+", page)
+    return paths | {f"benchmarks/{name}.py" for name in in_code(r"benchmarks\.(\w+)", page)}
+
+
+def local_links(page):
+    links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text())
+    return [(page.parent / path if path else page, anchor) for path, anchor in links]
+
+
 @pytest.fixture
 def users_folder(tmp_path, monkeypatch):
     """An empty folder with the experiment that the docs have the user write."""
@@ -59,60 +117,88 @@ def users_folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@each_page
-def test_commands_have_real_flags_and_settings_that_can_be_planned(page, users_folder, capsys):
-    for name, *arguments in pipeloom_commands(page):
-        with pytest.raises(SystemExit):
-            run([name, "--help"])
-        flags = {word for word in arguments if word.startswith("--")}
-        assert flags <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
-        if name == "plan":
-            assert run([name, *arguments]) == 0
-        elif name in ("train", "verify", "eval") and "--cfg" not in flags:
-            for config, _ in load_requests(arguments, name):
-                if not (config.model.init_from or config.data.tokenizer):  # those download
-                    plan_job(config)
-    for picture in users_folder.glob("docs/*.svg"):
-        assert picture.read_text() == (ROOT / "docs" / picture.name).read_text()
+@for_each("command", pipeloom_commands)
+def test_a_command_has_real_flags_and_settings_that_can_be_planned(command, users_folder, capsys):
+    name, *arguments = command
+    with pytest.raises(SystemExit, match="0"):
+        run([name, "--help"])
+    flags = {word for word in arguments if word.startswith("--")}
+    assert flags <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    if name == "plan":
+        assert run(command) == 0
+    elif name in ("train", "verify", "eval") and "--cfg" not in flags:
+        for config, _ in load_requests(arguments, name):
+            if not (config.model.init_from or config.data.tokenizer):  # those download
+                plan_job(config)
 
 
-@each_page
-def test_shown_outputs_are_what_the_commands_print(page, cli):
-    for block in blocks(page, "text"):
-        command, _, shown = block.partition("\n")
-        if command.startswith("$ pipeloom "):
-            assert cli(*shlex.split(command)[2:], status=None).output == shown
+@pytest.mark.parametrize("picture", [path.name for path in ROOT.glob("docs/*.svg")])
+def test_a_picture_is_what_its_command_draws(picture, users_folder):
+    commands = [command for page in PAGES for command in pipeloom_commands(page)]
+    (command,) = [command for command in commands if f"docs/{picture}" in " ".join(command)]
+    assert run(command) == 0
+    assert (users_folder / "docs" / picture).read_text() == (ROOT / "docs" / picture).read_text()
 
 
-@each_page
-def test_keys_and_their_values_exist(page):
-    named = re.findall(rf"(?<![\w/.])(?:{GROUPS})\.[a-z_0-9.]*[a-z0-9]", page.read_text())
-    assert {key for key in named if key.rpartition(".")[2] not in FILE_TYPES} <= KEYS
-    for block in blocks(page, "yaml"):
-        assert set(flatten(yaml.safe_load(block))) <= KEYS
-    for span in code_spans(page):
-        if re.fullmatch(rf"(\+experiment|({GROUPS})(\.[\w.]+)?)=[^ A-Z]+", span):
-            load_requests([span], "train")
+@for_each("block", lambda page: [block for block in outputs(page) if block.startswith(PROMPT)])
+def test_shown_outputs_are_what_the_commands_print(block, cli):
+    command, _, shown = block.removeprefix(PROMPT).partition("\n")
+    assert cli(*shlex.split(command), status=None).output == shown
 
 
-@each_page
-def test_commands_targets_and_files_exist(page):
-    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    for span in [*code_spans(page), *map(" ".join, shell_lines(page))]:
-        assert set(re.findall(r"^make ([\w-]+)", span)) <= set(targets)
-        assert set(re.findall(r"^pipeloom ([a-z]+)", span)) <= set(COMMANDS)
-        paths = re.findall(r"(?<![\w/.])\w+/[\w/.-]*\.(?:py|sbatch)|docker/[\w.]+", span)
-        paths += [f"benchmarks/{name}.py" for name in re.findall(r"benchmarks\.(\w+)", span)]
-        assert all((ROOT / path).exists() for path in paths), span
+def test_every_output_without_a_command_is_claimed_by_a_test():
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    starts = (PROMPT, *re.findall(r'shown_output\("([^"]+)"\)', tests))
+    unclaimed = [block for page in PAGES for block in outputs(page) if not block.startswith(starts)]
+    assert not unclaimed, f"Start it with `{PROMPT}...`, or check it in a test with shown_output."
 
 
-@each_page
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
+def test_the_shown_checkpoint_has_the_files_of_a_real_one(cli, tmp_path):
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", train_tokenizer("gpt2"))
+    cli(*train("pp", "train.steps=1", f"data.tokenizer={tokenizer}"))
+    folder = tmp_path / "run/checkpoints/step_00000001"
+    shown = re.findall(r"\w+(?:\.\w+|(?=/))", shown_output("step_00000100/"))
+    assert sorted(shown[1:]) == sorted(path.name for path in folder.rglob("*"))
+
+
+@for_each_page_with("keys", named_keys)
+def test_keys_exist(keys):
+    assert keys <= KEYS
+
+
+@for_each("block", partial(blocks, language="yaml"))
+def test_a_yaml_example_has_real_keys(block):
+    keys = set(flatten(yaml.safe_load(block)))
+    assert keys and keys <= KEYS
+
+
+@for_each_page_with("settings", named_settings)
+def test_settings_are_accepted(settings):
+    for setting in settings:
+        assert load_requests([setting], "train")
+
+
+@for_each_page_with("targets", partial(in_code, r"^make ([\w-]+)"))
+def test_make_targets_exist(targets):
+    assert targets <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+
+
+@for_each_page_with("names", partial(in_code, r"^pipeloom ([a-z]+)"))
+def test_commands_exist(names):
+    assert names <= set(COMMANDS)
+
+
+@for_each_page_with("paths", named_files)
+def test_files_exist(paths):
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@for_each_page_with("links", local_links)
+def test_links_lead_somewhere(links):
+    for target, anchor in links:
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-        assert not anchor or anchor in anchors, (path, anchor)
+        assert not anchor or anchor in anchors, (target, anchor)
 
 
 def test_every_page_command_and_experiment_is_introduced():

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from parallel import activity
 from parallel.mesh import Mesh
 from parallel.schedule import Action
+from tests.test_docs import shown_output
 from tests.training import faults, runs
 from tests.training.runs import saved_steps, train
 from training.launch.watchdog import Watchdog
@@ -48,20 +49,18 @@ def stall_forward(rank, stall):
     faults.note_pids()
 
 
-def hang(cli, shape, setup, *overrides, status=1):
+def hang(cli, shape, setup, *overrides):
     """The report's lines on ranks."""
     command = train(shape, f"parallel.timeout_s={TIMEOUT_S}", *overrides)
-    lines = cli(*command, setup=setup, status=status).stderr.splitlines()
+    lines = cli(*command, setup=setup, status=1).stderr.splitlines()
     assert lines[0] == f"error: the job hangs: no progress within parallel.timeout_s={TIMEOUT_S}"
     return [line.strip() for line in lines[1:-1]]
 
 
-def test_a_stopped_rank_is_named_and_the_job_restarts(cli, tmp_path, unbroken):
-    setup = partial(stall_forward, 0, freeze)
-    assert hang(cli, "pp", setup, "launch.max_restarts=1", status=0) == [
-        "rank 0 stopped answering",
-        "rank 1 waits for rank 0 to send the output of stage 0, micro-batch 1",
-    ]
+def test_a_stopped_rank_is_named_as_in_the_docs_and_the_job_restarts(cli, tmp_path, unbroken):
+    command = train("pp", f"parallel.timeout_s={TIMEOUT_S}", "launch.max_restarts=1")
+    report = cli(*command, setup=partial(stall_forward, 0, freeze)).stderr
+    assert report == shown_output("error: the job hangs").replace("=600", f"={TIMEOUT_S}")
     assert "rank 0 stopped answering" in (tmp_path / "run/train.log").read_text()
     runs.assert_identical(tmp_path / "run", unbroken("pp"))
 
