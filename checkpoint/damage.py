@@ -1,6 +1,7 @@
 """Checksums, and the error that says a checkpoint cannot be trusted."""
 
 import errno
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,6 +35,27 @@ def checksum(content: bytes | memoryview) -> str:
     digest = xxhash.xxh3_64()
     digest.update(content)  # unlike the one-call form, it releases the GIL in every version
     return digest.hexdigest()
+
+
+def check_size(folder: Path, name: str, size: int, expected: int) -> None:
+    if size != expected:
+        fault = "is truncated" if size < expected else "has grown"
+        raise damaged(folder, f"{name} {fault}: {size:,} bytes, not {expected:,}")
+
+
+@contextmanager
+def parsing(folder: Path, name: str) -> Iterator[None]:
+    """Report whatever is wrong with a file's JSON as damage."""
+    try:
+        yield
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise damaged(folder, f"{name} is not JSON ({error})") from error
+    except ValueError as error:
+        raise damaged(folder, f"{name}: {error}") from error
+    except KeyError as error:
+        raise damaged(folder, f"{name} lacks {error}") from error
+    except (TypeError, AttributeError, OverflowError) as error:
+        raise damaged(folder, f"{name} is malformed ({error})") from error
 
 
 @contextmanager

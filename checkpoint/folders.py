@@ -21,6 +21,10 @@ def step_folder(run_dir: Path, step: int) -> Path:
     return Path(run_dir, _CHECKPOINTS, f"step_{step:08d}")
 
 
+def rank_file_name(rank: int) -> str:
+    return f"rank_{rank:05d}.safetensors"
+
+
 def step_folders(run_dir: Path) -> list[Path]:
     """A run's published checkpoints, newest first."""
     return _steps_in(Path(run_dir, _CHECKPOINTS))

@@ -6,17 +6,24 @@ from pathlib import Path
 from checkpoint import folders
 from checkpoint.agreement import Gather, together
 from checkpoint.damage import none_loads
-from checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest
+from checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest, read_manifest_only
 from checkpoint.shards import ShardReader, Tensors
 from conf.errors import UserError
 
 
 def load(folder: Path, tensors: Tensors, gather: Gather) -> Manifest:
-    """Fill `tensors` on every rank. After an error, they may be partly filled."""
+    """Fill `tensors` on every rank. After an error, they may be partly filled.
+
+    Each rank checks the files that it reads. `read_manifest` looks for the others, once for a job.
+    """
+    return _load(folder, tensors, gather, check_all_files=False)
+
+
+def _load(folder: Path, tensors: Tensors, gather: Gather, check_all_files: bool) -> Manifest:
     manifests = []
 
     def read() -> None:
-        manifests.append(read_manifest(folder))
+        manifests.append(read_manifest(folder) if check_all_files else read_manifest_only(folder))
         ShardReader(manifests[0]).fill(tensors)
 
     together(gather, read)
@@ -40,7 +47,7 @@ def load_newest(
     problems: dict[Path, str] = {}
     for name in names:
         try:
-            manifest = load(parent / name, tensors, gather)
+            manifest = _load(parent / name, tensors, gather, check_all_files=rank == 0)
         except DamagedCheckpoint as error:
             problems[parent / name] = str(error).splitlines()[0]
             continue

@@ -3,28 +3,31 @@
 docs/checkpoints.md specifies the format. Version 1 must open in every later release.
 """
 
-import itertools
 import json
-import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from checkpoint.damage import DamagedCheckpoint, checksum, damaged, reading
+from checkpoint.damage import DamagedCheckpoint, check_size, checksum, damaged, parsing, reading
 from checkpoint.folders import MANIFEST, write_durably
+from checkpoint.index import INDEX, Page, PagedIndex
+from checkpoint.slices import ELEMENT_BYTES, contains
+from checkpoint.version_1 import ListedIndex
+from conf.moves import released_names
 from conf.version import __version__
 from model.architecture import Architecture
-from model.parameters import Box, model_parameters
+from model.parameters import model_parameters
 
-__all__ = ["KINDS", "DamagedCheckpoint", "Manifest", "RunState", "read_manifest"]
+__all__ = [
+    "ELEMENT_BYTES", "KINDS", "DamagedCheckpoint", "Manifest", "RunState", "contains",
+    "read_manifest",
+]  # fmt: skip
+__getattr__ = released_names(__name__)
 
-FORMAT_VERSION = 1
-KINDS = ("weight", "exp_avg", "exp_avg_sq")
+FORMAT_VERSION = 2
+KINDS = ("weight", "exp_avg", "exp_avg_sq")  # what AdamW saves; the format needs only the first
 TOKENIZER = "tokenizer"
-ELEMENT_BYTES = 4
 CHUNK_BYTES = 4 << 20
 _MAX_CHUNK_BYTES = 1 << 30
 _SHARD_NAME = re.compile(r"rank_[0-9]{5,}\.safetensors")
@@ -46,35 +49,10 @@ class RunState:
 
 
 @dataclass(frozen=True)
-class Slice:
-    """A rectangular part of one kind of one logical tensor, as a shard stores it."""
-
-    kind: str
-    name: str
-    offsets: tuple[int, ...]
-    shape: tuple[int, ...]
-    checksums: list[str]  # one for each chunk of its bytes
-
-    @property
-    def box(self) -> Box:
-        return Box(self.offsets, self.shape)
-
-
-@dataclass(frozen=True)
-class Shard:
-    """One rank's file."""
-
+class RankFile:
     size: int
     header_checksum: str
-    slices: dict[str, Slice]  # by their keys in the file
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Self:
-        slices = {
-            key: Slice(**{**part, "offsets": tuple(part["offsets"]), "shape": tuple(part["shape"])})
-            for key, part in values["slices"].items()
-        }
-        return cls(**{**values, "slices": slices})
+    table_checksum: str | None  # of its table of chunk checksums; version 1 has no table
 
 
 @dataclass(frozen=True)
@@ -82,11 +60,17 @@ class Manifest:
     folder: Path
     state: RunState
     shapes: dict[str, tuple[int, ...]]
-    shards: dict[str, Shard]
+    shards: dict[str, RankFile]
+    index: PagedIndex | ListedIndex
     tokenizer: dict[str, str]  # each file's checksum
     chunk_bytes: int
     format_version: int = FORMAT_VERSION
     written_by: str = f"pipeloom {__version__}"
+
+    @property
+    def kinds(self) -> dict[str, tuple[str, ...]]:
+        """The kinds of state that each tensor has."""
+        return self.index.kinds
 
     def tokenizer_files(self) -> dict[str, bytes]:
         files = {}
@@ -105,7 +89,10 @@ def tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
 def write_manifest(manifest: Manifest) -> None:
     """Raises ValueError rather than write one that would not be read back."""
     _check_contents(manifest)
+    index = manifest.index
+    assert isinstance(index, PagedIndex), "version 1 is only read"
     fields = {name: value for name, value in vars(manifest).items() if name != "folder"}
+    fields |= {"index": {"size": index.size, "checksum": index.checksum}, "kinds": index.roots}
     document = json.loads(json.dumps(fields, default=vars))
     document["checksum"] = _own_checksum(document)
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in document.items())
@@ -113,10 +100,18 @@ def write_manifest(manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """The manifest, once every file that it names is found to be there at its size."""
+    manifest = read_manifest_only(folder)
+    _check_files(manifest)
+    return manifest
+
+
+def read_manifest_only(folder: Path) -> Manifest:
+    """Touches no other file, so that all ranks of a large job can call it at once."""
     folder = Path(folder)
     with reading(folder, MANIFEST):
         content = (folder / MANIFEST).read_bytes()
-    try:
+    with parsing(folder, MANIFEST):
         document = json.loads(content)
         _check_version(folder, document["format_version"])
         manifest = _parse(folder, document)
@@ -124,15 +119,6 @@ def read_manifest(folder: Path) -> Manifest:
         _check_contents(manifest)
         if document["checksum"] != _own_checksum(document):
             raise ValueError("it fails its checksum, so it was edited or corrupted")
-    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise damaged(folder, f"{MANIFEST} is not JSON ({error})") from error
-    except ValueError as error:
-        raise damaged(folder, f"{MANIFEST}: {error}") from error
-    except KeyError as error:
-        raise damaged(folder, f"{MANIFEST} lacks {error}") from error
-    except (TypeError, AttributeError, OverflowError) as error:
-        raise damaged(folder, f"{MANIFEST} is malformed ({error})") from error
-    _check_files(manifest)
     return manifest
 
 
@@ -153,17 +139,33 @@ def _check_version(folder: Path, version: Any) -> None:
 
 
 def _parse(folder: Path, document: dict[str, Any]) -> Manifest:
-    architecture = Architecture.from_dict(document["state"]["architecture"])
+    is_version_1 = document["format_version"] == 1
     return Manifest(
         folder=folder,
-        state=RunState(**{**document["state"], "architecture": architecture}),
+        state=_parse_state(document["state"]),
         shapes={name: tuple(shape) for name, shape in document["shapes"].items()},
-        shards={name: Shard.from_dict(shard) for name, shard in document["shards"].items()},
+        shards={
+            name: RankFile(shard["size"], shard["header_checksum"], shard.get("table_checksum"))
+            for name, shard in document["shards"].items()
+        },
+        index=ListedIndex(document["shards"]) if is_version_1 else _parse_index(folder, document),
         tokenizer=dict(document["tokenizer"]),
         chunk_bytes=document["chunk_bytes"],
         format_version=document["format_version"],
         written_by=document["written_by"],
     )
+
+
+def _parse_state(values: dict[str, Any]) -> RunState:
+    return RunState(**{**values, "architecture": Architecture.from_dict(values["architecture"])})
+
+
+def _parse_index(folder: Path, document: dict[str, Any]) -> PagedIndex:
+    roots = {
+        name: {kind: Page(*root) for kind, root in kinds.items()}
+        for name, kinds in document["kinds"].items()
+    }
+    return PagedIndex(folder, document["index"]["size"], document["index"]["checksum"], roots)
 
 
 def _check_contents(manifest: Manifest) -> None:
@@ -174,20 +176,17 @@ def _check_contents(manifest: Manifest) -> None:
     if not 0 < manifest.chunk_bytes <= _MAX_CHUNK_BYTES or manifest.chunk_bytes % ELEMENT_BYTES:
         raise ValueError(f"{manifest.chunk_bytes!r} is not a chunk size")
     _check_shapes(manifest.shapes, manifest.state.architecture)
-    boxes = defaultdict(list)
-    for file, shard in manifest.shards.items():
-        for key, part in shard.slices.items():
-            if part.kind not in KINDS or part.name not in manifest.shapes:
-                raise ValueError(f"{key} in {file} belongs to no tensor of the model")
-            if not contains(manifest.shapes[part.name], part.box):
-                raise ValueError(f"{key} in {file} has a shape or offsets outside its tensor")
-            size = math.prod(part.shape) * ELEMENT_BYTES
-            if len(part.checksums) != math.ceil(size / manifest.chunk_bytes):
-                raise ValueError(f"{key} in {file} has the wrong number of checksums for its shape")
-            boxes[part.kind, part.name].append(part.box)
-    for kind, (name, shape) in itertools.product(KINDS, manifest.shapes.items()):
-        if _corners(boxes[kind, name]) != _corners([Box((0,) * len(shape), shape)]):
-            raise ValueError(f"the slices of {kind} {name} do not cover its shape exactly once")
+    if isinstance(manifest.index, ListedIndex):
+        manifest.index.check_slices(manifest.shapes, manifest.chunk_bytes)
+    _check_kinds(manifest.kinds, manifest.shapes)
+
+
+def _check_kinds(kinds: dict[str, tuple[str, ...]], shapes: dict[str, tuple[int, ...]]) -> None:
+    if unknown := kinds.keys() - shapes.keys():
+        raise ValueError(f"{min(unknown)} is no tensor of the model")
+    for name in shapes:
+        if "weight" not in kinds.get(name, ()):
+            raise ValueError(f"{name} has no weight")
 
 
 def _check_shapes(shapes: dict[str, tuple[int, ...]], architecture: Architecture) -> None:
@@ -202,30 +201,11 @@ def _check_shapes(shapes: dict[str, tuple[int, ...]], architecture: Architecture
             )
 
 
-def contains(shape: tuple[int, ...], box: Box) -> bool:
-    return len(shape) == len(box.offsets) == len(box.shape) and all(
-        0 <= start <= start + length <= whole
-        for start, length, whole in zip(box.offsets, box.shape, shape, strict=True)
-    )
-
-
-def _corners(boxes: Iterable[Box]) -> Counter[tuple[int, ...]]:
-    """The mixed difference of "how many boxes cover this element", which is non-zero only at
-    corners. Equal differences mean equal coverage, and they take linear time to find."""
-    corners: Counter[tuple[int, ...]] = Counter()
-    for box in boxes:
-        edges = [((start, 1), (start + size, -1)) for start, size in zip(*box, strict=True)]
-        for corner in itertools.product(*edges):
-            point, signs = zip(*corner, strict=True)
-            corners[point] += math.prod(signs)
-    return corners
-
-
 def _check_files(manifest: Manifest) -> None:
-    for name, shard in manifest.shards.items():
+    sizes = {name: shard.size for name, shard in manifest.shards.items()}
+    if isinstance(manifest.index, PagedIndex):
+        sizes[INDEX] = manifest.index.size
+    for name, size in sizes.items():
         with reading(manifest.folder, name):
-            size = (manifest.folder / name).stat().st_size
-        if size != shard.size:
-            fault = "is truncated" if size < shard.size else "has grown"
-            raise damaged(manifest.folder, f"{name} {fault}: {size:,} bytes, not {shard.size:,}")
+            check_size(manifest.folder, name, (manifest.folder / name).stat().st_size, size)
     manifest.tokenizer_files()

@@ -1,30 +1,53 @@
 """Saves a run's state: each rank writes its file, then rank 0 publishes them all in one rename."""
 
-import json
 import shutil
 import threading
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 from checkpoint import folders
 from checkpoint.agreement import Gather, together
 from checkpoint.damage import checksum
+from checkpoint.index import INDEX, PagedIndex, Roots, build_index
 from checkpoint.manifest import (
     CHUNK_BYTES,
     TOKENIZER,
     Manifest,
+    RankFile,
     RunState,
-    Shard,
     read_manifest,
     tensor_shapes,
     write_manifest,
 )
+from checkpoint.rank_file import slices_in
 from checkpoint.shards import Chunked, Tensors, cut_into_chunks, write_shard
 from checkpoint.snapshot import Snapshot
 from conf.disk import sync_path
 from conf.errors import UserError
+
+
+class IndexWriter:
+    """Builds the index from the files' headers, and reuses it for as long as they stay the same."""
+
+    def __init__(self) -> None:
+        self._built_from: object = None
+        self._content = b""
+        self._roots: Roots = {}
+
+    def write(
+        self, folder: Path, shards: dict[str, RankFile], shapes: dict[str, tuple[int, ...]]
+    ) -> PagedIndex:
+        """`shards` are in the order of the ranks."""
+        inputs = ([shard.header_checksum for shard in shards.values()], shapes)
+        if inputs != self._built_from:
+            ranks = (slices_in(folder / name, shard) for name, shard in shards.items())
+            self._content, self._roots = build_index(ranks, shapes)
+            self._built_from = inputs
+        size = folders.write_durably(folder / INDEX, [self._content])
+        return PagedIndex(folder, size, checksum(self._content), self._roots)
 
 
 class Saver:
@@ -45,6 +68,7 @@ class Saver:
         self._keep = keep
         self._snapshot = Snapshot() if async_save else None
         self._tokenizer_files = tokenizer_files
+        self._index_writer = IndexWriter()
         self._published: Path | None = None
         self._stamps: dict[Path, set[tuple[Path, int, int]]] = {}  # of what we published
         self._thread: threading.Thread | None = None
@@ -94,8 +118,8 @@ class Saver:
         folder = folders.step_folder(self._run_dir, state.step)
         scratch = folder.with_name(self._lead(folder, lambda: folders.new_scratch(folder).name))
         try:
-            shards = self._all(folder, lambda: self._write(scratch, parts))
-            self._lead(folder, lambda: self._publish(scratch, folder, state, shards))
+            written = self._all(folder, lambda: self._write(scratch, parts))
+            self._lead(folder, lambda: self._publish(scratch, folder, state, written))
         except Exception:
             if self._rank == 0:
                 shutil.rmtree(scratch, ignore_errors=True)
@@ -119,22 +143,23 @@ class Saver:
     def _lead(self, folder: Path, work: Callable[[], Any]) -> Any:
         return self._all(folder, work if self._rank == 0 else lambda: None)[0]
 
-    def _write(self, scratch: Path, parts: Sequence[Chunked] | Exception) -> str:
+    def _write(self, scratch: Path, parts: Sequence[Chunked] | Exception) -> tuple[Any, ...]:
         if isinstance(parts, Exception):
             raise parts
-        # As text, so that only rank 0 pays for parsing every rank's list of slices.
-        return json.dumps(write_shard(scratch / _shard_name(self._rank), parts), default=vars)
+        return astuple(write_shard(scratch / folders.rank_file_name(self._rank), parts))
 
-    def _publish(self, scratch: Path, folder: Path, state: RunState, shards: list[str]) -> None:
+    def _publish(self, scratch: Path, folder: Path, state: RunState, written: list[Any]) -> None:
         (scratch / TOKENIZER).mkdir()
+        shapes = tensor_shapes(state.architecture)
+        shards = {
+            folders.rank_file_name(rank): RankFile(*file) for rank, file in enumerate(written)
+        }
         manifest = Manifest(
             folder=scratch,
             state=state,
-            shapes=tensor_shapes(state.architecture),
-            shards={
-                _shard_name(rank): Shard.from_dict(json.loads(shard))
-                for rank, shard in enumerate(shards)
-            },
+            shapes=shapes,
+            shards=shards,
+            index=self._index_writer.write(scratch, shards, shapes),
             tokenizer={name: checksum(content) for name, content in self._tokenizer_files.items()},
             chunk_bytes=CHUNK_BYTES,
         )
@@ -160,7 +185,7 @@ class Saver:
         if folders.damage_note(folder).exists():
             return False
         if folder in self._stamps and self._stamps[folder] == _stamp(folder):
-            return True  # parsing a big job's manifest again would hold the GIL for seconds
+            return True  # parsing the manifest again would take the GIL from training
         try:
             read_manifest(folder)
         except UserError:
@@ -171,7 +196,3 @@ class Saver:
 def _stamp(folder: Path) -> set[tuple[Path, int, int]]:
     statuses = {path: path.lstat() for path in folder.rglob("*")}
     return {(path, status.st_size, status.st_mtime_ns) for path, status in statuses.items()}
-
-
-def _shard_name(rank: int) -> str:
-    return f"rank_{rank:05d}.safetensors"

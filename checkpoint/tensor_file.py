@@ -10,17 +10,22 @@ from collections.abc import Mapping
 
 import torch
 
-_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.uint8: "U8"}
 LENGTH_BYTES = 8
 
 
-def encode_header(shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -> bytes:
+def encode_header(
+    shapes: Mapping[str, tuple[int, ...]],
+    dtype: torch.dtype,
+    other_dtypes: Mapping[str, torch.dtype] | None = None,
+) -> bytes:
     """What precedes the bytes of these tensors, laid end to end in this order."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for key, shape in shapes.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        entries[key] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
+        its_dtype = (other_dtypes or {}).get(key, dtype)
+        start, end = end, end + math.prod(shape) * its_dtype.itemsize
+        entries[key] = {"dtype": _DTYPES[its_dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)  # aligns the tensors for readers that map the file
     return len(text).to_bytes(LENGTH_BYTES, "little") + text

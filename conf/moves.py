@@ -62,6 +62,8 @@ MODULES = {
 # A released name that has changed, or has left its module alone.
 NAMES = {
     "checkpoint.huggingface.source.Source": "checkpoint.huggingface.repository.Repository",
+    "checkpoint.manifest.Shard": "checkpoint.manifest.RankFile",
+    "checkpoint.manifest.Slice": "checkpoint.version_1.ListedSlice",
     "model.layout.lists.Stage": "model.layout.lists.ListedStage",
     "model.layout.source.Source": "model.layout.text.LayoutText",
     "model.parameters.head_chunk_tokens": "model.tiles.head_chunk_tokens",

@@ -3,7 +3,9 @@
 import argparse
 import math
 import sys
+from collections import Counter
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from rich.console import Console
@@ -37,8 +39,8 @@ def main(arguments: list[str]) -> int:
         print(f"{label:<12}{shown(text)}", flush=True)
     if errors := _check(manifest):
         for fault in errors:
-            print(f"error: {str(fault).splitlines()[0]}", file=sys.stderr)
-        print(str(errors[-1]).splitlines()[-1], file=sys.stderr)
+            print(f"error: {fault.splitlines()[0]}", file=sys.stderr)
+        print(errors[-1].splitlines()[-1], file=sys.stderr)
         return 1
     print(f"{'checksums':<12}all good")
     return 0
@@ -63,24 +65,38 @@ def _describe(manifest: Manifest) -> dict[str, str]:
         "model": _settings(model),
         "parameters": f"{sum(map(math.prod, manifest.shapes.values())):,}",
         "saved with": _settings({key: parallel[key] for key in _PARALLEL_KEYS if key in parallel}),
-        "shards": f"{len(manifest.shards)}, {size} of weights and AdamW state",
+        "state": _kinds(manifest),
+        "shards": f"{len(manifest.shards)}, {size} in all",
         "tokenizer": ", ".join(manifest.tokenizer),
     }
+
+
+def _kinds(manifest: Manifest) -> str:
+    counts = Counter(kind for kinds in manifest.kinds.values() for kind in kinds)
+    tensors = len(manifest.shapes)
+    return ", ".join(
+        kind if count == tensors else f"{kind} (for {count:,} of {tensors:,} tensors)"
+        for kind, count in counts.items()
+    )
 
 
 def _settings(values: dict[str, Any]) -> str:
     return " ".join(f"{key}={value}" for key, value in values.items())
 
 
-def _check(manifest: Manifest) -> list[DamagedCheckpoint]:
-    """The first fault of each shard, so that the user knows all the files to restore."""
-    from checkpoint.shards import ShardReader  # only now: it imports torch
+def _check(manifest: Manifest) -> list[str]:
+    """The first fault of each file, so that the user knows all the files to restore."""
+    # Only now: they import torch.
+    from checkpoint.lookup import check_index
+    from checkpoint.shards import ShardReader
 
     reader, console, errors = ShardReader(manifest), Console(stderr=True), []
+    checks = [partial(reader.check, name) for name in manifest.shards]
+    checks.append(partial(check_index, manifest))
     quiet = not console.is_terminal
-    for name in track(manifest.shards, "Checking", console=console, transient=True, disable=quiet):
+    for check in track(checks, "Checking", console=console, transient=True, disable=quiet):
         try:
-            reader.check(name)
+            check()
         except DamagedCheckpoint as error:
-            errors.append(error)
-    return errors
+            errors.append(str(error))
+    return list(dict.fromkeys(errors))  # the index's check meets a damaged header again

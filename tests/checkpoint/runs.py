@@ -2,14 +2,18 @@
 
 import json
 import math
+import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from checkpoint.load import load
-from checkpoint.manifest import KINDS, RunState
+from checkpoint.manifest import KINDS, RunState, _own_checksum
 from checkpoint.save import Saver
 from data.tokenizing.tokenizer import load_tokenizer
 from model.architecture import Architecture
@@ -21,6 +25,9 @@ TINY = Architecture(
     vocab_size=101, mtp_layers=1,
 )  # fmt: skip
 TOKENIZER_FILES = load_tokenizer("bytes").files()
+VERSION_1 = Path(__file__).with_name("version_1") / "run/checkpoints/step_00000002"
+SGD = ("weight", "momentum")
+FROZEN = "embedding.weight"
 
 
 def alone(value):
@@ -76,6 +83,13 @@ def filled(step, architecture=TINY, **split):
     return tensors
 
 
+def partly_frozen(tensors):
+    return {
+        kind: [piece for piece in pieces if kind == "weight" or piece.name != FROZEN]
+        for kind, pieces in tensors.items()
+    }
+
+
 def assert_holds(tensors, step):
     for kind, pieces in tensors.items():
         for piece in pieces:
@@ -98,6 +112,35 @@ def save(run_dir, *steps, **options):
     for step in steps:
         writer.save(state_at(step), filled(step))
     return writer.wait()
+
+
+def save_tensors(run_dir, step, tensors):
+    writer = saver(run_dir)
+    writer.save(state_at(step), tensors)
+    return writer.wait()
+
+
+def save_from_threads(run_dir, steps):
+    """`steps` has each rank's tensors by step. Threads stand for ranks, so there can be many."""
+    (size,) = set(map(len, steps.values()))
+    values, barrier = [None] * size, threading.Barrier(size, timeout=60)
+
+    def gather_as(rank, value):
+        values[rank] = json.dumps(value)
+        barrier.wait()
+        gathered = list(map(json.loads, values))
+        barrier.wait()
+        return gathered
+
+    def save_as(rank):
+        writer = saver(run_dir, rank=rank, gather=partial(gather_as, rank))
+        for step, shares in steps.items():
+            writer.save(state_at(step), shares[rank])
+        return writer.wait()
+
+    with ThreadPoolExecutor(size) as pool:
+        (folder,) = set(pool.map(save_as, range(size)))
+    return folder
 
 
 def use_small_chunks(patch):
@@ -136,6 +179,14 @@ def flip_byte(path, position=-1):
     content = bytearray(path.read_bytes())
     content[position] ^= 1
     path.write_bytes(content)
+
+
+def edit_manifest(folder, change, reseal=False):
+    document = json.loads((folder / "manifest.json").read_text())
+    change(document)
+    if reseal:
+        document["checksum"] = _own_checksum(document)
+    (folder / "manifest.json").write_text(json.dumps(document))
 
 
 def contents(folder):

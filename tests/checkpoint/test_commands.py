@@ -25,18 +25,30 @@ def test_inspect_describes_the_newest_and_changes_nothing(run, tmp_path):
     newest = runs.save(run_dir, 1, 20)
     before = runs.contents(run_dir)
     output = run("inspect", run_dir)
-    for words in (str(newest), "version 1", "20, after 2,000 tokens", "mtp_layers=1", "all good"):
+    for words in (str(newest), "version 2", "20, after 2,000 tokens", "mtp_layers=1", "all good"):
         assert words in output
     assert f"{sum(piece.tensor.numel() for piece in runs.blank()['weight']):,}" in output
     assert runs.contents(run_dir) == before
 
 
+def test_inspect_says_which_kinds_of_state_are_held(run, tmp_path):
+    runs.save_tensors(tmp_path, 1, runs.partly_frozen(runs.filled(1, kinds=runs.SGD)))
+    count = len(runs.blank()["weight"])
+    assert f"weight, momentum (for {count - 1} of {count} tensors)\n" in run("inspect", tmp_path)
+    assert "weight, exp_avg, exp_avg_sq\n" in run("inspect", runs.VERSION_1)
+
+
+def test_inspect_checks_the_index(run, tmp_path):
+    runs.flip_byte(runs.save(tmp_path, 1) / "index.jsonl")
+    assert "index.jsonl fails its checksum" in run("inspect", tmp_path, status=1)
+
+
 def test_inspect_names_every_damaged_shard(run, ranks, tmp_path):
     folder = runs.save_split(ranks, tmp_path, 1, dp=3)
-    for rank in (0, 2):
-        runs.flip_byte(folder / f"rank_0000{rank}.safetensors")
+    for rank, position in ((0, 20), (2, -2000)):  # a header, and a tensor
+        runs.flip_byte(folder / f"rank_0000{rank}.safetensors", position)
     output = run("inspect", folder, status=1)
-    assert [f"rank_0000{rank}" in output for rank in range(3)] == [True, False, True]
+    assert [output.count(f"rank_0000{rank}") for rank in range(3)] == [1, 0, 1]
     assert "all good" not in output
     (folder / "manifest.json").unlink()
     assert "manifest.json is missing" in run("inspect", tmp_path, status=1)

@@ -100,6 +100,20 @@ def test_a_flip_of_any_byte_is_found(tmp_path, small_chunks):
         flip_byte(shard, position)
 
 
+def test_a_sound_file_of_another_step_is_found(tmp_path):
+    older, newer = save(tmp_path, 1), save(tmp_path, 2)
+    shutil.copy(older / SHARD, newer)
+    with pytest.raises(DamagedCheckpoint, match=f"{SHARD} fails its checksum"):
+        load(newer, blank(), alone)
+
+
+def test_a_load_finds_that_a_file_it_reads_has_grown(tmp_path):
+    shard = save(tmp_path, 1) / SHARD
+    shard.write_bytes(shard.read_bytes() + b"0")
+    with pytest.raises(DamagedCheckpoint, match=f"{SHARD} has grown"):
+        load(shard.parent, blank(), alone)
+
+
 def load_error(folder):
     return runs.error_of(load, folder, blank(dist.get_rank(), pp=3), runs.gather)
 
@@ -115,7 +129,7 @@ def resume_as_rank(run_dir):
 def test_damage_that_one_rank_sees_makes_all_fall_back(ranks, tmp_path):
     runs.save_split(ranks, tmp_path, 1, dp=2)
     newest = runs.save_split(ranks, tmp_path, 2, pp=3)
-    flip_byte(newest / "rank_00002.safetensors")
+    flip_byte(newest / "rank_00002.safetensors", -2000)
     ((kind, message),) = set(ranks.run(3, load_error, newest))
     assert kind is DamagedCheckpoint and "rank_00002.safetensors fails its checksum" in message
     ((step, notice),) = set(ranks.run(3, resume_as_rank, tmp_path))

@@ -7,9 +7,11 @@ import sys
 import pytest
 
 from checkpoint.folders import find_checkpoint, step_folders
-from checkpoint.manifest import DamagedCheckpoint, _own_checksum, read_manifest
+from checkpoint.manifest import DamagedCheckpoint, read_manifest
+from checkpoint.shards import ShardReader
 from conf.errors import UserError
 from tests.checkpoint import runs
+from tests.checkpoint.runs import edit_manifest as edit
 
 SHARD, OTHER = "rank_00000.safetensors", "rank_00001.safetensors"
 KEY = "weight/embedding.weight@0,0"
@@ -21,16 +23,18 @@ def original(ranks, tmp_path_factory):
 
 
 @pytest.fixture
-def folder(original, tmp_path):
+def version_1(tmp_path):
+    return shutil.copytree(runs.VERSION_1, tmp_path / runs.VERSION_1.name)
+
+
+@pytest.fixture
+def version_2(original, tmp_path):
     return shutil.copytree(original, tmp_path / original.name)
 
 
-def edit(folder, change, reseal=False):
-    document = json.loads((folder / "manifest.json").read_text())
-    change(document)
-    if reseal:
-        document["checksum"] = _own_checksum(document)
-    (folder / "manifest.json").write_text(json.dumps(document))
+@pytest.fixture(params=["version_1", "version_2"])
+def folder(request, original):
+    return request.getfixturevalue(request.param)
 
 
 def slices(document):
@@ -42,7 +46,7 @@ def renaming(group, old, new):
 
 
 EDITS = {
-    "format version 2, which is newer": lambda d: d.update(format_version=2, state=None),
+    "format version 3, which is newer": lambda d: d.update(format_version=3, state=None),
     "not a format version": lambda d: d.update(format_version="1"),
     r"shape of norm.weight is \(9,\)": lambda d: d["shapes"].update({"norm.weight": [9]}),
     "shape of norm.weight is missing": lambda d: d["shapes"].pop("norm.weight"),
@@ -51,7 +55,11 @@ EDITS = {
     "'../rank_00000.safetensors' is not": renaming("shards", SHARD, f"../{SHARD}"),
     "'/rank_00000.safetensors' is not": renaming("shards", SHARD, f"/{SHARD}"),
     "'../notes' is not": renaming("tokenizer", "tokenizer.json", "../notes"),
-    "outside its tensor": lambda d: slices(d)[KEY].update(offsets=[60, 0]),
+    "not a chunk size": lambda d: d.update(chunk_bytes=0),
+    "lacks 'shards'": lambda d: d.pop("shards"),
+}
+VERSION_1_EDITS = {
+    "outside its tensor": lambda d: slices(d)[KEY].update(offsets=[200, 0]),
     "weight embedding.weight do not cover": lambda d: slices(d)[KEY].update(offsets=[1, 0]),
     "do not cover": lambda d: d["shards"].pop(OTHER),
     "exactly once": lambda d: slices(d).update(again=slices(d)[KEY]),
@@ -59,8 +67,13 @@ EDITS = {
     r"\\x1b\[2J in .* no tensor": lambda d: slices(d).update(
         {"\x1b[2J": {**slices(d)[KEY], "name": "other"}}
     ),
-    "not a chunk size": lambda d: d.update(chunk_bytes=0),
-    "lacks 'shards'": lambda d: d.pop("shards"),
+}
+VERSION_2_EDITS = {
+    "norm.weight has no weight": lambda d: d["kinds"]["norm.weight"].pop("weight"),
+    "embedding.weight has no weight": lambda d: d["kinds"].pop("embedding.weight"),
+    r"\\x1b\[2J is no tensor": renaming("kinds", "norm.weight", "\x1b[2J"),
+    "lacks 'index'": lambda d: d.pop("index"),
+    "lacks 'slices'": lambda d: d.update(format_version=1),
 }
 
 
@@ -71,16 +84,45 @@ def test_an_edit_is_named_even_under_a_fitting_checksum(folder, words):
         read_manifest(folder)
 
 
-def test_slices_that_swapped_shapes_disagree_with_their_files(folder):
-    def swap(document):
-        slices(document)[KEY]["shape"] = [51, 8]
-        slices(document)[KEY]["checksums"].append("0")
-        other = document["shards"][OTHER]["slices"]["weight/embedding.weight@50,0"]
-        other.update(offsets=[51, 0], shape=[50, 8], checksums=other["checksums"][:-1])
+@pytest.mark.parametrize(
+    ("folder", "words"),
+    [("version_1", words) for words in VERSION_1_EDITS]
+    + [("version_2", words) for words in VERSION_2_EDITS],
+    indirect=["folder"],
+)
+def test_so_is_an_edit_of_a_versions_own_fields(folder, words):
+    edit(folder, (VERSION_1_EDITS | VERSION_2_EDITS)[words], reseal=True)
+    with pytest.raises(DamagedCheckpoint, match=words):
+        read_manifest(folder)
 
-    edit(folder, swap, reseal=True)
+
+def test_slices_that_swapped_shapes_disagree_with_their_files(version_1):
+    def swap(document):
+        key = "weight/layers.0.self_attn.o_proj.weight"
+        slices(document)[f"{key}@0,0"]["shape"] = [3, 8]
+        document["shards"][OTHER]["slices"][f"{key}@5,0"].update(offsets=[3, 0], shape=[5, 8])
+
+    edit(version_1, swap, reseal=True)
     with pytest.raises(DamagedCheckpoint, match="and the manifest disagree"):
-        runs.assert_loads(folder, 5)
+        ShardReader(read_manifest(version_1)).check(SHARD)
+
+
+def test_a_check_of_a_file_finds_a_flip_of_any_byte(folder):
+    reader, size = ShardReader(read_manifest(folder)), (folder / SHARD).stat().st_size
+    for position in [0, 7, 8, *range(size - 1, 0, -size // 50)]:
+        runs.flip_byte(folder / SHARD, position)
+        with pytest.raises(DamagedCheckpoint, match=f"{SHARD} fails its checksum"):
+            reader.check(SHARD)
+        runs.flip_byte(folder / SHARD, position)
+
+
+def test_an_index_that_is_cut_short_or_lost_is_named(version_2):
+    (version_2 / "index.jsonl").write_bytes(b"")
+    with pytest.raises(DamagedCheckpoint, match=r"index\.jsonl is truncated"):
+        read_manifest(version_2)
+    (version_2 / "index.jsonl").unlink()
+    with pytest.raises(DamagedCheckpoint, match=r"index\.jsonl is missing"):
+        read_manifest(version_2)
 
 
 def test_any_changed_value_is_damage(folder):
@@ -122,11 +164,11 @@ def test_a_damaged_file_is_named(folder, name, change, words):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_an_editor_that_changes_no_value_does_no_damage(folder, encoding):
-    path = folder / "manifest.json"
+def test_an_editor_that_changes_no_value_does_no_damage(version_2, encoding):
+    path = version_2 / "manifest.json"
     text = json.dumps(json.loads(path.read_text()), indent=4, sort_keys=True)
     path.write_text(text, encoding, newline="\r\n")
-    runs.assert_loads(folder, 5)
+    runs.assert_loads(version_2, 5)
 
 
 def test_a_checkpoint_argument_is_a_step_or_a_run(tmp_path):
@@ -142,6 +184,13 @@ def test_a_checkpoint_argument_is_a_step_or_a_run(tmp_path):
     ]:
         with pytest.raises(UserError, match=words):
             find_checkpoint(path)
+
+
+def test_released_names_can_still_be_imported():
+    from checkpoint.manifest import RankFile, Shard, Slice
+
+    assert Shard is RankFile
+    assert Slice("weight", "norm.weight", (2,), (3,), []).box == ((2,), (3,))
 
 
 def test_manifests_and_published_configs_are_read_without_torch():

@@ -174,10 +174,11 @@ def save_with_a_fault(run_dir, async_save, fault, victim):
     rank, limits = dist.get_rank(), resource.getrlimit(resource.RLIMIT_FSIZE)
     place = run_dir / "unshared" if (fault, rank) == ("unshared", victim) else run_dir
     writer = saver(place, keep=1, async_save=async_save, rank=rank, gather=runs.gather)
-    tensors = filled(2, rank=rank, dp=3)
+    state, tensors = state_at(2), filled(2, rank=rank, dp=3)
+    state.config["notes"] = "x" * 50_000  # makes the manifest the largest file
     if rank == victim and fault in ("shard", "manifest"):
         # The kernel refuses writes past this size, as it does on a full disk.
-        size = {"shard": 2000, "manifest": 22_000}[fault]
+        size = {"shard": 2000, "manifest": 50_000}[fault]
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     if rank == victim and fault == "gap":
         tensors["exp_avg"].pop()
@@ -185,7 +186,7 @@ def save_with_a_fault(run_dir, async_save, fault, victim):
         tensors["weight"][0] = tensors["weight"][0]._replace(tensor=torch.ones(1).double())
 
     def attempt():
-        writer.save(state_at(2), tensors)
+        writer.save(state, tensors)
         deadline = time.monotonic() + 60
         while not writer.failed() and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -220,7 +221,9 @@ def test_one_ranks_failure_is_everyones_and_loses_nothing(
     assert_loads(save(tmp_path, 2), 2)
 
 
-@pytest.mark.parametrize("name", ["rank_00000.safetensors", "manifest.json", "tokenizer.json"])
+@pytest.mark.parametrize(
+    "name", ["rank_00000.safetensors", "index.jsonl", "manifest.json", "tokenizer.json"]
+)
 def test_a_full_disk_is_reported_by_the_next_save(tmp_path, monkeypatch, name):
     good, opened = save(tmp_path, 1), type(tmp_path).open
 
