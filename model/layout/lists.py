@@ -85,8 +85,9 @@ def read_list(source: LayoutText) -> list[ListedStage]:
 
 
 def _compose(source: LayoutText) -> yaml.Node | None:
-    """YAML sees only the punctuation, all in its place, and its marks lead back to the names."""
+    """YAML sees the brackets and no names, so its marks are places in the text as typed."""
     masked = re.sub(_NAME, _placeholder, re.sub(f"[{_COSMETIC}]", " ", source.text))
+    masked = re.sub('"( +):', r'":\1', masked)  # YAML looks only so far for a key's colon
     unclosed = []
     for bracket in re.finditer(r"[\[\]{}]", masked):  # YAML's composer has no limit on depth
         if bracket[0] in _CLOSING:

@@ -59,6 +59,7 @@ def marked(message):
         str(ENTRIES).replace("'", "\u201d").replace(":", "\r\n\t:").upper(),
         "\ufeff" + str(MODULES).replace("'", "\u200b").replace("[", "\\["),
         str(MODULES).replace("',", ","),
+        pytest.param(str(ENTRIES).replace(":", " " * 2000 + ":"), id="far colons"),
     ],
 )
 def test_every_spelling_gives_the_same_layout(value):
