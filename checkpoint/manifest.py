@@ -17,6 +17,7 @@ from checkpoint.version_1 import ListedIndex
 from conf.moves import released_names
 from conf.version import __version__
 from model.architecture import Architecture
+from model.families import catalog_of
 from model.parameters import model_parameters
 
 __all__ = [
@@ -93,6 +94,7 @@ def write_manifest(manifest: Manifest) -> None:
     assert isinstance(index, PagedIndex), "version 1 is only read"
     fields = {name: value for name, value in vars(manifest).items() if name != "folder"}
     fields |= {"index": {"size": index.size, "checksum": index.checksum}, "kinds": index.roots}
+    fields["state"] = vars(manifest.state) | {"architecture": manifest.state.architecture.to_dict()}
     document = json.loads(json.dumps(fields, default=vars))
     document["checksum"] = _own_checksum(document)
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in document.items())
@@ -192,13 +194,22 @@ def _check_kinds(kinds: dict[str, tuple[str, ...]], shapes: dict[str, tuple[int,
 def _check_shapes(shapes: dict[str, tuple[int, ...]], architecture: Architecture) -> None:
     if max(architecture.num_layers, architecture.mtp_layers) > len(shapes):
         raise ValueError("the architecture has more layers than there are tensors")
+    # Reading loads no plug-in, so `with_catalog` checks such a model.
+    if catalog_of(architecture).missing(architecture):
+        return
+    if difference := shape_difference(shapes, architecture):
+        raise ValueError(difference)
+
+
+def shape_difference(shapes: dict[str, tuple[int, ...]], architecture: Architecture) -> str | None:
     expected = tensor_shapes(architecture)
     for name in {**expected, **shapes}:
         if shapes.get(name) != expected.get(name):
-            raise ValueError(
+            return (
                 f"the shape of {name} is {shapes.get(name, 'missing')}, "
                 f"but the architecture gives {expected.get(name, 'no such tensor')}"
             )
+    return None
 
 
 def _check_files(manifest: Manifest) -> None:

@@ -36,6 +36,8 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def check_limits(config: Any) -> None:
     for key, value, field in walk(config):
+        if field.metadata.get("extensible") and config.plugins:
+            continue  # it is looked up once they are loaded
         for item in value if isinstance(value, list) else [value]:
             if item is not None and (wanted := _wanted(item, field)):
                 about = field.metadata["about"]
@@ -43,7 +45,7 @@ def check_limits(config: Any) -> None:
 
 
 def _wanted(value: Any, field: Field[Any]) -> str | None:
-    if isinstance(value, list | dict) and field.type in (list[str], list[float]):
+    if isinstance(value, list | dict) and field.type in (list[str], list[float], list[int] | None):
         return "a flat list"
     if isinstance(value, float) and not math.isfinite(value):
         return "a finite number"

@@ -4,17 +4,22 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+from conf.values import Group
+
 
 def key(default: Any, about: str, **limits: Any) -> Any:
-    """A config key. `limits` are `choices`, `minimum`, `above` and `below`; see conf/limits.py."""
+    """A config key. `limits` are `choices`, `minimum`, `above` and `below`; see conf/limits.py.
+
+    Plug-ins can add to the `choices` of a key that is `extensible`.
+    """
     metadata = {"about": about, **limits}
-    if isinstance(default, list):
+    if isinstance(default, list | dict):
         return field(default_factory=lambda: deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
 
 
 @dataclass
-class RopeConfig:
+class RopeConfig(Group):
     kind: str = key("default", "Scaling", choices=("default", "linear", "llama3", "yarn"))
     theta: float = key(10000.0, "Base of the frequencies", above=1)
     factor: float = key(1.0, "How far scaling stretches the context", above=0)
@@ -28,12 +33,13 @@ class RopeConfig:
 
 
 @dataclass
-class ModelConfig:
+class ModelConfig(Group):
     init_from: str | None = key(None, "Hugging Face name or folder: weights, shape and tokenizer")
     family: str = key(
         "llama",
-        "qwen2 adds QKV biases, qwen3 QK norms",
-        choices=("llama", "mistral", "qwen2", "qwen3"),
+        "What a layer is made of",
+        choices=("llama", "mistral", "qwen2", "qwen3", "gemma3"),
+        extensible=True,
     )
     num_layers: int | None = key(None, "Decoder layers; unset: the layout's", minimum=0)
     default_layers: int = key(8, "The depth where nothing else sets it", minimum=1)
@@ -43,30 +49,42 @@ class ModelConfig:
     num_heads: int = key(4, "Query heads", minimum=1)
     num_kv_heads: int | None = key(None, "Key and value heads; unset: num_heads", minimum=1)
     head_dim: int | None = key(None, "Width of a head; unset: hidden_size / num_heads", minimum=2)
-    ffn_size: int = key(192, "Width of the SwiGLU", minimum=1)
+    ffn_size: int = key(192, "Width of the feed-forward network", minimum=1)
     vocab_size: int | None = key(None, "Rows of the embedding; unset: the tokenizer's", minimum=2)
     tie_embeddings: bool = key(False, "Use the embedding as the head")
     norm_eps: float = key(1e-5, "Epsilon of RMSNorm", above=0)
     init_std: float = key(0.02, "Standard deviation of fresh weights", above=0)
     max_positions: int | None = key(None, "Context that an export states; unset: seq_len", above=0)
     rope: RopeConfig = field(default_factory=RopeConfig)
+    sliding_window: int | None = key(None, "Tokens that each one sees; unset: all", minimum=1)
+    sliding_layers: list[int] | None = key(
+        None, "Layers with the window, from 0; unset: the family's", minimum=0
+    )
+    attention_bias: bool = key(False, "Biases on attention's four projections")
+    mlp_bias: bool = key(False, "Biases on the feed-forward network's projections")
+    attention: str | None = key(None, "A plug-in's part, in the place of attention")
+    mlp: str | None = key(None, "A plug-in's part, in the place of the feed-forward network")
+    options: dict[str, Any] = key({}, "Settings of the family or a part: model.options.NAME=VALUE")
 
 
 @dataclass
-class FsdpConfig:
+class FsdpConfig(Group):
     modules: list[str] = key([], "shard=full: units by name or wildcard; unset: each block")
     min_params: int | None = key(None, "shard=full: modules this large are units", minimum=1)
 
 
 @dataclass
-class ParallelConfig:
+class ParallelConfig(Group):
     pp: int = key(1, "Pipeline ranks", minimum=1)
     dp: int | None = key(None, "Data-parallel copies; unset: fill the ranks or GPUs", minimum=1)
     tp: int = key(1, "Tensor-parallel ranks", minimum=1)
     layout: Any = key("even", "A layout string, a list of stages, even or auto")
     virtual_stages: int | None = key(None, "Stages a rank for even and auto layouts", minimum=1)
     schedule: str = key(
-        "1f1b", "Order of the work", choices=("1f1b", "gpipe", "zero_bubble", "zbv", "auto")
+        "1f1b",
+        "Order of the work",
+        choices=("1f1b", "gpipe", "zero_bubble", "zbv", "auto"),
+        extensible=True,
     )
     overlap_p2p: bool = key(True, "Compute while pipeline transfers are under way")
     sequence_parallel: bool = key(False, "With tp > 1, split norms and transfers by token")
@@ -89,7 +107,7 @@ class ParallelConfig:
 
 
 @dataclass
-class TrainConfig:
+class TrainConfig(Group):
     steps: int = key(100, "Optimizer steps in all", minimum=1)
     exit_at_step: int | None = key(None, "Save and stop after this step", minimum=1)
     exit_after_minutes: float | None = key(None, "Save and stop after this wall time", above=0)
@@ -106,7 +124,7 @@ class TrainConfig:
 
 
 @dataclass
-class OptimConfig:
+class OptimConfig(Group):
     lr: float = key(3e-3, "Peak learning rate of AdamW", minimum=0)
     min_lr: float | None = key(None, "Final learning rate; unset: lr / 10", minimum=0)
     warmup_steps: int | None = key(None, "Steps of linear warm-up; unset: steps / 10", minimum=0)
@@ -123,7 +141,7 @@ class OptimConfig:
 
 
 @dataclass
-class DataConfig:
+class DataConfig(Group):
     sources: list[Any] = key([], "Paths or {path, weight}; unset: Python's reference text")
     validation: list[str] = key([], "Paths to validate on; unset: held out of the sources")
     validation_fraction: float = key(0.05, "Share of each source held out", minimum=0, below=1)
@@ -136,7 +154,7 @@ class DataConfig:
 
 
 @dataclass
-class CheckpointConfig:
+class CheckpointConfig(Group):
     every: int = key(0, "Steps between saves; 0: only at the end", minimum=0)
     keep: int = key(3, "Newest checkpoints to keep; 0: all", minimum=0)
     async_save: bool = key(True, "Write in the background, from a snapshot")
@@ -145,7 +163,7 @@ class CheckpointConfig:
 
 
 @dataclass
-class WandbConfig:
+class WandbConfig(Group):
     mode: str = key(
         "auto", "auto: online if logged in", choices=("auto", "online", "offline", "disabled")
     )
@@ -157,7 +175,7 @@ class WandbConfig:
 
 
 @dataclass
-class LaunchConfig:
+class LaunchConfig(Group):
     nnodes: int = key(1, "Machines in the job", minimum=1)
     node_rank: int = key(0, "This machine's number, from 0", minimum=0)
     rendezvous: str | None = key(None, "host:port of node 0, where the ranks meet")
@@ -166,12 +184,12 @@ class LaunchConfig:
 
 
 @dataclass
-class RunConfig:
+class RunConfig(Group):
     dir: str | None = key(None, "Resumed if it holds a checkpoint; unset: new, under outputs/")
 
 
 @dataclass
-class Config:
+class Config(Group):
     model: ModelConfig = field(default_factory=ModelConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -181,6 +199,7 @@ class Config:
     wandb: WandbConfig = field(default_factory=WandbConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     run: RunConfig = field(default_factory=RunConfig)
+    plugins: list[str] = key([], "Python files or modules that add parts, families and more")
 
     # Not a key: the keys that stood on the command line, which nothing may quietly overrule.
     typed = frozenset[str]()

@@ -49,12 +49,12 @@ class Architecture:
         return catalog_of(self).specs(self)
 
     @classmethod
-    def keys(cls) -> list[str]:
+    def key_names(cls) -> list[str]:
         return [each.name for each in fields(cls) if each.name != "catalog"]
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON can hold it."""
-        return {key: getattr(self, key) for key in self.keys()} | {"rope": asdict(self.rope)}
+        return {key: getattr(self, key) for key in self.key_names()} | {"rope": asdict(self.rope)}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:

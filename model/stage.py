@@ -18,7 +18,9 @@ class Stage(nn.Module):
         specs = context.architecture.specs
         self.embedding = specs.embedding.build(context) if "E" in kinds else None
         self.layers, self.mtp = (
-            nn.ModuleDict({str(b.number): specs[b].build(context) for b in blocks if b.kind == kind})
+            nn.ModuleDict(
+                {str(b.number): specs[b].build(context) for b in blocks if b.kind == kind}
+            )
             for kind in "tm"
         )
         self.norm = specs.output.norm.build(context) if "L" in kinds else None

@@ -1,9 +1,8 @@
-"""Pipeloom's command line."""
+"""Pipeloom from Python. Importing it leaves a program's own `model`, `data` and `conf` alone."""
 
-import sys
-from pathlib import Path
+from pipeloom.api import Error, Run, plan, train
+from pipeloom.imports import CallersFirst
 
-# In a wheel the other packages (model, data, ...) live in _app, out of site-packages' top level.
-_APP = Path(__file__).parent / "_app"
-if _APP.is_dir():
-    sys.path.insert(0, str(_APP))
+__all__ = ["Error", "Run", "plan", "train"]
+
+CallersFirst.install()

@@ -32,8 +32,6 @@ class OneProcess(WholeModel):
         seen, head = [], self.stage.lm_head
         with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1])):
             self.backward(np.asarray(tokens))
-        return (
-            (seen[0] @ head.weight[: self.architecture.vocab_size].T)
-            .detach()
-            .unflatten(0, (len(tokens), -1))
-        )
+        with torch.no_grad():
+            logits = head.logits(seen[0], head.weight)[:, : self.architecture.vocab_size]
+        return logits.unflatten(0, (len(tokens), -1))

@@ -4,18 +4,17 @@ from collections.abc import Iterator
 
 from data.stream import validation_batches
 from parallel.engine import Engine
-from training.job.resolve import Job
+from training.job.job import DataJob
 
 
-def validation_loss(job: Job, engine: Engine) -> tuple[float, int]:
+def validation_loss(job: DataJob, engine: Engine) -> tuple[float, int]:
     """The mean next-token loss over all validation tokens, and their number."""
     *_, whole = running_losses(job, engine)
     return whole
 
 
-def running_losses(job: Job, engine: Engine) -> Iterator[tuple[float, int]]:
+def running_losses(job: DataJob, engine: Engine) -> Iterator[tuple[float, int]]:
     """The same after each batch, for the tokens so far."""
-    assert job.corpus is not None
     setup = job.setup
     rows = setup.microbatches * setup.micro_batch_size
     total, tokens = 0.0, 0

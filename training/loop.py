@@ -9,10 +9,11 @@ from checkpoint.save import Saver
 from parallel.mesh import HostGroup
 from training import run_folder
 from training.evaluate import running_losses
-from training.job.resolve import Job
+from training.job.job import TrainingJob
 from training.launch.failure import RunFailure
 from training.launch.rank import Rank
 from training.tracking import Tracker
+from training.tracking.callbacks import Callbacks
 from training.trainer import Metrics, Trainer
 
 _VALIDATION_GRACE_S = 5
@@ -30,9 +31,8 @@ class Reporter(Protocol):
     def show_step(self, metrics: Metrics) -> None: ...
 
 
-def train(job: Job, rank: Rank, display: Reporter) -> Ending:
+def train(job: TrainingJob, rank: Rank, display: Reporter) -> Ending:
     config, run_dir = job.config, job.run_dir
-    assert run_dir is not None
     settings, saving = config.train, config.checkpoint
     trainer = Trainer(job, rank, display.notify)
     saver = Saver(
@@ -45,6 +45,7 @@ def train(job: Job, rank: Rank, display: Reporter) -> Ending:
     )
     rank.activity.begin("storage", "opening or closing the metrics")
     tracker = _start_tracking(job, trainer, display) if rank.number == 0 else None
+    callbacks = Callbacks(job.plugins.callbacks if rank.number == 0 else (), display.notify)
     last = settings.exit_at_step or settings.steps
     metrics: Metrics = {}
     diverged = False
@@ -61,6 +62,7 @@ def train(job: Job, rank: Rank, display: Reporter) -> Ending:
                 if due:
                     tracker.sync()
         display.show_step(metrics)
+        callbacks.call(metrics)
         if diverged := trainer.skipped_in_a_row >= config.optim.max_skipped_steps:
             break
         if saver.failed():
@@ -100,8 +102,7 @@ def _validate(trainer: Trainer, display: Reporter) -> Metrics:
     return metrics
 
 
-def _start_tracking(job: Job, trainer: Trainer, display: Reporter) -> Tracker:
-    assert job.run_dir is not None
+def _start_tracking(job: TrainingJob, trainer: Trainer, display: Reporter) -> Tracker:
     run_folder.write_config(job.run_dir, job.config)
     layout: list[dict[str, str | int]] = [
         {"stage": stage, "pipeline_rank": holder, "blocks": job.plan.layout.stages[stage]}

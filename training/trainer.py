@@ -15,9 +15,9 @@ from model.pieces import Piece
 from parallel import device
 from parallel.engine import StepResult
 from parallel.planner import model_flops
+from training.job.job import TrainingJob
 from training.job.machine import GIB
 from training.job.origin import differences
-from training.job.resolve import Job
 from training.launch.rank import Rank
 from training.optimizer import Optimizer
 from training.tracking.trace import trace_events
@@ -27,12 +27,11 @@ Metrics = dict[str, float]
 
 
 class Trainer:
-    def __init__(self, job: Job, rank: Rank, notify: Notify) -> None:
-        assert job.corpus is not None
+    def __init__(self, job: TrainingJob, rank: Rank, notify: Notify) -> None:
         self.job, self.rank = job, rank
         config, setup = job.config, job.setup
         self.engine = build_engine(job, rank)
-        self.optimizer = Optimizer(self.engine.weights.shards, config.optim, config.train.steps)
+        self.optimizer = Optimizer(self.engine.weights.trained, config.optim, config.train.steps)
         self.steps_done = self.tokens = 0
         self.skipped_in_a_row = 0
         self.stop_agreed = False  # some rank was asked to stop, and all know it
@@ -63,7 +62,7 @@ class Trainer:
         step, activity = self.steps_done + 1, self.rank.activity
         tracing = step == self.job.config.train.trace_step
         if tracing:
-            device.synchronize(self.rank.device)
+            self._synchronize()
             self.rank.host.gather(None)  # a common start, as the nodes' clocks may differ
         started = time.perf_counter()
         activity.restart("wait", "its data")
@@ -102,12 +101,15 @@ class Trainer:
         )
 
     def tensors(self, owned_only: bool) -> dict[str, list[Piece]]:
-        shards = self.optimizer.shards
-        flats = {"weight": [shard.master for shard in shards], **self.optimizer.moments}
+        """Only trained weights have the optimizer's state."""
+        shards, optimizer = self.engine.weights.shards, self.optimizer
+        flats = {"weight": [(shard, shard.master) for shard in shards]}
+        for kind, moments in optimizer.moments.items():
+            flats[kind] = list(zip(optimizer.shards, moments, strict=True))
         return {
             kind: [
                 piece
-                for shard, flat in zip(shards, flats[kind], strict=True)
+                for shard, flat in flats[kind]
                 if self.engine.owns(shard) or not owned_only
                 for piece in shard.pieces(flat)
             ]
@@ -122,7 +124,6 @@ class Trainer:
 
     def _restore(self, notify: Notify) -> RunState | None:
         job, origin, gather = self.job, self.job.origin, self.rank.host.gather
-        assert job.run_dir is not None
         self.rank.activity.restart("storage", "loading weights")
         tensors = self.tensors(owned_only=False)
         if manifest := load_newest(job.run_dir, tensors, self.rank.number, gather, notify):
@@ -186,23 +187,26 @@ class Trainer:
         mfu = {f"{prefix}mfu": tflops / self._peak_tflops} if self._peak_tflops else {}
         return {f"{prefix}tflops": tflops, **mfu}
 
+    def _synchronize(self) -> None:
+        self.engine.weights.finish_publishing()  # so that a hang in it has its own name
+        device.synchronize(self.rank.device)
+
     def _write_trace(self) -> None:
         rank, setup = self.rank, self.job.setup
-        assert self.job.run_dir is not None
+        self._synchronize()
         rank.activity.begin("storage", "writing a trace")
-        device.synchronize(rank.device)
-        events = trace_events(rank.activity.spans(), rank.number, setup.dp * setup.tp)
+        events = trace_events(rank.activity.spans(), rank.number, setup.grid)
         everyone = rank.host.gather(events)
         if rank.number == 0:
             trace = {"traceEvents": [event for events in everyone for event in events]}
             (self.job.run_dir / f"trace_step_{self.steps_done}.json").write_text(json.dumps(trace))
 
 
-def _flops_by_rank(job: Job) -> list[float]:
+def _flops_by_rank(job: TrainingJob) -> list[float]:
     setup, plan = job.setup, job.plan
-    alike = setup.dp * setup.tp
-    blocks = (
-        "".join(plan.layout.stages[stage] for stage in plan.program.stages_of(rank))
-        for rank in range(setup.pp)
-    )
-    return [flops for own in blocks for flops in [model_flops(setup, own) / alike] * alike]
+    by_pipeline_rank = [
+        model_flops(setup, [block for stage in stages for block in plan.layout.blocks[stage]])
+        for stages in map(plan.program.stages_of, range(setup.pp))
+    ]
+    places = (setup.grid.place(rank)["pp"] for rank in range(setup.world_size))
+    return [by_pipeline_rank[place] * setup.pp / setup.world_size for place in places]

@@ -26,6 +26,7 @@ def fill_weights(job: Job, pieces: list[Piece], gather: Gather) -> None:
         load(folder, {"weight": pieces}, gather)
         return
     if folder:
-        together(gather, lambda: import_weights(folder, pieces))
+        family = job.plugins.catalog.family(job.setup.architecture)
+        together(gather, lambda: import_weights(folder, pieces, family))
         pieces = [piece for piece in pieces if piece.name.startswith("mtp.")]
     initialize(pieces, job.setup.architecture, config.train.seed, config.model.init_std)

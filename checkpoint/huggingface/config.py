@@ -92,7 +92,7 @@ def _parse(document: dict[str, Any], family: Family, catalog: Catalog | None) ->
 def _written(family: Family, architecture: Architecture, max_positions: int) -> dict[str, Any]:
     """Read back, the config must give the same specs, or some setting would be lost on the way."""
     ours = replace(architecture, mtp_layers=0)
-    config = family.write(ours) | {"max_position_embeddings": max_positions}
+    config: dict[str, Any] = family.write(ours) | {"max_position_embeddings": max_positions}
     config = {"architectures": [family.classes[config["model_type"]]], **config}
     theirs = _parse(config, family, architecture.catalog).architecture
     if theirs.specs != ours.specs:

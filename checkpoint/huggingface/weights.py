@@ -12,8 +12,9 @@ from safetensors import SafetensorError, safe_open
 from checkpoint.huggingface.repository import INDEX, Repository, is_published
 from checkpoint.manifest import contains, tensor_shapes
 from model.architecture import Architecture
-from model.families import Llama, catalog_of
+from model.families import catalog_of
 from model.families.family import Family
+from model.families.llama import Llama
 from model.parameters import EMBEDDING
 from model.pieces import Piece
 

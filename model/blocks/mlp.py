@@ -44,7 +44,9 @@ class GatedMlp(Sublayer):
 
     def check_degrees(self, work: Workload) -> None:
         if self.width < work.tp:
-            raise UserError(f"model.ffn_size is less than parallel.tp={work.tp}\nLower parallel.tp.")
+            raise UserError(
+                f"model.ffn_size is less than parallel.tp={work.tp}\nLower parallel.tp."
+            )
 
     def shrinkable(self) -> dict[str, Narrowest]:
         return {"ffn_size": Narrowest(32)}

@@ -26,7 +26,7 @@ class Catalog:
 
     def missing(self, model: Architecture) -> list[str]:
         """The settings that name something else than this catalog has, as `model.key=value`."""
-        known = {"family": self.families, "attention": self.parts, "mlp": self.parts}
+        known = {"family": [*self.families], "attention": [*self.parts], "mlp": [*self.parts]}
         names = {key: getattr(model, key) for key in known}
         return [f"model.{key}={n}" for key, n in names.items() if n and n not in known[key]]
 

@@ -74,7 +74,10 @@ class Gemma3(Llama):
         config.require("hidden_activation", "gelu_pytorch_tanh")
         config.require("attn_logit_softcapping", None)
         config.require("use_bidirectional_attention", False)
-        positions, by_type = config.count("max_position_embeddings"), config.group("rope_parameters")
+        positions, by_type = (
+            config.count("max_position_embeddings"),
+            config.group("rope_parameters"),
+        )
         full = {"rope_theta": config.get("rope_theta", 1e6)}
         full |= Settings(by_type).group("full_attention") | config.group("rope_scaling")
         local = {"rope_theta": config.get(_LOCAL_THETA, 1e4)}
@@ -85,7 +88,11 @@ class Gemma3(Llama):
         if local_rope.kind != "default":
             raise Unsupported("the RoPE of sliding_attention is scaled")
 
-        options = {_SCALAR: config.number(_SCALAR), _LOCAL_THETA: local_rope.theta, _CAP: _cap(config)}
+        options = {
+            _SCALAR: config.number(_SCALAR),
+            _LOCAL_THETA: local_rope.theta,
+            _CAP: _cap(config),
+        }
         model = replace(self.read_shape(config, full_rope), options=options)
         period = config.count("sliding_window_pattern", 6)
         sliding = [number for number in range(model.num_layers) if (number + 1) % period]
@@ -106,7 +113,10 @@ class Gemma3(Llama):
             _CAP: _cap(Settings(options)),
             _LOCAL_THETA: options[_LOCAL_THETA],
             **rope,
-            "rope_parameters": {"full_attention": rope["rope_parameters"], "sliding_attention": local},
+            "rope_parameters": {
+                "full_attention": rope["rope_parameters"],
+                "sliding_attention": local,
+            },
         }
 
 

@@ -119,7 +119,9 @@ class Llama(Family):
             **{key: getattr(model, key) for key in self.biases},
         }
 
-    def read_windows(self, model: Architecture, config: Settings, unlisted: range | list[int]) -> Architecture:
+    def read_windows(
+        self, model: Architecture, config: Settings, unlisted: range | list[int]
+    ) -> Architecture:
         """`unlisted` are the layers with a window if the config has no `layer_types`."""
         every, layers = range(model.num_layers), list(unlisted)
         if kinds := config.get("layer_types"):

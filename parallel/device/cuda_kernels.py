@@ -42,7 +42,7 @@ class CudaKernels(Kernels):
             )
             packed = [x.transpose(1, 2).flatten(0, 1) for x in (query, key, value)]
             mixed = self._flash(packed, edges, length, window, scale)
-            return mixed.unflatten(0, (samples, length)).transpose(1, 2)
+            return torch.unflatten(mixed, 0, (samples, length)).transpose(1, 2)
         if query.dtype == torch.float32:
             # The only fp32 kernel that avoids the full score matrix takes no grouped heads.
             group = query.shape[1] // key.shape[1]
@@ -64,7 +64,12 @@ class CudaKernels(Kernels):
         return self._flash([query, key, value], documents.edges, longest, window, scale)
 
     def _flash(
-        self, qkv: list[Tensor], edges: Tensor, longest: int, window: int | None, scale: float | None
+        self,
+        qkv: list[Tensor],
+        edges: Tensor,
+        longest: int,
+        window: int | None,
+        scale: float | None,
     ) -> Tensor:
         earlier = window - 1 if window and window < longest else -1  # keys; -1 is all of them
         mixed: Tensor = self._varlen_attention(

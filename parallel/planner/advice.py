@@ -26,9 +26,7 @@ def format_bytes(size: float) -> str:
     return f"{size / 2**10:.1f} KiB"
 
 
-def explain_overflow(
-    setup: Setup, plan: Plan, limit: int, schedule: Schedule | None = None
-) -> str:
+def explain_overflow(setup: Setup, plan: Plan, limit: int, schedule: Schedule | None = None) -> str:
     """`schedule` is the plan's, if that is a plug-in's."""
     way_out = _way_out(setup, plan, find_schedule(schedule or plan.schedule), limit)
     rank = max(range(setup.pp), key=lambda rank: plan.memory[rank].peak)

@@ -82,7 +82,7 @@ class CostModel:
         return fixed_orders(schedule, num_stages, self.setup.pp, self.setup.microbatches)
 
     def _in_flight(self, schedule: Schedule, num_stages: int) -> list[float] | None:
-        """About how many micro-batches each rank holds at once; None if the schedule adapts that."""
+        """About how many micro-batches each rank holds at once; None if the schedule adapts."""
         if schedule.orders is None:
             return None
         held = Counter(schedule.place(num_stages, self.setup.pp))

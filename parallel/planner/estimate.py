@@ -14,7 +14,14 @@ from parallel.schedule.lowering import lower
 from parallel.schedule.orders import Orders
 from parallel.schedule.placer import Ordering
 from parallel.schedule.simulator import time_orders
-from parallel.schedule.zero_bubble import POLICIES, excess, fastest_ordering, most_saved, orderings, budget_of_1f1b
+from parallel.schedule.zero_bubble import (
+    POLICIES,
+    budget_of_1f1b,
+    excess,
+    fastest_ordering,
+    most_saved,
+    orderings,
+)
 
 # Among the orders of one layout, times this close count as equal, and less memory wins.
 _TOLERANCE = 1.004
@@ -48,7 +55,7 @@ class Plan:
 
 
 def estimate(pipeline: Pipeline, limit: float, frugal: bool = True) -> Plan:
-    """The fastest order within `limit` bytes. `frugal` then gives up memory that does not shorten the step."""
+    """The fastest order within `limit` bytes; if `frugal`, the leanest that is as fast."""
     if pipeline.schedule.orders:
         return _run(pipeline, pipeline.model.orders(pipeline.schedule, len(pipeline.costs)))
 
@@ -147,7 +154,7 @@ class _Splitter:
         self.plenty = 3 * max(self.usual, deferred) * (1 + 3 * links / sum(pipeline.loads))
 
     def budget(self, cap: float) -> list[float]:
-        # A hair under the cap, as a ordering forgives rounding errors.
+        # A hair under the cap, as an ordering forgives rounding errors.
         return [min(cap * (1 - 1e-8) - fixed, self.plenty) for fixed in self.overheads]
 
     def peak(self, ordering: Ordering) -> float:

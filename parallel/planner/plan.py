@@ -31,7 +31,7 @@ def make_plan(
     memory_limit_bytes: int | None,
     known: Sequence[Schedule] = BUILT_IN,
 ) -> Plan:
-    """The same arguments give the same plan, on any machine. `known` are the schedules there are."""
+    """The same arguments give the same plan, on any machine. `known` lists the schedules."""
     limit = math.inf if memory_limit_bytes is None else memory_limit_bytes
     if isinstance(layout, Layout):
         virtual_stages = max(1, len(layout.stages) // setup.pp)
@@ -105,7 +105,9 @@ def _check_plugged_in(schedule: Schedule, num_stages: int, setup: Setup) -> None
         ) from error
 
 
-def _within_reach(shapes: list[tuple[Schedule, int]], microbatches: int) -> list[tuple[Schedule, int]]:
+def _within_reach(
+    shapes: list[tuple[Schedule, int]], microbatches: int
+) -> list[tuple[Schedule, int]]:
     if small := [shape for shape in shapes if shape[1] * microbatches <= _MOST_PASSES]:
         return small
     raise UserError(

@@ -19,7 +19,7 @@ def check(program: Program, forward_only: bool = False) -> None:
 
 
 def check_passes(program: Program, rank: int, forward_only: bool = False) -> list[Action]:
-    """Each stage takes its micro-batches in order, through each phase once. Returns the transfers."""
+    """Each stage takes its micro-batches in order, through each phase once. Gives the transfers."""
     forwards, inputs, weights = (dict.fromkeys(program.stages_of(rank), 0) for _ in range(3))
     everything = dict.fromkeys(forwards, program.microbatches)
     # For each compute: the counts that it advances, and the count that it may not overtake.

@@ -37,8 +37,8 @@ class Ordering(NamedTuple):
 class Placer:
     """Each stage has two lanes: 2 * stage for forwards, and 2 * stage + 1 for input gradients.
 
-    A rank that is over its memory budget does weight work, which frees memory. If it has none left, it goes
-    on regardless, so an ordering always ends; its peaks tell whether it fits.
+    A rank that is over its memory budget does weight work, which frees memory. If it has none
+    left, it goes on regardless, so an ordering always ends; its peaks tell whether it fits.
     """
 
     def __init__(

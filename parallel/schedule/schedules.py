@@ -34,7 +34,8 @@ class Schedule:
         if self.virtual_stages not in (None, num_stages // pp):
             raise UserError(
                 f"parallel.schedule={self.name} needs {self.virtual_stages} stage(s) a rank, and "
-                f"has {num_stages // pp}\nSet parallel.layout=even, with no parallel.virtual_stages."
+                f"has {num_stages // pp}\n"
+                "Set parallel.layout=even, with no parallel.virtual_stages."
             )
         ranks = tuple(self.placement(num_stages, pp))
         if len(ranks) != num_stages or set(ranks) != set(range(pp)):

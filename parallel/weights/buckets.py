@@ -145,7 +145,9 @@ def _fill_buckets(stages: dict[int, Stage]) -> Iterator[list[StoredTensor]]:
             if spread.shared:
                 alike[spec.name] = [stored]
             else:
-                alike[index, spec.decays, spread.split_over, spread.summed_over, spread.trains].append(stored)
+                alike[
+                    index, spec.decays, spread.split_over, spread.summed_over, spread.trains
+                ].append(stored)
     for tensors in alike.values():
         bucket: list[StoredTensor] = []
         for stored in tensors:

@@ -53,11 +53,12 @@ def _summarize(job: Job, precision: str) -> _Asked:
         check_host_memory(setup, job.plan, local_ranks(config, job.outer))
     except UserError as error:
         faults.append(str(error))
-    parameters = sum(spec.numel() for spec in model_parameters(setup.architecture).values())
+    specs = model_parameters(setup.architecture).values()
+    elements = sum(spec.numel() * (len(KINDS) if spec.spread.trains else 1) for spec in specs)
     # The newest is written before the oldest goes.
     kept = (config.checkpoint.keep or 1) + 1 if config.checkpoint.every else 1
     run_dir = Path(config.run.dir or run_folder.new_name()).expanduser().absolute()
-    return _Asked(precision, run_dir, kept * parameters * len(KINDS) * ELEMENT_BYTES, faults)
+    return _Asked(precision, run_dir, kept * elements * ELEMENT_BYTES, faults)
 
 
 def _doctor(asked: _Asked, job: Job, rank: "Rank") -> int:

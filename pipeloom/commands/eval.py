@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 from checkpoint.folders import find_checkpoint
 from conf.errors import UserError
 from conf.schema import Config
+from conf.values import with_keys
 from pipeloom.commands.ranks import errors_shown_once
 from pipeloom.printing.display import Display
 from pipeloom.settings.overrides import load_config
-from training.job.resolve import Job, resolve_job
+from training.job.job import DataJob
+from training.job.resolve import resolve_job
 
 if TYPE_CHECKING:
     from training.launch.rank import Rank
@@ -18,40 +20,36 @@ if TYPE_CHECKING:
 
 def main(arguments: list[str]) -> int:
     with errors_shown_once():
-        config = load_config(arguments, "eval")
-        notices = _choose_weights(config)
-        job = resolve_job(config, training=False)
-        job.notices.extend(notices)
+        config, notices = _choose_weights(load_config(arguments, "eval"))
+        job = resolve_job(with_keys(config, {"run.dir": None}), training=False).noting(*notices)
         from training.launch.processes import launch
 
         return launch(_evaluate, job).status
 
 
-def _choose_weights(config: Config) -> list[str]:
-    """Those that training would start from, as `checkpoint.load`. Returns notices."""
+def _choose_weights(config: Config) -> tuple[Config, list[str]]:
+    """Those that training would start from, as `checkpoint.load`; and notices."""
     run_dir, load = config.run.dir, config.checkpoint.load
-    config.run.dir = None
     if not (run_dir or load or config.model.init_from):
         raise UserError(
             "there are no weights to evaluate\nSet checkpoint.load, run.dir or model.init_from."
         )
     if not run_dir:
-        return []
+        return config, []
     try:
         find_checkpoint(run_dir)
     except UserError:
         if load or config.model.init_from:
-            return [f"run.dir {run_dir} holds no checkpoint, so these are not its weights."]
+            return config, [f"run.dir {run_dir} holds no checkpoint, so these are not its weights."]
         raise
-    config.checkpoint.load = run_dir
-    return [f"checkpoint.load={load} is not read: run.dir has a checkpoint."] if load else []
+    notices = [f"checkpoint.load={load} is not read: run.dir has a checkpoint."] if load else []
+    return with_keys(config, {"checkpoint.load": run_dir}), notices
 
 
-def _evaluate(job: Job, rank: "Rank") -> int:
+def _evaluate(job: DataJob, rank: "Rank") -> int:
     from training.evaluate import validation_loss
     from training.weights import build_engine, fill_weights
 
-    assert job.corpus is not None
     display = Display(rank.number == 0)
     weights = job.origin.folder if job.origin.state else job.origin.name
     data = f"{job.corpus.describe()}, in samples of {job.setup.seq_len}"

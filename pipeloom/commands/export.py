@@ -9,7 +9,9 @@ from rich.progress import Progress
 
 from checkpoint.folders import find_checkpoint
 from checkpoint.manifest import read_manifest
+from checkpoint.plugged_in import with_catalog
 from conf.errors import UserError
+from training.job.plugins import load_plugins
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -19,6 +21,7 @@ def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     dtype, max_shard_bytes = _dtype(options.dtype), _size(options.max_shard_size)
     manifest = read_manifest(find_checkpoint(options.checkpoint))
+    manifest = with_catalog(manifest, load_plugins(options.plugin).catalog, "--plugin FILE")
     out = Path(options.out).expanduser()
 
     # Imported only now, so that --help and mistakes don't wait for torch.
@@ -50,6 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--dtype", default="float32", help="float32 (default), bfloat16 or float16")
     parser.add_argument(
         "--max-shard-size", default="5GB", metavar="SIZE", help="of a weight file (default: 5GB)"
+    )
+    parser.add_argument(
+        "--plugin", action="append", default=[], metavar="FILE", help="one that the model needs"
     )
     return parser
 

@@ -15,6 +15,7 @@ from rich.progress import track
 from checkpoint.damage import DamagedCheckpoint
 from checkpoint.folders import find_checkpoint
 from checkpoint.manifest import Manifest, read_manifest
+from conf.limits import flatten
 from conf.messages import shown
 from conf.schema import RopeConfig
 
@@ -48,13 +49,16 @@ def main(arguments: list[str]) -> int:
 
 def _describe(manifest: Manifest) -> dict[str, str]:
     state = manifest.state
-    model = asdict(state.architecture)
+    model = {
+        key: value for key, value in state.architecture.to_dict().items() if _is_said(key, value)
+    }
     usual = asdict(RopeConfig())
     model |= {
         f"rope.{key}": value
         for key, value in model.pop("rope").items()
         if key in ("kind", "theta") or value != usual[key]
     }
+    plugins = ", ".join(map(str, state.config.get("plugins", [])))
     parallel = state.config.get("parallel", {})
     size = decimal(sum(shard.size for shard in manifest.shards.values()))
     return {
@@ -62,13 +66,20 @@ def _describe(manifest: Manifest) -> dict[str, str]:
         "format": f"version {manifest.format_version}, written by {manifest.written_by}",
         "run": str(state.run_id),
         "step": f"{state.step}, after {state.tokens:,} tokens",
-        "model": _settings(model),
+        "model": _settings(flatten(model)),
+        **({"plug-ins": plugins} if plugins else {}),
         "parameters": f"{sum(map(math.prod, manifest.shapes.values())):,}",
         "saved with": _settings({key: parallel[key] for key in _PARALLEL_KEYS if key in parallel}),
         "state": _kinds(manifest),
         "shards": f"{len(manifest.shards)}, {size} in all",
         "tokenizer": ", ".join(manifest.tokenizer),
     }
+
+
+def _is_said(key: str, value: Any) -> bool:
+    """Most models lack these, so they are named only where they are in use."""
+    rare = key.startswith("sliding_") or key.endswith("_bias") or key in ("attention", "mlp")
+    return not rare or value not in (None, False)
 
 
 def _kinds(manifest: Manifest) -> str:

@@ -15,32 +15,39 @@ from parallel.schedule import Action
 from pipeloom.printing.plan_report import report
 from pipeloom.printing.timeline import svg_timeline
 from pipeloom.settings.overrides import load_config
-from training.job.resolve import plan_job
+from training.job.resolve import Job, plan_job
 
 
 def main(arguments: list[str]) -> int:
     options, overrides = _parse(arguments)
-    config = load_config(overrides, "plan")
-    try:
-        job = plan_job(config)
-    except NothingFits as error:
-        raise UserError(f"{error}{_other_machine(config)}") from error
+    job = planned(load_config(overrides, "plan"))
 
     if options.timeline is not None:
         _write(Path(options.timeline).expanduser(), svg_timeline(job.plan))
     if options.json:
-        print(json.dumps(_as_json(job.plan)))
+        print(json.dumps(as_json(job.plan)))
     else:
         # A pipe has no width, so nothing is wrapped there.
         console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
         with console.capture() as text:
             console.print(report(job.setup, job.plan, min(console.width, 100)))
         print(*(line.rstrip() for line in text.get().splitlines()), sep="\n")
+    print_notices(job)
+    return 0
+
+
+def planned(config: Config) -> Job:
+    try:
+        return plan_job(config)
+    except NothingFits as error:
+        raise UserError(f"{error}{_other_machine(config)}") from error
+
+
+def print_notices(job: Job) -> None:
     for notice in job.notices:
         print(notice, file=sys.stderr)
     if job.plan.overflow:
-        print(f"warning: {job.plan.overflow}{_other_machine(config)}", file=sys.stderr)
-    return 0
+        print(f"warning: {job.plan.overflow}{_other_machine(job.config)}", file=sys.stderr)
 
 
 def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -78,7 +85,7 @@ def _write(path: Path, text: str) -> None:
         ) from error
 
 
-def _as_json(plan: Plan) -> dict[str, Any]:
+def as_json(plan: Plan) -> dict[str, Any]:
     ranks = [
         {
             "stages": [list(plan.layout.stages[stage]) for stage in plan.program.stages_of(rank)],

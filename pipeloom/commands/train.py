@@ -10,48 +10,59 @@ from typing import TYPE_CHECKING
 from conf.errors import UserError
 from conf.limits import flatten
 from conf.megatron import import_megatron
+from conf.values import with_keys
 from pipeloom.commands.ranks import errors_shown_once
 from pipeloom.printing.display import Display
 from pipeloom.printing.plan_report import rank_table
 from pipeloom.settings.overrides import Request, load_requests
 from training import run_folder
+from training.job.job import Job, TrainingJob
 from training.job.origin import differences
-from training.job.resolve import Job, resolve_job
+from training.job.resolve import resolve_job
 
 if TYPE_CHECKING:
-    from training.launch.rank import Rank
+    from training.launch.processes import Outcome
+    from training.launch.rank import Rank, Work
 
 
 def main(arguments: list[str]) -> int:
     with errors_shown_once():
         requests = load_requests(arguments, "train")
-        folders = _arrange_sweep(requests) if len(requests) > 1 else [None]
-        for request, folder in zip(requests, folders, strict=True):
+        runs = _arrange_sweep(requests) if len(requests) > 1 else [(requests[0], None)]
+        for request, folder in runs:
             job = resolve_job(request.config, new_dir=folder)
-            # Imported after the checks, which are quick, and before the ranks fork, to pay once.
-            import training.loop  # noqa: F401
-            from training.launch.processes import launch
-
-            import_megatron("optimizer_param_scheduler")
-            outcome = launch(partial(_train, request.arguments), job)
+            outcome = launch_training(partial(train_on_rank, request.arguments), job)
             if outcome.status or outcome.stopped:
                 return outcome.status
     return 0
 
 
-def _arrange_sweep(requests: list[Request]) -> list[Path | None]:
+def launch_training(work: "Work[TrainingJob]", job: TrainingJob) -> "Outcome":
+    # Imported after the checks, which are quick, and before the ranks fork, to pay once.
+    import training.loop  # noqa: F401
+    from training.launch.processes import launch
+
+    import_megatron("optimizer_param_scheduler")
+    return launch(work, job)
+
+
+def _arrange_sweep(requests: list[Request]) -> list[tuple[Request, Path | None]]:
     """Give each job a folder of its own and all one W&B group, and check all before the first."""
     sweep = run_folder.new_name()
     asked = [flatten(asdict(request.config)) for request in requests]
-    swept = [key for key, first in asked[0].items() if any(own[key] != first for own in asked)]
+    swept = [key for key, first in asked[0].items() if any(own.get(key) != first for own in asked)]
     given = [request.config.run.dir for request in requests]
-    for number, (config, _) in enumerate(requests):
+    runs: list[tuple[Request, Path | None]] = []
+    for number, (config, arguments) in enumerate(requests):
         shared = config.run.dir if given.count(config.run.dir) > 1 else None
-        if shared:
-            config.run.dir = str(Path(shared, str(number)))
-        config.wandb.group = config.wandb.group or Path(shared or sweep).absolute().name
+        own = {
+            "run.dir": str(Path(shared, str(number))) if shared else config.run.dir,
+            "wandb.group": config.wandb.group or Path(shared or sweep).absolute().name,
+        }
+        config = with_keys(config, own)
         _check_is_the_same_job(resolve_job(config, new_dir=sweep), swept)
-    return [sweep / str(number) for number in range(len(requests))]
+        runs.append((Request(config, arguments), sweep / str(number)))
+    return runs
 
 
 def _check_is_the_same_job(job: Job, swept: list[str]) -> None:
@@ -59,7 +70,7 @@ def _check_is_the_same_job(job: Job, swept: list[str]) -> None:
     if job.origin.kind != "resume" or not job.origin.state:
         return
     now, saved = flatten(asdict(job.config)), flatten(job.origin.state.config)
-    ours = {key: now[key] for key in swept if key != "run.dir"}
+    ours = {key: now[key] for key in swept if key != "run.dir" and key in now}
     if lines := differences(ours, saved, "  {key} is {ours} here, and {theirs} there"):
         raise UserError(
             "\n".join([f"{job.run_dir} holds another job of an earlier multirun", *lines])
@@ -67,10 +78,9 @@ def _check_is_the_same_job(job: Job, swept: list[str]) -> None:
         )
 
 
-def _train(arguments: list[str], job: Job, rank: "Rank") -> int:
+def train_on_rank(arguments: list[str], job: TrainingJob, rank: "Rank") -> int:
     from training.loop import train
 
-    assert job.run_dir is not None and job.corpus is not None
     setup, steps = job.setup, job.config.train.steps
     with Display(rank.number == 0, job.run_dir / run_folder.LOG, steps) as display:
         display.notify(job.headline)

@@ -1,11 +1,11 @@
 """`pipeloom verify`."""
 
-from copy import deepcopy
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from conf.messages import counted
 from conf.schema import Config
+from conf.values import with_keys
 from pipeloom.commands.ranks import errors_shown_once
 from pipeloom.printing.display import Display
 from pipeloom.settings.overrides import load_config
@@ -34,39 +34,43 @@ def main(arguments: list[str]) -> int:
 def fit_to_machine(asked: Config) -> Job:
     """Planned first, so that the layout and the order of work are those of the real run."""
     if asked.train.device == "auto" and visible_gpus("auto"):
-        asked = deepcopy(asked)
-        asked.train.device = "cuda"
-    job = plan_job(asked)
-    config, setup, train = job.config, job.setup, job.config.train
-    ranks = local_ranks(config, job.outer)
-    gpus, needed = visible_gpus(setup.device), gpus_needed(ranks, job.outer)
+        asked = with_keys(asked, {"train.device": "cuda"})
+    job = _on_these_devices(plan_job(asked), asked)
+    check_launch(job.config, job.setup, job.outer)
+    ranks = local_ranks(job.config, job.outer)
+    narrow = shrink(job.setup, job.plan, ranks, job.plugins.schedules)
+    if narrow == job.setup:
+        return job
+    before = widths(job.setup)
+    after = {name: width for name, width in widths(narrow).items() if width != before[name]}
+    keys = {f"{'train' if name == 'seq_len' else 'model'}.{name}": after[name] for name in after}
+    changes = ", ".join(f"{name} {before[name]} -> {after[name]}" for name in after)
+    return replace(job, config=with_keys(job.config, keys), setup=narrow, origin=Origin()).noting(
+        f"Shrunk to fit this machine, with fresh weights: {changes}. "
+        "Layout, schedule and parallelism are unchanged."
+    )
+
+
+def _on_these_devices(job: Job, asked: Config) -> Job:
+    setup = job.setup
+    gpus = visible_gpus(setup.device)
+    needed = gpus_needed(local_ranks(job.config, job.outer), job.outer)
+    keys: dict[str, Any] = {}
     if setup.device != "cpu" and gpus < needed:
         forbidden = "parallel.share_gpus" in asked.typed and not asked.parallel.share_gpus
         if gpus and not forbidden and can_share(setup.device, needed / gpus):
-            config.parallel.share_gpus = True
-            job.notices.append(f"Verifying with {needed} ranks on {counted(gpus, 'shared GPU')}.")
+            keys["parallel.share_gpus"] = True
+            job = job.noting(f"Verifying with {needed} ranks on {counted(gpus, 'shared GPU')}.")
         elif setup.device == "cuda":
-            train.device = "cpu"
-            job.notices.append("Verifying on the CPU: this machine lacks a GPU for each rank.")
+            keys["train.device"] = "cpu"
+            job = job.noting("Verifying on the CPU: this machine lacks a GPU for each rank.")
     if asked.train.precision == "auto" and setup.precision != "fp32":
-        train.precision = "fp32"
-        job.notices.append("Verifying in fp32, where faults show; train.precision=bf16 overrules.")
-    sharing = ranks_per_gpu(config, job.outer)
+        keys["train.precision"] = "fp32"
+        job = job.noting("Verifying in fp32, where faults show; train.precision=bf16 overrules.")
+    config = with_keys(job.config, keys)
+    train, sharing = config.train, ranks_per_gpu(config, job.outer)
     setup = replace(setup, device=train.device, precision=train.precision, ranks_per_gpu=sharing)
-    check_launch(config, setup, job.outer)
-
-    narrow = shrink(setup, job.plan, ranks)
-    if narrow == setup:
-        return replace(job, setup=setup)
-    changes = []
-    for (name, before), after in zip(widths(setup).items(), widths(narrow).values(), strict=True):
-        setattr(train if name == "seq_len" else config.model, name, after)
-        changes += [f"{name} {before} -> {after}"] * (before != after)
-    job.notices.append(
-        f"Shrunk to fit this machine, with fresh weights: {', '.join(changes)}. "
-        "Layout, schedule and parallelism are unchanged."
-    )
-    return replace(job, setup=narrow, origin=Origin())
+    return replace(job, config=config, setup=setup)
 
 
 def _verify(job: Job, rank: "Rank") -> int:

@@ -95,7 +95,9 @@ def _split(override: str) -> tuple[str, str, str]:
             f"{key} has no effect: Pipeloom makes its own folders and starts its own ranks\n"
             "Use run.dir and launch.*."
         )
-    if key in _key_types():
+    if key == "model.options" or key.startswith("model.options."):
+        sign = "++"  # the family or a part says which there are
+    elif key in _key_types():
         sign = ""  # a + before a key that exists can only mean to set it
     elif key == "experiment":
         sign = "+"

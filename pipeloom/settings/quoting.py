@@ -22,6 +22,8 @@ def quote_value(key: str, value: str, kind: Any, multirun: bool) -> str:
         return ",".join(map(_quoted, layouts))
     if value.startswith(("'", '"')):
         return value
+    if kind == list[int] | None:
+        kind = list[int]
     if kind in (str, str | None):
         return value if multirun and "," in value and _parses(value) else _quoted(value)
     if get_origin(kind) is list and not value.startswith("["):

@@ -42,11 +42,15 @@ def test_rope_turns_queries_and_keys_and_leaves_values(kernels, dtype):
 
 @both
 @each_dtype
-def test_swiglu(kernels, dtype):
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_the_gated_activation(kernels, dtype, activation):
     gate_up, grad = 3 * random(5, 12, dtype=dtype), random(5, 6, dtype=dtype, seed=1)
     plain = gate_up.float().clone().requires_grad_()
-    (F.silu(plain[:, :6]) * plain[:, 6:]).backward(grad.float())
-    assert_near(kernels.swiglu_backward(grad, gate_up), plain.grad, dtype)
+    gate = (
+        F.silu(plain[:, :6]) if activation == "silu" else F.gelu(plain[:, :6], approximate="tanh")
+    )
+    (gate * plain[:, 6:]).backward(grad.float())
+    assert_near(kernels.glu_backward(grad, gate_up, activation), plain.grad, dtype)
 
 
 @both

@@ -11,7 +11,8 @@ from data.samples import Samples
 from model.init import initialize
 from model.layout import parse_layout
 from parallel.engine import Engine
-from parallel.schedule import build_program
+from parallel.planner import make_plan
+from parallel.schedule.schedules import BUILT_IN
 from parallel.setup import Setup
 from parallel.weights.fsdp_units import choose_units
 from tests.one_process import OneProcess, random_samples, tiny
@@ -26,6 +27,7 @@ class Case:
     model: dict = field(default_factory=dict)
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     settings: dict = field(default_factory=dict)
+    schedules: tuple = BUILT_IN
 
     def __post_init__(self):
         self.layout = parse_layout(self.layout_text, self.settings.get("pp", 1))
@@ -45,8 +47,8 @@ class Case:
         return Samples(*(np.split(array, self.setup.dp)[part] for array in self.samples(step)))
 
     def program(self):
-        setup, stages = self.setup, len(self.layout.stages)
-        return build_program(self.schedule, stages, setup.pp, setup.microbatches, setup.overlap_p2p)
+        """By the route that a run takes."""
+        return make_plan(self.setup, self.layout, self.schedule, None, None, self.schedules).program
 
     def engine(self):
         """Inside a rank: its engine, with fresh weights."""
@@ -64,7 +66,7 @@ def report(engine, of):
     """(name, offsets, values, owned) for each piece of each shard's `master` or `grad`."""
     return [
         (piece.name, piece.offsets, piece.tensor.numpy().copy(), engine.owns(shard))
-        for shard in engine.weights.shards
+        for shard in (engine.weights.trained if of == "grad" else engine.weights.shards)
         for piece in shard.pieces(getattr(shard, of))
     ]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from parallel import mesh, tensor
+from parallel import tensor
 from parallel.engine import Engine
 from tests.parallel.harness import case
 
@@ -21,12 +21,11 @@ def step_on_meta(case):
         return SimpleNamespace(wait=lambda: None, is_completed=lambda: True)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mesh.DeviceMesh, "from_group", lambda *_, **__: None)
         for name in ("all_reduce", "isend", "irecv"):
             patch.setattr(dist, name, collective)
         for name in ("all_gather", "reduce_scatter"):
             patch.setattr(tensor, name, collective)
-            patch.setattr(f"parallel.buckets.{name}", collective)
+            patch.setattr(f"parallel.weights.buckets.{name}", collective)
         engine = Engine(case.setup, case.layout, case.program(), torch.device("meta"), 0.1)
         engine.weights.publish()
         return engine.enqueue_gradients(case.own_samples(engine)).device.type

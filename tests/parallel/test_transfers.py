@@ -76,7 +76,7 @@ def computes_before_each_reduction(case):
     all_reduce = dist.all_reduce
 
     def noting(tensor, *arguments, async_op=False, **options):
-        if async_op:
+        if async_op and tensor.is_floating_point():  # not the token counts
             seen.append(engine.activity.current()[0].what)
         return all_reduce(tensor, *arguments, async_op=async_op, **options)
 

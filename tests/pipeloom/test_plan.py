@@ -36,7 +36,7 @@ def test_json_has_the_documented_shape(plan):
     assert (answer["layout"], answer["schedule"]) == ("Et*3|tt|tt|tL", "zbv")
     assert 0 < answer["bubble"] < 1
     first, second = answer["ranks"]
-    assert list(first) == ["stages", "parameters", "peak_bytes", "program"]
+    assert list(first) == ["stages", "parameters", "peak_bytes", "offloaded_bytes", "program"]
     assert first["stages"] == [["E", "t", "t", "t"], ["t", "L"]]
     assert second["stages"] == [["t", "t"], ["t", "t"]]
     assert first["peak_bytes"] > 16 * first["parameters"] > 16 * second["parameters"]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import yaml
 
 from parallel.engine import Engine
+from parallel.weights.replicas import Replicas
 from tests.processes import ROOT
 from tests.training.runs import STEPS, checkpoint, results, saved_steps, tensors, train
 
@@ -118,19 +119,19 @@ def test_a_trace_and_each_ranks_load(cli, tmp_path):
 
 def poison(steps):
     """One gradient on one rank becomes NaN."""
-    sum_copies, compute, step = Engine._sum_copies, Engine.compute_gradients, 0
+    sum_gradients, compute, step = Replicas.sum_gradients, Engine.compute_gradients, 0
 
     def counting(engine, samples):
         nonlocal step
         step += 1
         return compute(engine, samples)
 
-    def poisoned(engine, shard):
-        sum_copies(engine, shard)
+    def poisoned(replicas, shards):
+        sum_gradients(replicas, shards)
         if step in steps and dist.get_rank() == 1:
-            shard.grad[0] = math.nan
+            shards[0].grad[0] = math.nan
 
-    Engine.compute_gradients, Engine._sum_copies = counting, poisoned
+    Engine.compute_gradients, Replicas.sum_gradients = counting, poisoned
 
 
 def test_a_non_finite_step_changes_nothing_on_any_rank(cli, tmp_path):

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from parallel.engine import Engine
+from parallel.weights.replicas import Replicas
 from tests.training.runs import JOB, parallel
 from training import weights
 from training.verify import shrink
@@ -15,7 +16,7 @@ def test_all_dimensions_match(cli):
 
 
 def forget_the_tied_sum():
-    Engine._sum_copies = lambda engine, shard: None
+    Replicas.sum_gradients = lambda replicas, shards: None
 
 
 def seed_by_rank():

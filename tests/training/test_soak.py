@@ -21,7 +21,7 @@ PHASES = {
     "write": (save, "write_shard"),
     "step": (Trainer, "step"),
     "prune": (folders, "remove"),
-    "load": (load, "load"),
+    "load": (load, "_load"),
     "publish": (folders, "publish"),
     "start": (Trainer, "_restore"),
 }

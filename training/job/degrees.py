@@ -3,7 +3,9 @@
 import math
 
 from conf.errors import UserError
+from conf.messages import Notify, silent
 from conf.schema import Config
+from conf.values import with_keys
 from model.architecture import Architecture
 from parallel.setup import Setup
 from parallel.weights.fsdp_units import choose_units
@@ -19,48 +21,53 @@ from training.job.placement import Placement, parse_address
 __all__ = ["build_setup", "check_launch", "choose_ranks", "gpus_needed", "memory_limit_bytes"]
 
 
-def choose_ranks(config: Config, outer: Placement | None) -> list[str]:
-    """Fill parallel.dp, parallel.shard, train.device and train.precision. Returns notices."""
+def choose_ranks(config: Config, outer: Placement | None, notify: Notify = silent) -> Config:
+    """With parallel.dp, parallel.shard, train.device and train.precision filled in."""
     parallel, train, nodes = config.parallel, config.train, config.launch.nnodes
     gpus = visible_gpus(train.device)
-    per_copy = parallel.pp * parallel.tp
-    notices = []
-    if outer:
-        _fit_to_launcher(config, outer)
-    elif parallel.dp is None:
-        fewest = nodes // math.gcd(nodes, per_copy)  # copies that give all nodes equally many ranks
-        room = range(fewest, gpus * nodes // per_copy + 1, fewest)
-        microbatches = train.global_batch_size // train.micro_batch_size
-        parallel.dp = max((dp for dp in room if microbatches % dp == 0), default=fewest)
-        if room and parallel.dp < room[-1]:
-            notices.append(
-                f"Using {parallel.dp * per_copy} of {gpus * nodes} GPUs. For parallel.dp="
-                f"{room[-1]}, make train.global_batch_size a multiple of "
-                f"{room[-1] * train.micro_batch_size}."
-            )
-    assert parallel.dp is not None
-    world = per_copy * parallel.dp
+    dp = _launchers_dp(config, outer) if outer else parallel.dp or _choose_dp(config, gpus, notify)
+    world = parallel.pp * dp * parallel.tp
     if world % nodes:
         raise UserError(
             f"launch.nnodes={nodes} does not divide the {world} ranks (pp × dp × tp)\n"
             "Change parallel.dp or the number of nodes."
         )
-
-    if train.device == "auto":
+    device = train.device
+    if device == "auto":
         needed = 1 if parallel.share_gpus else gpus_needed(world // nodes, outer)
-        train.device = "cuda" if gpus >= needed else "cpu"
+        device = "cuda" if gpus >= needed else "cpu"
         if 0 < gpus < needed:
             # A divisor of pp also divides the layout's stages.
             fitting = [pp for pp in _divisors(parallel.pp) if needed * pp <= gpus * parallel.pp]
             example = f", as with parallel.pp={fitting[-1]}" if fitting else ""
-            notices.append(
+            notify(
                 f"Running on the CPU: {needed} ranks need a GPU each, and this machine has {gpus}. "
                 f"To use the GPUs, make pp × dp × tp at most {gpus * nodes}{example}, or let the "
                 "ranks share them with parallel.share_gpus=true."
             )
-    train.precision = choose_precision(train.precision, train.device)
-    parallel.shard = parallel.shard or ("optimizer" if parallel.dp > 1 else "none")
-    return notices
+    chosen = {
+        "parallel.dp": dp,
+        "parallel.shard": parallel.shard or ("optimizer" if dp > 1 else "none"),
+        "train.device": device,
+        "train.precision": choose_precision(train.precision, device),
+    }
+    return with_keys(config, chosen)
+
+
+def _choose_dp(config: Config, gpus: int, notify: Notify) -> int:
+    """The most copies that the GPUs hold and the batch allows."""
+    train, nodes = config.train, config.launch.nnodes
+    per_copy = config.parallel.pp * config.parallel.tp
+    fewest = nodes // math.gcd(nodes, per_copy)  # copies that give all nodes equally many ranks
+    fitting = range(fewest, gpus * nodes // per_copy + 1, fewest)
+    microbatches = train.global_batch_size // train.micro_batch_size
+    dp = max((dp for dp in fitting if microbatches % dp == 0), default=fewest)
+    if fitting and dp < fitting[-1]:
+        notify(
+            f"Using {dp * per_copy} of {gpus * nodes} GPUs. For parallel.dp={fitting[-1]}, make "
+            f"train.global_batch_size a multiple of {fitting[-1] * train.micro_batch_size}."
+        )
+    return dp
 
 
 def check_launch(config: Config, setup: Setup, outer: Placement | None) -> None:
@@ -89,14 +96,13 @@ def build_setup(config: Config, architecture: Architecture, ranks_per_gpu: float
             f"Set it to {math.ceil(train.global_batch_size / together) * together}, "
             "or change the other two."
         )
-    _check_tp(config, architecture)
     if parallel.shard != "full" and (parallel.fsdp.modules or parallel.fsdp.min_params):
         raise UserError(
             f"parallel.fsdp has no effect with parallel.shard={parallel.shard}\n"
             "Set parallel.shard=full, or remove it."
         )
     fully_sharded = parallel.shard == "full"
-    return Setup(
+    setup = Setup(
         architecture,
         train.seq_len,
         train.micro_batch_size,
@@ -121,19 +127,14 @@ def build_setup(config: Config, architecture: Architecture, ranks_per_gpu: float
         tp_gbps=parallel.tp_gbps,
         ranks_per_gpu=ranks_per_gpu,
     )
+    for part in architecture.specs.parts:
+        part.check_degrees(setup.workload)
+    _check_sequence_parallel(config)
+    return setup
 
 
-def _check_tp(config: Config, architecture: Architecture) -> None:
+def _check_sequence_parallel(config: Config) -> None:
     tp, train = config.parallel.tp, config.train
-    if architecture.num_kv_heads % tp:
-        divisors = _divisors(architecture.num_kv_heads)
-        raise UserError(
-            f"parallel.tp={tp} does not divide model.num_kv_heads={architecture.num_kv_heads}\n"
-            f"Set parallel.tp to one of {', '.join(map(str, divisors))}."
-        )
-    for key in ("ffn_size", "vocab_size"):
-        if getattr(architecture, key) < tp:
-            raise UserError(f"model.{key} is less than parallel.tp={tp}\nLower parallel.tp.")
     if config.parallel.sequence_parallel and tp == 1:
         raise UserError(
             "parallel.sequence_parallel has no effect with parallel.tp=1\n"
@@ -151,7 +152,7 @@ def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def _fit_to_launcher(config: Config, outer: Placement) -> None:
+def _launchers_dp(config: Config, outer: Placement) -> int:
     parallel, launch = config.parallel, config.launch
     per_copy = parallel.pp * parallel.tp
     if outer.world_size % per_copy or parallel.dp not in (None, outer.world_size // per_copy):
@@ -161,7 +162,6 @@ def _fit_to_launcher(config: Config, outer: Placement) -> None:
             f"parallel.dp={parallel.dp or 'any'} × parallel.tp={parallel.tp} needs {wanted}\n"
             "Start that many, or change these keys."
         )
-    parallel.dp = outer.world_size // per_copy
     own = {
         "nnodes": launch.nnodes > 1,
         "node_rank": launch.node_rank,
@@ -172,3 +172,4 @@ def _fit_to_launcher(config: Config, outer: Placement) -> None:
             f"launch.{key} has no effect, because {outer.launcher} starts the ranks\n"
             f"Remove it, and use {outer.launcher}'s own option."
         )
+    return outer.world_size // per_copy

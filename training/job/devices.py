@@ -5,7 +5,7 @@ import math
 from conf.errors import UserError
 from conf.messages import counted
 from conf.schema import Config
-from model.parameters import share
+from model.parameters import block_parameters, stored_tensors
 from parallel.planner import Plan, format_bytes
 from parallel.planner.state import StateSizes
 from parallel.setup import Setup
@@ -104,7 +104,7 @@ def check_host_memory(setup: Setup, plan: Plan, local_ranks: int) -> None:
     """Pinned memory cannot be swapped, so too much of it ends in the kernel's killer."""
     if not setup.offload or setup.device == "cpu":
         return
-    by_rank = [size for size in plan.offloaded for _ in range(setup.dp * setup.tp)]
+    by_rank = [plan.offloaded[setup.grid.place(rank)["pp"]] for rank in range(setup.world_size)]
     needed = max(sum(by_rank[n : n + local_ranks]) for n in range(0, len(by_rank), local_ranks))
     if needed > (there := machine.host_memory_bytes()):
         raise UserError(
@@ -130,12 +130,19 @@ def device_notices(config: Config, setup: Setup, plan: Plan) -> list[str]:
         notices.append("parallel.share_gpus has no effect: the ranks run on the CPU.")
     if setup.offload and not any(plan.offloaded):
         notices.append("parallel.offload has no effect: each backward closely follows its forward.")
-    shape = setup.architecture
-    widths = {shape.hidden_size, shape.head_dim}
-    widths |= {len(share(shape.ffn_size, rank, setup.tp)) for rank in range(setup.tp)}
-    if setup.device == "cuda" and setup.precision == "bf16" and any(n % 8 for n in widths):
+    if setup.device == "cuda" and setup.precision == "bf16" and (odd := _unaligned_matrix(setup)):
         notices.append(
-            "Matrix products will be slow: GPUs want model.hidden_size, model.head_dim and "
-            "model.ffn_size / parallel.tp to be multiples of 8."
+            f"Matrix products will be slow: GPUs want multiples of 8, and {odd}. "
+            "Change the model's widths or parallel.tp."
         )
     return notices
+
+
+def _unaligned_matrix(setup: Setup) -> str | None:
+    for block in setup.architecture.specs.distinct_blocks.values():
+        specs = block_parameters(setup.architecture, block)
+        for rank in range(setup.tp):
+            for stored in stored_tensors(specs, rank, setup.tp):
+                if len(stored.shape) == 2 and any(length % 8 for length in stored.shape):
+                    return f"a rank's {stored.spec.path} is {stored.shape[0]} × {stored.shape[1]}"
+    return None

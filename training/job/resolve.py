@@ -1,18 +1,19 @@
 """From a config to a job. All that can be wrong in the settings is found here, before any rank."""
 
 import time
-from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, TypeVar, overload
 
+from checkpoint.huggingface.config import publish
 from conf.errors import UserError
 from conf.schema import Config
+from conf.values import with_keys
 from data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from model.layout import Layout, parse_layout
-from parallel.planner import Plan, make_plan
-from parallel.setup import Setup
+from parallel.planner import make_plan
 from training import run_folder
+from training.job.architecture import build_architecture, complete_model
 from training.job.degrees import build_setup, check_launch, choose_ranks
 from training.job.devices import (
     check_host_memory,
@@ -21,121 +22,92 @@ from training.job.devices import (
     memory_limit_bytes,
     ranks_per_gpu,
 )
-from training.job.origin import (
-    Origin,
-    adopt_architecture,
-    build_architecture,
-    check_architecture,
-    find_origin,
-)
-from training.job.placement import Placement, outer_placement
+from training.job.job import DataJob, Job, TrainingJob
+from training.job.origin import Origin, adopt_architecture, check_architecture, find_origin
+from training.job.placement import outer_placement
+from training.job.plugins import load_plugins
 
-if TYPE_CHECKING:
-    from data.corpus import Corpus
+__all__ = ["Job", "fetch_origin", "plan_job", "resolve_job"]
 
-
-@dataclass(frozen=True)
-class Job:
-    """What every rank is handed. In `config`, all that was unset or `auto` is filled in."""
-
-    config: Config
-    setup: Setup
-    plan: Plan
-    origin: Origin
-    outer: Placement | None  # where torchrun or srun has put this process
-    notices: list[str]
-    corpus: "Corpus | None" = None
-    tokenizer_files: dict[str, bytes] = field(default_factory=dict)
-    tokenizer_fingerprint: str = ""
-    run_dir: Path | None = None  # this node's proposal; rank 0's holds
-    started: float = field(default_factory=time.time)
-
-    @property
-    def headline(self) -> str:
-        setup, plan = self.setup, self.plan
-        return (
-            f"{plan.layout} by {plan.schedule} on {setup.world_size} {setup.device} rank(s) in "
-            f"{setup.precision}: pp={setup.pp} dp={setup.dp} tp={setup.tp}"
-        )
+AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 def plan_job(config: Config) -> Job:
     """A job without data or weights. It imports no torch on a machine without GPUs."""
-    config = deepcopy(config)
-    origin = find_origin(config)
-    notices = [*origin.notices, *adopt_architecture(config, origin)]
-    layout = _read_layout(config)
-    model, parallel = config.model, config.parallel
-    model.vocab_size = model.vocab_size or _tokenizer(config, origin).vocab_size
-    model.max_positions = max(model.max_positions or 0, config.train.seq_len)
-    architecture = build_architecture(model)
+    plugins = load_plugins(config.plugins)
+    origin = find_origin(config, plugins.catalog)
+    notices = list(origin.notices)
+    config = adopt_architecture(config, origin, notices.append)
+    config, layout = _read_layout(config)
+    vocab_size = config.model.vocab_size or _tokenizer(config, origin).vocab_size
+    config = complete_model(config, vocab_size, plugins.catalog)
+    architecture = build_architecture(config.model, plugins.catalog)
     check_architecture(architecture, origin)
-    _fill_optim(config)
-    if "model.mtp_loss_weight" in config.typed and not model.mtp_layers:
+    config = _complete_optim(config)
+    if "model.mtp_loss_weight" in config.typed and not architecture.mtp_layers:
         notices.append("model.mtp_loss_weight has no effect: the model has no m layer.")
 
     outer = outer_placement(config.launch)
-    notices += choose_ranks(config, outer)
+    config = choose_ranks(config, outer, notices.append)
     setup = build_setup(config, architecture, ranks_per_gpu(config, outer))
-    limit = memory_limit_bytes(config, setup, outer)
-    plan = make_plan(setup, layout, parallel.schedule, parallel.virtual_stages, limit)
-    parallel.layout, parallel.schedule = str(plan.layout), plan.schedule
+    limit, parallel = memory_limit_bytes(config, setup, outer), config.parallel
+    plan = make_plan(
+        setup, layout, parallel.schedule, parallel.virtual_stages, limit, plugins.schedules
+    )
+    chosen = {"parallel.layout": str(plan.layout), "parallel.schedule": plan.schedule}
     notices += device_notices(config, setup, plan)
-    return Job(config, setup, plan, origin, outer, notices)
+    return Job(with_keys(config, chosen), setup, plan, origin, outer, notices, plugins=plugins)
 
 
-def resolve_job(config: Config, training: bool = True, new_dir: Path | None = None) -> Job:
+@overload
+def resolve_job(
+    config: Config, training: Literal[True] = True, new_dir: Path | None = None
+) -> TrainingJob: ...
+@overload
+def resolve_job(config: Config, training: Literal[False]) -> DataJob: ...
+def resolve_job(config: Config, training: bool = True, new_dir: Path | None = None) -> DataJob:
     """A job that is ready to launch: its data is prepared and its weights are at hand."""
     started = time.time()
-    job = plan_job(config)
-    config, origin = job.config, job.origin
+    job = replace(plan_job(config), started=started)
+    config = job.config
     check_launch(config, job.setup, job.outer)
     if config.launch.rendezvous and config.launch.nnodes == 1 and not job.outer:
-        job.notices.append("launch.rendezvous has no effect with launch.nnodes=1.")
-    run_dir = None
-    if training:
-        _check_steps(config, origin)
-        _check_load_applies(config, origin)
-        run_dir = Path(config.run.dir or new_dir or run_folder.new_name()).expanduser().absolute()
-        if config.launch.node_rank == 0 and not job.outer:
-            run_folder.check_usable(run_dir)
+        job = job.noting("launch.rendezvous has no effect with launch.nnodes=1.")
+    if not training:
+        return fetch_origin(_with_data(job, training=False))
 
-    tokenizer = _tokenizer(config, origin)
-    if origin.state and origin.state.tokenizer_fingerprint != tokenizer.fingerprint:
-        raise UserError(
-            f"data.tokenizer={config.data.tokenizer} is not the tokenizer of {origin.name}\n"
-            "Leave data.tokenizer unset to use the checkpoint's own."
-        )
-    job = replace(
-        job,
-        tokenizer_files=tokenizer.files(),
-        tokenizer_fingerprint=tokenizer.fingerprint,
-        run_dir=run_dir,
-        started=started,
-    )
-    job = _open_data(job, tokenizer, training)
-    if job.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
-        raise UserError(job.plan.overflow)
-    if training:
-        check_host_memory(job.setup, job.plan, local_ranks(config, job.outer))
-    return fetch_origin(job)
+    _check_steps(config, job.origin)
+    _check_load_applies(config, job.origin)
+    run_dir = Path(config.run.dir or new_dir or run_folder.new_name()).expanduser().absolute()
+    if config.launch.node_rank == 0 and not job.outer:
+        run_folder.check_usable(run_dir)
+    job = _with_data(job, training=True).noting(*_export_notices(job))
+    check_host_memory(job.setup, job.plan, local_ranks(config, job.outer))
+    return fetch_origin(TrainingJob(**{**vars(job), "run_dir": run_dir}))
 
 
-def fetch_origin(job: Job) -> Job:
+def fetch_origin(job: AnyJob) -> AnyJob:
     if job.origin.kind != "pretrained":
         return job
     from checkpoint.huggingface.weights import fetch_weights
 
     if count := job.setup.architecture.mtp_layers:
-        job.notices.append(f"{job.origin.name} has no multi-token layers: {count} start fresh.")
+        job = job.noting(f"{job.origin.name} has no multi-token layers: {count} start fresh.")
     folder = fetch_weights(job.origin.name, job.setup.architecture)
     return replace(job, origin=replace(job.origin, folder=folder))
 
 
-def _open_data(job: Job, tokenizer: Tokenizer, training: bool) -> Job:
+def _with_data(job: Job, training: bool) -> DataJob:
     from data.corpus import open_corpus
 
-    config, state = job.config, job.origin.state
+    config, origin, state = job.config, job.origin, job.origin.state
+    tokenizer = _tokenizer(config, origin)
+    if state and state.tokenizer_fingerprint != tokenizer.fingerprint:
+        raise UserError(
+            f"data.tokenizer={config.data.tokenizer} is not the tokenizer of {origin.name}\n"
+            "Leave data.tokenizer unset to use the checkpoint's own."
+        )
+    notices: list[str] = []
     corpus = open_corpus(
         config.data,
         tokenizer,
@@ -143,45 +115,57 @@ def _open_data(job: Job, tokenizer: Tokenizer, training: bool) -> Job:
         config.train.seq_len,
         need_validation=config.train.eval_every > 0 or not training,
         need_training=training,
-        notify=job.notices.append,
+        notify=notices.append,
     )
-    if training and state and (job.origin.kind == "resume" or not config.checkpoint.weights_only):
-        job.notices.extend(corpus.check_resume(state.data))
-    return replace(job, corpus=corpus)
+    if training and state and (origin.kind == "resume" or not config.checkpoint.weights_only):
+        notices += corpus.check_resume(state.data)
+    if job.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
+        raise UserError(job.plan.overflow)
+    added = {"tokenizer_files": tokenizer.files(), "tokenizer_fingerprint": tokenizer.fingerprint}
+    return DataJob(**{**vars(job), **added, "corpus": corpus}).noting(*notices)
 
 
-def _read_layout(config: Config) -> Layout | Literal["even", "auto"]:
+def _export_notices(job: Job) -> list[str]:
+    """Better said before the training than after it."""
+    try:
+        publish(job.setup.architecture, job.config.train.seq_len)
+    except UserError as error:
+        return [f"Note that {str(error).splitlines()[0]}."]
+    return []
+
+
+def _read_layout(config: Config) -> tuple[Config, Layout | Literal["even", "auto"]]:
     """Also settles the model's depth."""
     model, parallel = config.model, config.parallel
     word = str(parallel.layout)[:20].strip("'\" \r\n").lower()
     if word in ("even", "auto"):
-        model.num_layers = model.default_layers if model.num_layers is None else model.num_layers
-        model.mtp_layers = model.mtp_layers or 0
-        return "even" if word == "even" else "auto"
+        layers = model.default_layers if model.num_layers is None else model.num_layers
+        depth = {"model.num_layers": layers, "model.mtp_layers": model.mtp_layers or 0}
+        return with_keys(config, depth), "even" if word == "even" else "auto"
     layout = parse_layout(parallel.layout, parallel.pp, model.num_layers, model.mtp_layers)
-    model.num_layers, model.mtp_layers = layout.num_layers, layout.mtp_layers
     each = len(layout.stages) // parallel.pp
     if parallel.virtual_stages not in (None, each):
         raise UserError(
             f"parallel.virtual_stages={parallel.virtual_stages}, but parallel.layout gives each "
             f"rank {each}\nRemove parallel.virtual_stages, or set parallel.layout=even."
         )
-    return layout
+    depth = {"model.num_layers": layout.num_layers, "model.mtp_layers": layout.mtp_layers}
+    return with_keys(config, depth), layout
 
 
 def _tokenizer(config: Config, origin: Origin) -> Tokenizer:
     return load_tokenizer(config.data.tokenizer or origin.tokenizer)
 
 
-def _fill_optim(config: Config) -> None:
+def _complete_optim(config: Config) -> Config:
     optim = config.optim
-    optim.min_lr = optim.lr / 10 if optim.min_lr is None else optim.min_lr
-    if optim.warmup_steps is None:
-        optim.warmup_steps = config.train.steps // 10
-    if optim.min_lr > optim.lr:
-        raise UserError(f"optim.min_lr={optim.min_lr} is above optim.lr={optim.lr}\nLower it.")
+    min_lr = optim.lr / 10 if optim.min_lr is None else optim.min_lr
+    warmup = config.train.steps // 10 if optim.warmup_steps is None else optim.warmup_steps
+    if min_lr > optim.lr:
+        raise UserError(f"optim.min_lr={min_lr} is above optim.lr={optim.lr}\nLower it.")
     if len(optim.betas) != 2:
         raise UserError(f"optim.betas is {optim.betas}\nGive two numbers, such as [0.9,0.95].")
+    return with_keys(config, {"optim.min_lr": min_lr, "optim.warmup_steps": warmup})
 
 
 def _check_steps(config: Config, origin: Origin) -> None:

@@ -1,30 +1,24 @@
 """Starts this node's ranks, or joins those that torchrun or srun started."""
 
-import logging
 import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from multiprocessing import active_children, resource_tracker, set_start_method
+from multiprocessing import get_context, resource_tracker, set_start_method
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import NamedTuple, NoReturn
-
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
-from torch.distributed.elastic.multiprocessing.api import MultiprocessContext, SignalException
+from typing import Any, NamedTuple, NoReturn
 
 from training.job import machine
 from training.job.placement import Placement, parse_address
-from training.job.resolve import Job
 from training.launch.failure import INTERRUPTED, Failures, outer_failures
-from training.launch.rank import Work, run_rank
+from training.launch.rank import AnyJob, Work, run_rank
 from training.launch.signals import STOP_SIGNALS, StopRequest, die_with_parent, handlers_restored
 
 _FINISHED = "finished"  # left in the node's folder once the work has returned
-_HANGUPS = (signal.SIGHUP, signal.SIGQUIT)
 _LIKELY_CAUSES = {
     signal.SIGKILL: " If nobody killed it, the machine ran out of memory.",
     signal.SIGABRT: " A library gave up, as torch does after an error of CUDA or NCCL. Its message "
@@ -36,9 +30,10 @@ class Outcome(NamedTuple):
     status: int
     stopped: bool = False  # by a signal
     failed: bool = False  # as opposed to a status that the work returned
+    message: str = ""  # of the failure, as it was shown
 
 
-def launch(work: Work, job: Job) -> Outcome:
+def launch(work: Work[AnyJob], job: AnyJob) -> Outcome:
     """Run `work` on every rank. A job with a run folder stops gracefully, and can restart."""
     stop = StopRequest()
     if job.outer:
@@ -60,7 +55,7 @@ def launch(work: Work, job: Job) -> Outcome:
     return outcome
 
 
-def _attempt(work: Work, job: Job, stop: StopRequest) -> Outcome:
+def _attempt(work: Work[AnyJob], job: AnyJob, stop: StopRequest) -> Outcome:
     settings, world = job.config.launch, job.setup.world_size
     count = world // settings.nnodes
     address = parse_address(settings.rendezvous or "") if settings.nnodes > 1 else None
@@ -68,33 +63,26 @@ def _attempt(work: Work, job: Job, stop: StopRequest) -> Outcome:
         Placement(settings.node_rank * count + local, world, local, count, "pipeloom", address)
         for local in range(count)
     ]
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="pipeloom-") as folder:
         failures = Failures(Path(folder), True, job.run_dir)
         method = _start_method(job.setup.device)
+        context: Any = get_context(method)
+        ranks: dict[int, BaseProcess] = {}
         sys.stdout.flush()
         try:
             with _signals_held(method):
-                context = start_processes(
-                    "rank",
-                    _rank_main,
-                    args={p.local_rank: (work, job, p, failures, os.getpid()) for p in placements},
-                    envs={local: {} for local in range(count)},
-                    logs_specs=DefaultLogsSpecs(log_dir=folder),
-                    start_method=method,
-                )
-            # The context's own wait() would print a report of its own for every failure.
-            assert isinstance(context, MultiprocessContext) and context._pc
-            ranks = dict(zip(placements[0].node, context._pc.processes, strict=True))
+                for placement in placements:
+                    arguments = work, job, placement, failures, os.getpid()
+                    process = context.Process(target=_rank_main, args=arguments)
+                    process.start()
+                    ranks[placement.rank] = process
             ended = _supervise(ranks, stop, graceful=job.run_dir is not None)
-        except SignalException as hangup:
-            return Outcome(128 + hangup.sigval, stopped=True)
         except KeyboardInterrupt:
             if job.run_dir:
                 failures.show(INTERRUPTED)
             raise
         finally:
-            _kill_ranks()
+            _kill(ranks.values())
         return _explain(ended, failures)._replace(stopped=stop.requested)
 
 
@@ -112,15 +100,11 @@ def _signals_held(method: str) -> Iterator[None]:
     """Ranks start with the stop signals blocked, and hear them once they have their handlers."""
     if method == "spawn":
         resource_tracker.ensure_running()  # its start would unblock them
-    # Left to itself, the elastic launcher takes the stop signals over, and undoes nohup.
-    heard = [number.name for number in _HANGUPS if signal.getsignal(number) != signal.SIG_IGN]
-    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(heard)
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        del os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"]
 
 
 def _supervise(alive: dict[int, BaseProcess], stop: StopRequest, graceful: bool) -> dict[int, int]:
@@ -144,9 +128,7 @@ def _supervise(alive: dict[int, BaseProcess], stop: StopRequest, graceful: bool)
     return codes
 
 
-def _kill_ranks() -> None:
-    """Also those of a start that was cut short, which no context knows."""
-    ranks = active_children()
+def _kill(ranks: Collection[BaseProcess]) -> None:
     for process in ranks:
         process.kill()
     for process in ranks:
@@ -154,32 +136,32 @@ def _kill_ranks() -> None:
 
 
 def _explain(codes: dict[int, int], failures: Failures) -> Outcome:
+    def failed(message: str, status: int = 1) -> Outcome:
+        failures.show(message)
+        return Outcome(status, failed=True, message=message)
+
     for rank, code in codes.items():
         if code < 0:
             hint = _LIKELY_CAUSES.get(signal.Signals(-code), "")
-            failures.show(f"rank {rank} was killed by {signal.Signals(-code).name}.{hint}")
-            return Outcome(1, failed=True)
+            return failed(f"rank {rank} was killed by {signal.Signals(-code).name}.{hint}")
     if cause := failures.cause():
-        failures.show(cause[0])
-        return Outcome(cause[1], failed=True)
+        return failed(*cause)
     if codes and not (failures.folder / _FINISHED).exists():
         rank, code = min(codes.items())
-        failures.show(f"rank {rank} exited with status {code} before its work was done")
-        return Outcome(1, failed=True)
+        return failed(f"rank {rank} exited with status {code} before its work was done")
     return Outcome(max(codes.values(), default=0))
 
 
 def _rank_main(
-    work: Work, job: Job, placement: Placement, failures: Failures, parent: int
+    work: Work[AnyJob], job: AnyJob, placement: Placement, failures: Failures, parent: int
 ) -> NoReturn:
     die_with_parent(parent)
     # In a spawned process a library's lock has a name, and os._exit would have it reported leaked.
     set_start_method("fork", force=True)
     stop = StopRequest(patient=True)  # the parent hears the same Ctrl-C, and acts on a second
-    for number in (*_HANGUPS, signal.SIGTERM):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in (signal.SIGINT, signal.SIGHUP):  # a terminal sends these to the parent too
+        signal.signal(number, signal.SIG_IGN)
     if job.run_dir:
         stop.listen()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,14 +18,15 @@ from checkpoint.agreement import together
 from checkpoint.damage import checksum
 from conf.errors import UserError
 from conf.limits import flatten
+from conf.values import with_keys
 from conf.version import __version__
 from parallel.activity import ActivityLog
 from parallel.device import claim_device
 from parallel.mesh import HostGroup
 from training import run_folder
+from training.job.job import Job
 from training.job.origin import differences
 from training.job.placement import Placement
-from training.job.resolve import Job
 from training.launch.failure import INTERRUPTED, Failures, RunFailure
 from training.launch.link_errors import watching_links
 from training.launch.rendezvous import join
@@ -45,11 +46,12 @@ class Rank:
     groups: list[dist.ProcessGroup] = field(default_factory=list)  # to watch for errors
 
 
-Work = Callable[[Job, Rank], int]
+AnyJob = TypeVar("AnyJob", bound=Job)
+Work = Callable[[AnyJob, Rank], int]
 
 
 def run_rank(
-    work: Work, job: Job, placement: Placement, failures: Failures, stop: StopRequest
+    work: Work[AnyJob], job: AnyJob, placement: Placement, failures: Failures, stop: StopRequest
 ) -> int:
     """The work's exit status. After any failure, this process ends here."""
     config, setup = job.config, job.setup
@@ -66,7 +68,7 @@ def run_rank(
         watchdog = Watchdog(
             activity,
             placement.rank,
-            setup.dp * setup.tp,
+            setup.grid,
             config.parallel.timeout_s,
             lambda report: failures.exit_with(report, 1),
         )
@@ -99,7 +101,7 @@ def _disconnect(failures: Failures, timeout_s: float) -> None:
     backstop.cancel()
 
 
-def _work_in_folder(work: Work, job: Job, rank: Rank, watchdog: Watchdog) -> int:
+def _work_in_folder(work: Work[AnyJob], job: AnyJob, rank: Rank, watchdog: Watchdog) -> int:
     path, token = rank.host.gather([str(job.run_dir), secrets.token_hex(8)])[0]
     run_dir, locks = Path(path), []
     notes = run_dir / ".ranks" / token
@@ -113,8 +115,8 @@ def _work_in_folder(work: Work, job: Job, rank: Rank, watchdog: Watchdog) -> int
     together(rank.host.gather, claim)
     run_folder.check_shared(rank.host.gather(notes.is_dir()), run_dir)
     watchdog.watch(notes, range(job.setup.world_size))
-    job.config.run.dir = str(run_dir)
-    status = work(replace(job, run_dir=run_dir), rank)
+    config = with_keys(job.config, {"run.dir": str(run_dir)})
+    status = work(replace(job, config=config, run_dir=run_dir), rank)
     rank.host.gather(None)
     watchdog.stop()
     for lock in locks:
@@ -129,6 +131,7 @@ def _check_agreement(job: Job, rank: Rank) -> None:
         "torch's version": torch.__version__.partition("+")[0],
         **flatten(asdict(job.config)),
         "the tokenizer's content": job.tokenizer_fingerprint,
+        "the plug-ins' content": job.plugins.checksums,
         "the schedule's checksum": checksum(repr(job.plan.program).encode()),
         "the data's content": job.corpus.fingerprint if job.corpus else None,
     }

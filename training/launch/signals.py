@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 
 class StopRequest:
@@ -20,7 +20,8 @@ class StopRequest:
 
     def listen(self) -> None:
         for number in STOP_SIGNALS:
-            signal.signal(number, self._handle)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._handle)
 
     def _handle(self, number: int, _: object) -> None:
         self.requested = True
@@ -32,9 +33,7 @@ class StopRequest:
 
 @contextmanager
 def handlers_restored() -> Iterator[None]:
-    """The elastic launcher installs handlers too, and would leave them to a multirun's next job."""
-    numbers = (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)
-    before = {number: signal.getsignal(number) for number in numbers}
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     try:
         yield
     finally:
@@ -42,9 +41,9 @@ def handlers_restored() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def die_with_parent(parent: int) -> None:
+def die_with_parent(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
     if sys.platform == "linux":
         set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(set_parent_death_signal, by)
     if os.getppid() != parent:  # it died before we asked
         os._exit(1)

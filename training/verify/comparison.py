@@ -63,10 +63,10 @@ def compare(job: Job, rank: Rank) -> Comparison:
     scalars = {"loss": (result.loss, losses[0]), "gradient norm": (result.grad_norm, norm)}
     if result.mtp_loss is not None:
         scalars["multi-token loss"] = result.mtp_loss, float(np.mean(losses[1:]))
-    gradients = [piece for shard in engine.weights.shards for piece in shard.pieces(shard.grad)]
+    gradients = [piece for shard in engine.weights.trained for piece in shard.pieces(shard.grad)]
     return Comparison(
         _differences(engine.weight_pieces(), whole.weights if whole else {}, job, rank),
-        _differences(gradients, whole.gradients if whole else {}, job, rank),
+        _differences(gradients, whole.gradients if whole else {}, job, rank, gradients=True),
         scalars,
         _miscounted(engine, rank),
         TOLERANCE[setup.precision],
@@ -101,10 +101,12 @@ def _norm(tensors: Iterable[Tensor]) -> float:
 
 
 def _differences(
-    pieces: list[Piece], reference: dict[str, Tensor], job: Job, rank: Rank
+    pieces: list[Piece], reference: dict[str, Tensor], job: Job, rank: Rank, gradients: bool = False
 ) -> list[Difference]:
     own: dict[str, float] = {}
     for name, spec in model_parameters(job.setup.architecture).items():
+        if gradients and not spec.spread.trains:
+            continue
         expected = reference[name] if reference else torch.empty(spec.shape, device=rank.device)
         dist.broadcast(expected, 0)
         for piece in (piece for piece in pieces if piece.name == name):

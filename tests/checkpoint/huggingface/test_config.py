@@ -41,9 +41,6 @@ REFUSED = [
     ("model_type is None", {"model_type": ...}),
     ("LlamaForSequenceClassification", {"architectures": ["LlamaForSequenceClassification"]}),
     ('hidden_act is "gelu"', {"hidden_act": "gelu"}),
-    ("attention_bias is true", {"attention_bias": True}),
-    ("attention_bias is true", {"model_type": "qwen3", "attention_bias": True}),
-    ("mlp_bias is true", {"mlp_bias": True}),
     ("attention_dropout is 0.1", {"attention_dropout": 0.1}),
     ("is_causal is false", {"is_causal": False}),
     ("quantization_config", {"quantization_config": {"bits": 4}}),
@@ -54,10 +51,6 @@ REFUSED = [
     ("differ by layer type", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}),
     ("factor is missing", {"rope_scaling": {"type": "linear"}}),
     ("rope_scaling is 2", {"rope_scaling": 2}),
-    ("sliding_window is 16", {"model_type": "mistral", "sliding_window": 16}),
-    ("sliding_window is 4096", {"model_type": "mistral", "max_position_embeddings": 8192}),
-    ("sliding_window is 16", {**QWEN_WINDOW, "max_window_layers": 1}),
-    ("sliding_window is 16", {**QWEN_WINDOW, "layer_types": ["sliding_attention"] * 2}),
     ("layer_types", {"layer_types": ["linear_attention"] * 2}),
     ("hidden_size is missing", {"hidden_size": ...}),
     ('vocab_size is "many"', {"vocab_size": "many"}),
@@ -90,12 +83,20 @@ def test_settings_with_no_effect_are_accepted(tmp_path, changes):
     assert (pretrained.max_positions, pretrained.notices) == (256, ())
 
 
-def test_a_window_that_the_samples_fit_limits_the_context(tmp_path):
-    folder = write(tmp_path, model_type="mistral", sliding_window=16)
-    pretrained = read_pretrained(folder, seq_len=16)
-    assert pretrained.max_positions == 16 and "sliding_window" in pretrained.notices[0]
-    with pytest.raises(UserError, match=r"train\.seq_len=16"):
-        read_pretrained(folder, seq_len=17)
+@pytest.mark.parametrize(
+    ("changes", "windows"),
+    [
+        ({"model_type": "mistral", "sliding_window": 16}, [16, 16]),
+        ({"model_type": "mistral"}, [4096, 4096]),
+        ({**QWEN_WINDOW, "max_window_layers": 1}, [None, 16]),
+        ({**QWEN_WINDOW, "layer_types": ["sliding_attention", "full_attention"]}, [16, None]),
+        ({**QWEN_WINDOW, "use_sliding_window": False, "max_window_layers": 0}, [None, None]),
+    ],
+)
+def test_windows_are_read_layer_by_layer_and_leave_the_context_alone(tmp_path, changes, windows):
+    pretrained = read_pretrained(write(tmp_path, **changes), seq_len=200)
+    assert [layer.attention.window for layer in pretrained.architecture.specs.layers] == windows
+    assert pretrained.max_positions == 256
 
 
 def test_a_path_that_is_no_model_is_named(tmp_path):

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parallel.schedule import Op, StageCost, build_program, check, simulate
-from parallel.schedule.schedules import SCHEDULES
 from parallel.schedule.lowering import lower
 from parallel.schedule.offloading import offload_moves
+from parallel.schedule.schedules import SCHEDULES
 from pipeloom.settings.overrides import load_config
 from training.job.resolve import plan_job
 

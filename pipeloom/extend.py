@@ -1,0 +1,28 @@
+"""What plug-ins import. docs/extending.md explains it, and examples/ has one of each kind."""
+
+from conf.errors import UserError
+from model.architecture import Architecture
+from model.blocks.attention import Attention, Rotary
+from model.blocks.costs import Effort, Footprint, Load, Workload, elementwise
+from model.blocks.decoder import DecoderLayer
+from model.blocks.mlp import GatedMlp
+from model.blocks.norm import Norm
+from model.blocks.part import Narrowest, Part
+from model.blocks.projection import Projection
+from model.blocks.sublayer import Sublayer
+from model.blocks.vocabulary import Logits, Lookup, Output
+from model.families.family import Family
+from model.families.llama import Llama
+from model.families.settings import Settings, Unsupported
+from model.parameters import ParameterSpec, Spread
+from parallel.schedule import Action, Op, Schedule
+from parallel.schedule.orders import folded_ranks, looped_ranks
+from training.job.plugins import Plugin
+
+__all__ = [
+    "Action", "Architecture", "Attention", "DecoderLayer", "Effort", "Family", "Footprint",
+    "GatedMlp", "Llama", "Load", "Logits", "Lookup", "Narrowest", "Norm", "Op", "Output",
+    "ParameterSpec", "Part", "Plugin", "Projection", "Rotary", "Schedule", "Settings", "Spread",
+    "Sublayer", "Unsupported", "UserError", "Workload", "elementwise", "folded_ranks",
+    "looped_ranks",
+]  # fmt: skip

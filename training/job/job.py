@@ -1,0 +1,58 @@
+"""What every rank is handed. It is resolved once, and nothing changes it afterwards."""
+
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from conf.schema import Config
+from parallel.planner import Plan
+from parallel.setup import Setup
+from training.job.origin import Origin
+from training.job.placement import Placement
+from training.job.plugins import Plugins
+
+if TYPE_CHECKING:
+    from data.corpus import Corpus
+
+
+@dataclass(frozen=True)
+class Job:
+    """In `config`, all that was unset or `auto` is filled in."""
+
+    # First, so that a spawned rank has loaded them before it meets their classes below.
+    plugins: Plugins = field(default_factory=Plugins, kw_only=True)
+    config: Config
+    setup: Setup
+    plan: Plan
+    origin: Origin
+    outer: Placement | None  # where torchrun or srun has put this process
+    notices: list[str]
+    corpus: "Corpus | None" = None
+    tokenizer_files: dict[str, bytes] = field(default_factory=dict)
+    tokenizer_fingerprint: str = ""
+    run_dir: Path | None = None
+    started: float = field(default_factory=time.time)
+
+    @property
+    def headline(self) -> str:
+        setup, plan = self.setup, self.plan
+        return (
+            f"{plan.layout} by {plan.schedule} on {setup.world_size} {setup.device} rank(s) in "
+            f"{setup.precision}: pp={setup.pp} dp={setup.dp} tp={setup.tp}"
+        )
+
+    def noting(self, *notices: str) -> Self:
+        return replace(self, notices=[*self.notices, *notices])
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataJob(Job):
+    """One that reads data."""
+
+    corpus: "Corpus" = field()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingJob(DataJob):
+    run_dir: Path = field()  # this node's proposal; rank 0's holds
