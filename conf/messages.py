@@ -1,12 +1,20 @@
 """Helpers for what we tell users."""
 
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 Notify = Callable[[str], None]
 
 
 def silent(message: str) -> None:
     """The `Notify` of callers that want no notices."""
+
+
+def to_stderr(message: str) -> None:
+    """The `Notify` of what cannot wait. A closed pipe must not end the work."""
+    with suppress(OSError):
+        print(message, file=sys.stderr, flush=True)
 
 
 def shown(text: object) -> str:

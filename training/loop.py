@@ -12,6 +12,7 @@ from training.evaluate import running_losses
 from training.job.job import TrainingJob
 from training.launch.failure import RunFailure
 from training.launch.rank import Rank
+from training.saved_config import write_config
 from training.tracking import Tracker
 from training.tracking.callbacks import Callbacks
 from training.trainer import Metrics, Trainer
@@ -103,7 +104,7 @@ def _validate(trainer: Trainer, display: Reporter) -> Metrics:
 
 
 def _start_tracking(job: TrainingJob, trainer: Trainer, display: Reporter) -> Tracker:
-    run_folder.write_config(job.run_dir, job.config)
+    write_config(job.run_dir, job.config)
     layout: list[dict[str, str | int]] = [
         {"stage": stage, "pipeline_rank": holder, "blocks": job.plan.layout.stages[stage]}
         for stage, holder in enumerate(job.plan.program.stage_ranks)
@@ -112,5 +113,11 @@ def _start_tracking(job: TrainingJob, trainer: Trainer, display: Reporter) -> Tr
         display.notify(f"{job.run_dir} holds no checkpoint, so the run starts again at step 1.")
     with run_folder.explained(job.run_dir):
         return Tracker(
-            job.run_dir, job.config, trainer.run_id, trainer.steps_done, layout, display.notify
+            job.run_dir,
+            job.config,
+            trainer.run_id,
+            trainer.steps_done,
+            layout,
+            display.notify,
+            trainer.rank.stop.request,
         )

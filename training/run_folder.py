@@ -1,19 +1,16 @@
-"""A run's folder: its name, its lock and its config.yaml."""
+"""A run's folder: its name and its lock."""
 
 import os
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 
-import yaml
 from filelock import FileLock, Timeout
 
 from checkpoint.folders import MANIFEST, step_folders
 from conf.errors import UserError
-from conf.schema import Config
 
 LOG = "train.log"
 _LOCK = ".lock"
@@ -66,14 +63,6 @@ def lock(run_dir: Path) -> FileLock:
             ) from None
         (run_dir / LOG).touch()
         return held
-
-
-def write_config(run_dir: Path, config: Config) -> None:
-    with explained(run_dir):
-        scratch = run_dir / ".config.yaml"
-        text = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
-        scratch.write_text(text, encoding="utf-8")
-        scratch.replace(run_dir / "config.yaml")
 
 
 def _check_is_ours(run_dir: Path) -> None:

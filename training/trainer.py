@@ -1,7 +1,6 @@
 """A rank's training state, and one step on it."""
 
 import json
-import secrets
 import time
 from dataclasses import asdict
 
@@ -20,6 +19,7 @@ from training.job.machine import GIB
 from training.job.origin import differences
 from training.launch.rank import Rank
 from training.optimizer import Optimizer
+from training.tracking.labels import new_run_id
 from training.tracking.trace import trace_events
 from training.weights import build_engine, fill_weights
 
@@ -35,7 +35,7 @@ class Trainer:
         self.steps_done = self.tokens = 0
         self.skipped_in_a_row = 0
         self.stop_agreed = False  # some rank was asked to stop, and all know it
-        self.run_id: str = rank.host.gather(secrets.token_hex(6))[0]
+        self.run_id: str = rank.host.gather(new_run_id())[0]
 
         state = self._restore(notify)
         rank.activity.restart("wait", "the weights of the other ranks")

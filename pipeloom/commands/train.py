@@ -1,7 +1,5 @@
 """`pipeloom train`."""
 
-import shlex
-import sys
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -14,6 +12,7 @@ from conf.values import with_keys
 from pipeloom.commands.ranks import errors_shown_once
 from pipeloom.printing.display import Display
 from pipeloom.printing.plan_report import rank_table
+from pipeloom.settings.commands import resume_command
 from pipeloom.settings.overrides import Request, load_requests
 from training import run_folder
 from training.job.job import Job, TrainingJob
@@ -96,17 +95,7 @@ def train_on_rank(arguments: list[str], job: TrainingJob, rank: "Rank") -> int:
     display.notify(f"Results: {job.run_dir}")
     if ending.checkpoint:
         display.notify(f"Checkpoint: {ending.checkpoint}")
-    command = _resume_command(arguments, job.run_dir)
+    command = resume_command(arguments, job.run_dir)
     more = " (with a higher train.steps)" if ending.step >= steps else ""
     display.notify(f"To resume{more}: {command}")
     return 0
-
-
-def _resume_command(arguments: list[str], run_dir: Path) -> str:
-    program = ["python", sys.argv[0]] if sys.argv[0].endswith("train.py") else ["pipeloom", "train"]
-    kept = [
-        argument
-        for argument in arguments
-        if not argument.lstrip("+").startswith(("run.dir=", "train.exit_at_step="))
-    ]
-    return shlex.join([*program, *kept, f"run.dir={run_dir}"])

@@ -52,7 +52,7 @@ def plant(kills):
         Path(f"killed_{done()}").touch()
         os.kill(parent if victim == "parent" else faults.pid_of(victim, Path()), signal.SIGKILL)
 
-    def count(phase, *_):
+    def count(phase, *_, **__):
         calls[phase] += 1
         for wanted, call, delay, victim in planned:
             if (wanted, call) == (phase, calls[phase]) and dist.get_rank() == 0:

@@ -26,6 +26,7 @@ from training.job.job import DataJob, Job, TrainingJob
 from training.job.origin import Origin, adopt_architecture, check_architecture, find_origin
 from training.job.placement import outer_placement
 from training.job.plugins import load_plugins
+from training.tracking.labels import check_labels
 
 __all__ = ["Job", "fetch_origin", "plan_job", "resolve_job"]
 
@@ -77,6 +78,7 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
         return fetch_origin(_with_data(job, training=False))
 
     _check_steps(config, job.origin)
+    check_labels(config)
     _check_load_applies(config, job.origin)
     run_dir = Path(config.run.dir or new_dir or run_folder.new_name()).expanduser().absolute()
     if config.launch.node_rank == 0 and not job.outer:

@@ -23,6 +23,9 @@ class StopRequest:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._handle)
 
+    def request(self) -> None:
+        self.requested = True
+
     def _handle(self, number: int, _: object) -> None:
         self.requested = True
         if number == signal.SIGINT and not self._patient:

@@ -25,6 +25,7 @@ class Tracker:
         last_step: int,
         layout: list[dict[str, str | int]],
         notify: Callable[[str], None],
+        request_stop: Callable[[], None] = lambda: None,
     ) -> None:
         run_dir = run_dir.resolve()
         self._file = MetricsFile(run_dir / "metrics.jsonl", last_step)

@@ -1,0 +1,45 @@
+"""Says that slow work is still going on, in plain lines that suit a terminal and a log alike."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+from conf.messages import Notify, to_stderr
+
+_FIRST_S, _EVERY_S = 3.0, 20.0
+
+
+@dataclass
+class Meter:
+    """The work may change all of these while it runs."""
+
+    doing: str  # such as "checking corpus.bin"
+    total: float = 0  # 0 if it is unknown
+    done: float = 0
+
+    def advance(self, amount: float = 1) -> None:
+        self.done += amount
+
+
+@contextmanager
+def progress(doing: str, total: float = 0, notify: Notify = to_stderr) -> Iterator[Meter]:
+    """Quick work says nothing. A thread speaks, so work that is blocked is reported too."""
+    meter, ended, started = Meter(doing, total), threading.Event(), time.monotonic()
+
+    def report() -> None:
+        pause = _FIRST_S
+        while not ended.wait(pause):
+            elapsed, pause = timedelta(seconds=round(time.monotonic() - started)), _EVERY_S
+            share = f": {min(meter.done / meter.total, 1):.0%}" if meter.total else ""
+            notify(f"Still {meter.doing}{share}, after {elapsed}.")
+
+    thread = threading.Thread(target=report, name="progress", daemon=True)
+    thread.start()
+    try:
+        yield meter
+    finally:
+        ended.set()
+        thread.join()
