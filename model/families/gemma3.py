@@ -107,6 +107,7 @@ class Gemma3(Llama):
         return {
             **self.write_shape(model),
             "hidden_activation": "gelu_pytorch_tanh",
+            "pad_token_id": None,  # transformers would assume 0, and not train that row
             "sliding_window": model.sliding_window or self.defaults["sliding_window"],
             "layer_types": self.layer_types(model),
             _SCALAR: int(scalar),

@@ -3,6 +3,7 @@
 import pytest
 
 from conf.schema import FsdpConfig
+from tests.marks import slow
 from tests.parallel.harness import assert_equals_one_process, case
 
 TIED = {"tie_embeddings": True}
@@ -16,7 +17,7 @@ def test_split_mtp_and_empty_stages(ranks, pp, tied):
     assert_equals_one_process(ranks, case(HELP_TEXT, pp=pp, model={"tie_embeddings": tied}))
 
 
-@pytest.mark.parametrize("microbatches", range(1, 10))
+@pytest.mark.parametrize("microbatches", [1, 3, 6, *map(slow, (2, 4, 5, 7, 8, 9))])
 @pytest.mark.parametrize(
     ("layout", "schedule"),
     [
@@ -42,7 +43,8 @@ def test_next_and_previous_are_one_peer(ranks, schedule, overlap):
 
 @pytest.mark.parametrize("shard", SHARDS)
 @pytest.mark.parametrize(
-    ("pp", "dp", "tp"), [(1, 2, 1), (1, 3, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2), (1, 2, 2)]
+    ("pp", "dp", "tp"),
+    [(1, 2, 1), (1, 3, 1), (1, 1, 2), slow(2, 2, 1), slow(2, 1, 2), slow(1, 2, 2)],
 )
 def test_each_dimension_and_pair(ranks, pp, dp, tp, shard):
     assert_equals_one_process(ranks, case("Et|tmL", pp=pp, dp=dp, tp=tp, shard=shard))
@@ -60,12 +62,29 @@ def test_rank_without_parameters(ranks, shard):
     assert_equals_one_process(ranks, case("Et||tL", model=TIED, pp=3, dp=2, shard=shard))
 
 
-@pytest.mark.parametrize("sequence_parallel", [False, True])
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
-def test_biases_and_head_norms_under_tp(ranks, family, sequence_parallel):
-    model = {"family": family, "head_dim": 6}
-    split = case("Et|tL", "zero_bubble", model, pp=2, tp=2, sequence_parallel=sequence_parallel)
-    assert_equals_one_process(ranks, split)
+WINDOW = {"sliding_window": 3, "sliding_layers": [1]}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 2},
+    "qwen2": WINDOW,
+    "qwen3": {},
+    "gemma3": {**WINDOW, **TIED, "options": {"final_logit_softcapping": 2.0}},
+}
+
+
+@pytest.mark.parametrize(
+    ("schedule", "settings"),
+    [
+        ("zero_bubble", {"pp": 2, "recompute": "selective"}),
+        ("zero_bubble", {"pp": 2, "sequence_parallel": True, "mask_documents": True}),
+        slow("1f1b", {"dp": 2, "shard": "full", "recompute": "full", "mask_documents": True}),
+        slow("zbv", {"dp": 2, "shard": "optimizer", "offload": True, "sequence_parallel": True}),
+    ],
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_under_tp(ranks, family, schedule, settings):
+    model = {"family": family, "head_dim": 6, **FAMILIES[family]}
+    assert_equals_one_process(ranks, case("Et|tmL", schedule, model, tp=2, seq_len=10, **settings))
 
 
 def test_tp_of_three_divides_neither_vocabulary_nor_ffn(ranks):
@@ -79,8 +98,13 @@ def test_uneven_loss_masks(ranks, dp):
     assert_equals_one_process(ranks, masked)
 
 
-@pytest.mark.parametrize("offload", [False, True])
-@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+@pytest.mark.parametrize(
+    ("recompute", "offload"),
+    [
+        ("none", True), ("selective", False), ("full", True),
+        slow("none", False), slow("selective", True), slow("full", False),
+    ],
+)  # fmt: skip
 @pytest.mark.parametrize(
     ("schedule", "settings"),
     [
@@ -126,6 +150,7 @@ def test_long_sequences_under_the_memory_levers(ranks, precision, tolerance):
     assert_equals_one_process(ranks, case("Et|tL", "zbv", seq_len=140, **settings), tolerance)
 
 
+@pytest.mark.system  # compiling takes a minute; tests/model/test_kernels.py checks the formulas
 def test_compiled_with_split_backward(ranks):
     settings = {"compile": True, "recompute": "selective", "shard": "optimizer"}
     assert_equals_one_process(ranks, case("Et|t|m|L", "zbv", TIED, dp=2, **settings))

@@ -29,8 +29,14 @@ def test_an_installed_pipeloom_trains_resumes_and_exports(tmp_path, source):
     for name in ("data", "model", "conf"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "__init__.py").write_text("raise SystemExit('the wrong package')")
-    where = installed("python", "-c", "import pipeloom, model; print(model.__file__)")
+    where = installed("python", "-P", "-c", "import pipeloom, model; print(model.__file__)")
     assert Path(where.strip()).is_relative_to(packages)
+    (tmp_path / "training.py").write_text("STEPS = 2")
+    for imports in ("training, pipeloom", "pipeloom, training"):
+        call_it = "pipeloom.train([f'train.steps={training.STEPS}'])"
+        assert installed(
+            "python", "-c", f"import {imports}; print(len({call_it}.metrics))"
+        ).endswith("\n2\n")
 
     job = ["train", "+experiment=llama_pp4", "train.steps=4", "wandb.mode=offline", "run.dir=run"]
     assert "To resume: pipeloom train" in installed("pipeloom", *job, "train.exit_at_step=2")

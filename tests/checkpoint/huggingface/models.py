@@ -4,6 +4,7 @@ import json
 from copy import deepcopy
 from dataclasses import replace
 
+import numpy as np
 import torch
 import transformers
 
@@ -27,12 +28,65 @@ def _scaled(theirs, **ours):
     return "llama", {"rope_parameters": settings}, {"rope": rope}
 
 
+def _gemma(scalar, local_theta=1e4, cap=None):
+    return {
+        "query_pre_attn_scalar": scalar,
+        "rope_local_base_freq": local_theta,
+        "final_logit_softcapping": cap,
+    }
+
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+BIASES = {"attention_bias": True, "mlp_bias": True}
+# Without a padding token, whose row transformers' look-up would give no gradient.
+GEMMA = {"head_dim": 12, "sliding_window": 20, "pad_token_id": None}
+OUR_GEMMA = {"family": "gemma3", "head_dim": 12, "sliding_window": 20, "tie_embeddings": True}
 CASES = {
     "llama": ("llama", {"rms_norm_eps": 1e-2}, {"norm_eps": 1e-2}),
     "tied": ("llama", {"tie_word_embeddings": True}, {"tie_embeddings": True}),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 6}, {"head_dim": 6}),
     "qwen2": ("qwen2", {}, {}),
     "qwen3": ("qwen3", {"head_dim": 12}, {"head_dim": 12}),
+    "biases": ("llama", BIASES, BIASES),
+    "qwen3-bias": (
+        "qwen3", {"head_dim": 8, "attention_bias": True}, {"attention_bias": True},
+    ),
+    "mistral-window": ("mistral", {"sliding_window": 20}, {"sliding_window": 20}),
+    "ministral": (
+        "ministral",
+        {"sliding_window": 20, "head_dim": 8, "layer_types": [SLIDING, FULL]},
+        {"family": "mistral", "sliding_window": 20, "sliding_layers": [0]},
+    ),
+    "qwen2-window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 150, "max_window_layers": 1},
+        {"sliding_window": 150, "sliding_layers": [1]},
+    ),
+    "qwen3-window": (
+        "qwen3",
+        {"head_dim": 8, "use_sliding_window": True, "sliding_window": 2, "max_window_layers": 0},
+        {"sliding_window": 2},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {**GEMMA, "num_hidden_layers": 7, "query_pre_attn_scalar": 12},
+        {**OUR_GEMMA, "num_layers": 7, "rope": RopeConfig(theta=1e6), "options": _gemma(12)},
+    ),
+    "gemma3-tuned": (
+        "gemma3_text",
+        {
+            **GEMMA, "query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0,
+            "layer_types": [FULL, SLIDING], "attention_bias": True,
+            "rope_parameters": {
+                FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+                SLIDING: {"rope_type": "default", "rope_theta": 50.0},
+            },
+        },
+        {
+            **OUR_GEMMA, "sliding_layers": [1], "attention_bias": True,
+            "rope": RopeConfig("linear", theta=900.0, factor=8.0), "options": _gemma(5, 50, 2),
+        },
+    ),
     "linear": _scaled({"rope_type": "linear"}),
     "llama3": _scaled(
         {"rope_type": "llama3", ORIGINAL: 64, "low_freq_factor": 1.5, "high_freq_factor": 3.0},
@@ -51,7 +105,7 @@ CASES = {
 
 def architecture_of(case):
     family, _, changes = CASES[case]
-    return replace(BASE, family=family, **changes)
+    return replace(BASE, **{"family": family, **changes})
 
 
 def random_model(family="llama", **settings):
@@ -60,8 +114,13 @@ def random_model(family="llama", **settings):
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        parameter.detach().normal_(float("norm" in name), 0.2, generator=generator)
+        parameter.detach().normal_(usual_mean(family, name), 0.2, generator=generator)
     return model
+
+
+def usual_mean(family, name):
+    """Gemma's norms scale by 1 + weight."""
+    return float("norm" in name and "gemma" not in family)
 
 
 def edit_json(path, **changes):
@@ -79,6 +138,28 @@ def assert_same_function(ours, theirs):
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
     loss.backward()
     assert abs(ours.backward(tokens, mtp_loss_weight=0)[0] - loss.item()) < 1e-5
+    _assert_same_gradients(ours, theirs)
+
+
+def assert_same_on_packed_documents(ours, theirs):
+    """Masked, packed documents count as if transformers had each alone."""
+    tokens, _ = random_samples(1, 199, ours.architecture.vocab_size)
+    lengths = [3, 160, 1, 36]
+    theirs.zero_grad()
+    losses = [
+        torch.nn.functional.cross_entropy(
+            theirs(ids[None, :-1]).logits[0], ids[1:], reduction="none"
+        )
+        for ids in torch.as_tensor(tokens[0]).split(lengths)
+        if len(ids) > 1
+    ]
+    (loss := torch.cat(losses).mean()).backward()
+    documents = np.arange(len(lengths), dtype=np.int32).repeat(lengths)[None]
+    assert abs(ours.backward(tokens, documents, mtp_loss_weight=0)[0] - loss.item()) < 1e-5
+    _assert_same_gradients(ours, theirs)
+
+
+def _assert_same_gradients(ours, theirs):
     expected = {
         name.removeprefix("model.").replace("embed_tokens", "embedding"): parameter.grad
         for name, parameter in theirs.named_parameters()

@@ -20,6 +20,7 @@ from tests.checkpoint.huggingface.models import (
     architecture_of,
     assert_same_function,
     edit_json,
+    usual_mean,
 )
 from tests.one_process import OneProcess
 
@@ -30,7 +31,7 @@ def saved(run_dir, architecture=BASE, tokenizer="bytes", scale=0.2):
     """A model of ours with no parameter at its usual start, and its checkpoint."""
     model, generator = OneProcess(architecture), torch.Generator().manual_seed(0)
     for name, weight in model.weights.items():
-        weight.normal_(float("norm" in name), scale, generator=generator)
+        weight.normal_(usual_mean(architecture.family, name), scale, generator=generator)
     state = replace(runs.state_at(1, architecture), config={"model": {"max_positions": POSITIONS}})
     moments = runs.blank(architecture=architecture, kinds=KINDS[1:])
     writer = Saver(run_dir, 0, runs.alone, 0, False, load_tokenizer(tokenizer).files())
@@ -56,7 +57,7 @@ def test_transformers_computes_what_the_exported_model_did(tmp_path, case):
     out = tmp_path / "out"
     export(manifest, out, torch.float32, 20_000)
     theirs = loaded(out)
-    assert theirs.config.model_type == ours.architecture.family
+    assert theirs.config.model_type == CASES[case][0]
     assert theirs.config.max_position_embeddings == POSITIONS
     assert_same_function(ours, theirs)
 
@@ -69,12 +70,24 @@ def test_transformers_computes_what_the_exported_model_did(tmp_path, case):
 
 
 @pytest.mark.parametrize(
-    ("changes", "notice"), [({"mtp_layers": 2}, "2 multi-token"), ({"hidden_size": 30}, "Mistral")]
+    ("changes", "notice"),
+    [
+        ({"mtp_layers": 2}, "2 multi-token"),
+        ({"hidden_size": 30}, "Mistral"),
+        ({"sliding_window": 9}, "Mistral"),
+        ({"sliding_window": 9, "sliding_layers": [1]}, "Ministral"),
+    ],
 )
 def test_what_transformers_has_no_place_for_is_said(tmp_path, changes, notice):
     ours, manifest = saved(tmp_path, replace(BASE, **changes))
     assert notice in export(manifest, tmp_path / "out", torch.float32, 1 << 30).notices[-1]
     assert_same_function(ours, loaded(tmp_path / "out"))
+
+
+def test_a_model_that_no_class_of_transformers_computes_is_refused(tmp_path):
+    _, manifest = saved(tmp_path, replace(BASE, sliding_window=9, mlp_bias=True))
+    with pytest.raises(UserError, match=r"model\.sliding_window.*model\.mlp_bias"):
+        export(manifest, tmp_path / "out", torch.float32, 1 << 30)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

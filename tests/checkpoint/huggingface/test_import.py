@@ -17,6 +17,7 @@ from tests.checkpoint.huggingface.models import (
     ORIGINAL,
     architecture_of,
     assert_same_function,
+    assert_same_on_packed_documents,
     edit_json,
     random_model,
 )
@@ -45,6 +46,18 @@ def test_an_imported_model_computes_what_transformers_does(tmp_path, case):
     ours = imported(tmp_path)
     assert ours.architecture == architecture_of(case)
     assert_same_function(ours, theirs)
+    assert_same_on_packed_documents(ours, theirs)
+
+
+def test_gemmas_config_as_it_was_first_published(tmp_path):
+    random_model("gemma3_text", **CASES["gemma3"][1]).save_pretrained(tmp_path)
+    older = {
+        "rope_parameters": ..., "layer_types": ..., "_sliding_window_pattern": ...,
+        "sliding_window_pattern": 3, "rope_theta": 700, "rope_local_base_freq": 30,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    }  # fmt: skip
+    edit_json(tmp_path / "config.json", **older)
+    assert_same_function(imported(tmp_path), loaded(tmp_path))
 
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

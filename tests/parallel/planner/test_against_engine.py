@@ -30,6 +30,15 @@ CASES = {
     "zbv, tied, qwen3": sized("Et|t|tt|L", "zbv", TIED | {"family": "qwen3"}, pp=2),
     "zbv, full recompute": sized("Et|t|tt|L", "zbv", pp=2, recompute="full"),
     "full recompute, qwen2": sized("Ett|ttL", model={"family": "qwen2"}, pp=2, recompute="full"),
+    "gemma3, layers that differ": sized(
+        "Et|ttL", model={"family": "gemma3", "sliding_window": 16, "sliding_layers": [1, 2]}, pp=2
+    ),
+    "biases, a window": sized(
+        "Et|tL",
+        model={"attention_bias": True, "mlp_bias": True, "sliding_window": 100},
+        pp=2,
+        seq_len=200,
+    ),
     "tp": sized("Ett|tL", pp=2, tp=2),
     "sequence parallel": sized("Ett|tmL", "zero_bubble", pp=2, tp=2, sequence_parallel=True),
     "sharded optimizer": sized("Ett|tL", pp=2, dp=2, shard="optimizer"),
@@ -44,7 +53,7 @@ def train_and_measure(case, program):
     """This rank's parameters and peak bytes. The weights stay zero, which takes as much room."""
     with tensor_memory() as memory:
         engine = Engine(case.setup, case.layout, program, torch.device("cpu"), 0.1)
-        optimizer = Optimizer(engine.weights.shards, OptimConfig(min_lr=0.0), total_steps=2)
+        optimizer = Optimizer(engine.weights.trained, OptimConfig(min_lr=0.0), total_steps=2)
         short = case.own_samples(engine)
         samples = Samples(short.tokens, short.documents // 8)  # longer documents
         result = engine.compute_gradients(samples if engine.needs_samples else None)
