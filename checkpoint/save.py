@@ -18,10 +18,10 @@ from checkpoint.manifest import (
     Manifest,
     RankFile,
     RunState,
-    read_manifest,
     tensor_shapes,
     write_manifest,
 )
+from checkpoint.pruning import Pruner
 from checkpoint.rank_file import slices_in
 from checkpoint.shards import Chunked, Tensors, cut_into_chunks, write_shard
 from checkpoint.snapshot import Snapshot
@@ -61,22 +61,25 @@ class Saver:
         keep: int,
         async_save: bool,
         tokenizer_files: dict[str, bytes],
+        keep_every: int = 0,
+        check_folder: Callable[[], None] = lambda: None,
     ) -> None:
-        self._run_dir = Path(run_dir)
+        """`check_folder` raises on rank 0 if `run_dir` is no longer this job's folder."""
+        self.run_dir = Path(run_dir)
         self._rank = rank
         self._gather = gather
-        self._keep = keep
+        self.pruner = Pruner(keep, keep_every)
+        self._check_folder = check_folder
         self._snapshot = Snapshot() if async_save else None
         self._tokenizer_files = tokenizer_files
         self._index_writer = IndexWriter()
         self._published: Path | None = None
-        self._stamps: dict[Path, set[tuple[Path, int, int]]] = {}  # of what we published
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
     def save(self, state: RunState, tensors: Tensors) -> None:
         """Return once `tensors` may change. A step that this saver just saved is left as it is."""
-        if self.wait() == folders.step_folder(self._run_dir, state.step):
+        if self.wait() == folders.step_folder(self.run_dir, state.step):
             return
         parts: Sequence[Chunked] | Exception
         try:
@@ -115,8 +118,8 @@ class Saver:
             self._error = error
 
     def _save(self, state: RunState, parts: Sequence[Chunked] | Exception) -> None:
-        folder = folders.step_folder(self._run_dir, state.step)
-        scratch = folder.with_name(self._lead(folder, lambda: folders.new_scratch(folder).name))
+        folder = folders.step_folder(self.run_dir, state.step)
+        scratch = folder.with_name(self._lead(folder, lambda: self._make_room(folder, state)))
         try:
             written = self._all(folder, lambda: self._write(scratch, parts))
             self._lead(folder, lambda: self._publish(scratch, folder, state, written))
@@ -143,6 +146,11 @@ class Saver:
     def _lead(self, folder: Path, work: Callable[[], Any]) -> Any:
         return self._all(folder, work if self._rank == 0 else lambda: None)[0]
 
+    def _make_room(self, folder: Path, state: RunState) -> str:
+        self._check_folder()
+        self.pruner.prune(self.run_dir, state)  # the one kept for being sound may have a successor
+        return folders.new_scratch(folder).name
+
     def _write(self, scratch: Path, parts: Sequence[Chunked] | Exception) -> tuple[Any, ...]:
         if isinstance(parts, Exception):
             raise parts
@@ -168,31 +176,5 @@ class Saver:
             folders.write_durably(scratch / TOKENIZER / name, [content])
         sync_path(scratch / TOKENIZER)
         folders.publish(scratch, folder)
-        if self._keep:
-            self._stamps[folder] = _stamp(folder)
-            self._prune(folder)
-
-    def _prune(self, newest: Path) -> None:
-        # Later steps than the one just saved can only be those that a resume passed over.
-        steps = folders.step_folders(self._run_dir)
-        sound = [folder for folder in steps[steps.index(newest) + 1 :] if self._is_sound(folder)]
-        for folder in sound[self._keep - 1 :]:
-            folders.remove(folder)
-            self._stamps.pop(folder, None)
-
-    def _is_sound(self, folder: Path) -> bool:
-        """As far as is known without reading its tensors."""
-        if folders.damage_note(folder).exists():
-            return False
-        if folder in self._stamps and self._stamps[folder] == _stamp(folder):
-            return True  # parsing the manifest again would take the GIL from training
-        try:
-            read_manifest(folder)
-        except UserError:
-            return False
-        return True
-
-
-def _stamp(folder: Path) -> set[tuple[Path, int, int]]:
-    statuses = {path: path.lstat() for path in folder.rglob("*")}
-    return {(path, status.st_size, status.st_mtime_ns) for path, status in statuses.items()}
+        self.pruner.note(folder, state)
+        self.pruner.prune(self.run_dir, state)

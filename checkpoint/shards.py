@@ -71,6 +71,7 @@ class ShardReader:
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
+        self.non_finite: set[str] = set()  # the names of such weights
         self._buffer = torch.empty(
             manifest.chunk_bytes // ELEMENT_BYTES, dtype=torch.float32, device="cpu"
         )
@@ -86,7 +87,7 @@ class ShardReader:
                     self._read(name, file, part, stored, [pieces[number] for number in numbers])
 
     def check(self, name: str) -> None:
-        """Verify every byte of one rank's file."""
+        """Verify every byte of one rank's file, and add to `non_finite`."""
         with open_rank_file(self._manifest, name) as (file, slices):
             for key, stored in slices.items():
                 self._read(name, file, Slice.from_key(key, stored.shape), stored, [])
@@ -106,6 +107,8 @@ class ShardReader:
             if file.readinto(content) != len(content) or checksum(content) != expected:
                 problem = f"{name} fails its checksum in {part.kind} {part.name}"
                 raise damaged(self._manifest.folder, problem)
+            if not pieces and part.kind == "weight" and not chunk.isfinite().all():
+                self.non_finite.add(part.name)
             for target, source in copies:
                 target.copy_(source)
 

@@ -73,6 +73,7 @@ NAMES = {
     "parallel.schedule.placer.Placement": "parallel.schedule.placer.Ordering",
     "training.launch.Outcome": "training.launch.processes.Outcome",
     "training.launch.launch": "training.launch.processes.launch",
+    "training.loop.Display": "training.recording.Reporter",
     "training.origin.build_architecture": "training.job.architecture.build_architecture",
     "training.verify.Comparison": "training.verify.comparison.Comparison",
     "training.verify.Difference": "training.verify.comparison.Difference",

@@ -103,7 +103,9 @@ class ParallelConfig(Group):
     link_gbps: float | None = key(None, "Gbit/s between pipeline ranks, for plans", above=0)
     dp_gbps: float | None = key(None, "Gbit/s of a rank in its dp group, for plans", above=0)
     tp_gbps: float | None = key(None, "Gbit/s of a rank in its tp group, for plans", above=0)
-    timeout_s: float = key(600.0, "A wait this long is explained and ends the job", above=0)
+    timeout_s: float = key(
+        600.0, "A wait this long is explained and ends the job", above=0, below=10**11
+    )
 
 
 @dataclass
@@ -155,8 +157,10 @@ class DataConfig(Group):
 
 @dataclass
 class CheckpointConfig(Group):
-    every: int = key(0, "Steps between saves; 0: only at the end", minimum=0)
+    every: int = key(0, "Steps between saves; 0: only by the clock and at the end", minimum=0)
+    every_minutes: float = key(30.0, "The longest time between saves; 0: no limit", minimum=0)
     keep: int = key(3, "Newest checkpoints to keep; 0: all", minimum=0)
+    keep_every: int = key(0, "Multiples of this step are saved and never pruned", minimum=0)
     async_save: bool = key(True, "Write in the background, from a snapshot")
     load: str | None = key(None, "A step's or run's folder to start a new run from")
     weights_only: bool = key(False, "Take only the weights from checkpoint.load")
@@ -180,7 +184,9 @@ class LaunchConfig(Group):
     node_rank: int = key(0, "This machine's number, from 0", minimum=0)
     rendezvous: str | None = key(None, "host:port of node 0, where the ranks meet")
     max_restarts: int = key(0, "Times to start again after a rank fails", minimum=0)
-    join_timeout_s: float = key(300.0, "How long to wait for all ranks to join", above=0)
+    join_timeout_s: float = key(
+        300.0, "How long to wait for all ranks to join", above=0, below=9 * 10**9
+    )
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -79,6 +80,9 @@ class Engine:
         self._batcher = Batcher(
             architecture, setup.seq_len, setup.micro_batch_size, setup.mask_documents, device, dtype
         )
+        self._forward_program = cache(
+            partial(forward_program, program.stage_ranks, overlap=setup.overlap_p2p)
+        )
         self._depth_weights = depth_weights(architecture, mtp_loss_weight, device)
 
     def weight_pieces(self) -> list[Piece]:
@@ -94,7 +98,14 @@ class Engine:
         mtp_loss = sum(losses[1:]) / len(losses[1:]) if losses[1:] else None
         return StepResult(losses[0], mtp_loss, math.sqrt(squared_norm))
 
-    def enqueue_gradients(self, samples: Samples | None) -> Tensor:
+    def spoil_step(self) -> StepResult:
+        """Take part in a step for which this rank has no samples. No rank's result is finite."""
+        rows = self.program.microbatches * self.setup.micro_batch_size
+        padding = Samples.padding(rows, self.setup.seq_len) if self.needs_samples else None
+        self.enqueue_gradients(padding, spoiled=True).tolist()
+        return StepResult(math.nan, None, math.nan)
+
+    def enqueue_gradients(self, samples: Samples | None, spoiled: bool = False) -> Tensor:
         """All of that without waiting for the device: each depth's loss, then the squared norm."""
         self.weights.zero_gradients()
         batches, counts = self._microbatches(samples, self.program.microbatches)
@@ -109,16 +120,15 @@ class Engine:
         squared_norm = norms.to(self._sum_dtype).square_().sum(0, keepdim=True)
         totals = torch.cat([sums.to(self._sum_dtype) / counts.clamp(min=1), squared_norm])
         self.activity.begin("wait", "the loss and gradient norm of the other ranks")
-        dist.all_reduce(totals)
+        dist.all_reduce(totals.fill_(math.nan) if spoiled else totals)
         return totals
 
     @torch.no_grad()
     def sum_loss(self, samples: Samples) -> tuple[float, int]:
         """The next-token loss summed over all dp ranks' samples, and how many tokens it covers."""
         count = len(samples.tokens) // self.setup.micro_batch_size
-        program = forward_program(self.program.stage_ranks, count, self.setup.overlap_p2p)
         batches, counts = self._microbatches(samples, count)
-        sums = self.executor.run(program, batches)
+        sums = self.executor.run(self._forward_program(count), batches)
         speaks = self._head is not None and self.mesh["dp"].rank() == self.mesh["tp"].rank() == 0
         totals = torch.stack([x.to(self._sum_dtype) for x in (sums[0], counts[0] * speaks)])
         self.activity.begin("wait", "the validation loss of the other ranks")

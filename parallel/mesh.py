@@ -67,6 +67,14 @@ class HostGroup:
         all_gather(everyone.view(-1), own, group=self.group)
         return [json.loads(row.tobytes()) for row in everyone.numpy()]
 
+    def all_arrive(self, seconds: float) -> bool:
+        """Whether all ranks call this within that time. If not, the group is of no further use."""
+        arrival = dist.all_reduce(torch.zeros(1), group=self.group, async_op=True)
+        try:
+            return bool(arrival.wait(timedelta(seconds=seconds)))
+        except RuntimeError:
+            return False
+
     def gather_numbers(self, own: Sequence[float]) -> list[list[float]]:
         """The same for every step: through rank 0, as gloo's all-gather takes a hop a rank."""
         row = torch.tensor(own, dtype=torch.float64)

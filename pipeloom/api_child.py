@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from checkpoint.folders import step_folders
 from conf.errors import UserError
+from conf.output import outlive_readers
 from pipeloom.commands import plan, train
 from pipeloom.commands.ranks import errors_shown_once
 from pipeloom.settings.overrides import load_config, load_requests
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 
 def main(command: str, arguments: list[str], answer_file: str, caller: int) -> None:
+    outlive_readers(any_error=True)
     die_with_parent(caller, signal.SIGTERM)  # which saves first
     try:
         sys.exit({"plan": _plan, "train": _train}[command](arguments, Path(answer_file)))

@@ -1,12 +1,12 @@
 """Finds the command, runs it, and turns a user's mistake into one message."""
 
 import importlib
-import io
-import os
 import sys
 from typing import NoReturn
 
 from conf.errors import UserError
+from conf.memory_errors import out_of_memory
+from conf.output import outlive_readers
 from conf.version import __version__
 
 COMMANDS = {
@@ -22,14 +22,21 @@ COMMANDS = {
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
-    _survive_narrow_locales()
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if sys.stdout is sys.__stdout__:  # else a program has called this, and has streams of its own
+        outlive_readers(any_error=arguments[:1] == ["train"])
     try:
-        status = run(sys.argv[1:] if arguments is None else arguments)
+        status = run(arguments)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         status = 2
     except KeyboardInterrupt:
         status = 130
+    except Exception as error:
+        if not (message := out_of_memory(error, "pipeloom")):
+            raise
+        print(f"error: {message}", file=sys.stderr)
+        status = 1
     sys.exit(status)
 
 
@@ -48,10 +55,3 @@ def run(arguments: list[str]) -> int:
     # Imported only now, so that no command pays for another's libraries.
     status: int = importlib.import_module(f"pipeloom.commands.{name}").main(arguments[1:])
     return status
-
-
-def _survive_narrow_locales() -> None:
-    """A character that the output's encoding lacks must not end a run."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    os.environ.setdefault("PYTHONIOENCODING", ":backslashreplace")  # for spawned ranks

@@ -3,19 +3,20 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
-from checkpoint.save import Saver
-from parallel.mesh import HostGroup
-from training import run_folder
-from training.evaluate import running_losses
+from conf.errors import UserError
+from conf.moves import released_names
+from conf.progress import progress
+from training.evaluate import UnreadableValidation, running_losses, validation_tokens
 from training.job.job import TrainingJob
+from training.job.plugins import describe_error
 from training.launch.failure import RunFailure
 from training.launch.rank import Rank
-from training.saved_config import write_config
-from training.tracking import Tracker
-from training.tracking.callbacks import Callbacks
-from training.trainer import Metrics, Trainer
+from training.recording import Recorder, Reporter
+from training.saving import Saving
+from training.trainer import DataFailure, Metrics, Trainer
+
+__getattr__ = released_names(__name__)
 
 _VALIDATION_GRACE_S = 5
 
@@ -27,97 +28,103 @@ class Ending:
     checkpoint: Path | None
 
 
-class Reporter(Protocol):
-    def notify(self, message: str) -> None: ...
-    def show_step(self, metrics: Metrics) -> None: ...
-
-
 def train(job: TrainingJob, rank: Rank, display: Reporter) -> Ending:
-    config, run_dir = job.config, job.run_dir
-    settings, saving = config.train, config.checkpoint
-    trainer = Trainer(job, rank, display.notify)
-    saver = Saver(
-        run_dir,
-        rank.number,
-        HostGroup().gather,
-        saving.keep,
-        saving.async_save,
-        job.tokenizer_files,
-    )
-    rank.activity.begin("storage", "opening or closing the metrics")
-    tracker = _start_tracking(job, trainer, display) if rank.number == 0 else None
-    callbacks = Callbacks(job.plugins.callbacks if rank.number == 0 else (), display.notify)
-    last = settings.exit_at_step or settings.steps
-    metrics: Metrics = {}
-    diverged = False
-
-    for step in range(trainer.steps_done + 1, last + 1):
-        metrics = trainer.step()
-        if settings.eval_every and (step % settings.eval_every == 0 or step == settings.steps):
-            metrics |= _validate(trainer, display)
-        rank.activity.restart("storage", "writing metrics or a checkpoint")
-        due = step == last or trainer.stop_agreed or (saving.every and step % saving.every == 0)
-        if tracker:
-            with run_folder.explained(run_dir):
-                tracker.log(metrics)
-                if due:
-                    tracker.sync()
-        display.show_step(metrics)
-        callbacks.call(metrics)
-        if diverged := trainer.skipped_in_a_row >= config.optim.max_skipped_steps:
-            break
-        if saver.failed():
-            saver.wait()
-        if trainer.stop_agreed:
-            display.notify(f"Stopping: saving step {step}.")
-        if due:
-            trainer.engine.weights.finish_publishing()  # or a hang in it would pass for storage
-            saver.save(trainer.state(), trainer.tensors(owned_only=True))
-        if trainer.stop_agreed:
-            break
-
-    checkpoint = saver.wait()
-    trainer.stream.close()
-    if tracker:
-        tracker.finish(metrics, failed=diverged)
-    if diverged:
-        rank.host.gather(None)
-        raise RunFailure(
-            f"the loss or the gradient was not finite for {trainer.skipped_in_a_row} steps in a "
-            f"row, up to step {trainer.steps_done}\nThose steps changed no weight. Look at the "
-            "data, or start a new run.dir from an earlier checkpoint.load, with a lower optim.lr."
-        )
-    return Ending(trainer.steps_done, metrics, checkpoint)
+    return _Loop(job, rank, display).run()
 
 
-def _validate(trainer: Trainer, display: Reporter) -> Metrics:
-    """A long validation gives way to a request to stop, as the kill may follow within seconds."""
-    deadline = time.monotonic() + _VALIDATION_GRACE_S
-    metrics = {}
-    for loss, _ in running_losses(trainer.job, trainer.engine):
-        metrics = {"val_loss": loss}
-        if any(trainer.rank.host.gather(trainer.wants_to_stop() and time.monotonic() > deadline)):
-            trainer.stop_agreed = True
-            display.notify(f"step {trainer.steps_done}: validation left out, to save in time")
-            return {}
-    return metrics
+class _Loop:
+    def __init__(self, job: TrainingJob, rank: Rank, display: Reporter) -> None:
+        self.job, self.rank, self.notify = job, rank, display.notify
+        self.trainer = Trainer(job, rank, display.notify)
+        self.saving = Saving(self.trainer, display.notify)
+        self.recorder = Recorder(self.trainer, display)
+        self.last_step = job.config.train.exit_at_step or job.config.train.steps
+        self.all_failed = True  # with the same error; only a step or a validation can fail alone
 
+    def run(self) -> Ending:
+        trainer, recorder = self.trainer, self.recorder
+        try:
+            own = recorder.held(trainer.steps_done) if self.rank.number == 0 else None
+            if held := self.rank.host.gather(own)[0]:
+                self._validate_and_log(held)
+            while trainer.steps_done < self.last_step and not trainer.stop_agreed:
+                self._step()
+            recorder.sync()
+            checkpoint = self.saving.finish()
+        except (UserError, RunFailure):
+            if self.all_failed:
+                recorder.finish(failed=True)
+                self.rank.host.gather(None)  # any rank's exit would end rank 0 meanwhile
+            raise
+        trainer.stream.close()
+        recorder.finish(failed=False)
+        return Ending(trainer.steps_done, recorder.last, checkpoint)
 
-def _start_tracking(job: TrainingJob, trainer: Trainer, display: Reporter) -> Tracker:
-    write_config(job.run_dir, job.config)
-    layout: list[dict[str, str | int]] = [
-        {"stage": stage, "pipeline_rank": holder, "blocks": job.plan.layout.stages[stage]}
-        for stage, holder in enumerate(job.plan.program.stage_ranks)
-    ]
-    if not trainer.steps_done and (job.run_dir / "metrics.jsonl").exists():
-        display.notify(f"{job.run_dir} holds no checkpoint, so the run starts again at step 1.")
-    with run_folder.explained(job.run_dir):
-        return Tracker(
-            job.run_dir,
-            job.config,
-            trainer.run_id,
-            trainer.steps_done,
-            layout,
-            display.notify,
-            trainer.rank.stop.request,
-        )
+    def _step(self) -> None:
+        trainer, settings = self.trainer, self.job.config.train
+        try:
+            metrics = trainer.step()
+        except Exception as error:
+            self._rescue(all_failed=isinstance(error, DataFailure))
+            raise
+        step, every = trainer.steps_done, settings.eval_every
+        if trainer.skipped_in_a_row >= self.job.config.optim.max_skipped_steps:
+            self.recorder.log(metrics)
+            raise RunFailure(
+                f"the loss or the gradient was not finite for {trainer.skipped_in_a_row} steps in "
+                f"a row, up to step {step}, and those changed no weight\n{self.saving.way_back()}"
+            )
+        validates = every and (step % every == 0 or step == settings.steps)
+        ends = step == self.last_step or trainer.stop_agreed
+        if not validates:
+            self.recorder.log(metrics)
+        if ends or self.saving.is_due():
+            self._save(ends, unlogged=metrics if validates else None)
+        if validates:
+            self._validate_and_log(metrics)
+
+    def _save(self, ends: bool, unlogged: Metrics | None) -> None:
+        if self.trainer.stop_agreed:
+            self.notify(f"Stopping: saving step {self.trainer.steps_done}.")
+        self.recorder.sync()
+        if unlogged:
+            self.recorder.hold(unlogged)
+        try:
+            (self.saving.finish if ends else self.saving.save)()
+        except (UserError, RunFailure):
+            if unlogged:
+                self.recorder.log(unlogged)
+            raise
+
+    def _rescue(self, all_failed: bool) -> None:
+        self.all_failed = all_failed
+        self.recorder.sync()
+        self.saving.rescue(all_failed)
+
+    def _validate_and_log(self, metrics: Metrics) -> None:
+        try:
+            metrics = metrics | self._validate()
+        except Exception as error:
+            # Ranks that were cut off in the middle of a pass cannot begin another together.
+            alone = self.job.setup.world_size == 1 and self.job.setup.shard != "full"
+            if not (alone or isinstance(error, UnreadableValidation)):
+                self.recorder.log(metrics)
+                self._rescue(all_failed=False)
+                raise
+            cause = str(error) if isinstance(error, UserError) else describe_error(error)
+            self.notify(f"step {metrics['step']}: validation failed, and training goes on: {cause}")
+        self.recorder.log(metrics)
+
+    def _validate(self) -> Metrics:
+        """It gives way to a request to stop, as the kill may follow within seconds."""
+        trainer, deadline = self.trainer, time.monotonic() + _VALIDATION_GRACE_S
+        metrics = {}
+        with progress("validating", validation_tokens(self.job), self.notify) as meter:
+            for loss, tokens in running_losses(self.job, trainer.engine, self.rank.host.gather):
+                metrics, meter.done = {"val_loss": loss}, tokens
+                late = trainer.wants_to_stop() and time.monotonic() > deadline
+                if any(self.rank.host.gather(late)):
+                    trainer.stop_agreed = True
+                    self.notify(f"step {trainer.steps_done}: validation left out, to save in time")
+                    return {}
+        return metrics

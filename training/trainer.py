@@ -2,42 +2,53 @@
 
 import json
 import time
+from collections.abc import Callable
+from copy import copy
 from dataclasses import asdict
 
 from checkpoint.load import load, load_newest
 from checkpoint.manifest import RunState
+from conf.errors import UserError
 from conf.limits import flatten
 from conf.messages import Notify
+from conf.progress import progress
 from data.samples import Samples
 from data.stream import TrainingStream
 from model.pieces import Piece
 from parallel import device
 from parallel.engine import StepResult
-from parallel.planner import model_flops
 from training.job.job import TrainingJob
-from training.job.machine import GIB
 from training.job.origin import differences
 from training.launch.rank import Rank
 from training.optimizer import Optimizer
 from training.tracking.labels import new_run_id
+from training.tracking.speeds import Speeds
 from training.tracking.trace import trace_events
 from training.weights import build_engine, fill_weights
 
 Metrics = dict[str, float]
 
 
+class DataFailure(UserError):
+    """Some rank could not read a step's samples. All ranks raise it, and have changed nothing."""
+
+
 class Trainer:
     def __init__(self, job: TrainingJob, rank: Rank, notify: Notify) -> None:
-        self.job, self.rank = job, rank
+        self.job, self.rank, self._notify = job, rank, notify
         config, setup = job.config, job.setup
         self.engine = build_engine(job, rank)
         self.optimizer = Optimizer(self.engine.weights.trained, config.optim, config.train.steps)
         self.steps_done = self.tokens = 0
         self.skipped_in_a_row = 0
         self.stop_agreed = False  # some rank was asked to stop, and all know it
+        self.wants_to_save: Callable[[], bool] = lambda: False
+        self.save_agreed = False  # the same for that wish, in the last step
+        self.intact = True  # weights, moments and counts are those of one and the same step
         self.run_id: str = rank.host.gather(new_run_id())[0]
 
-        state = self._restore(notify)
+        with progress("loading the weights", notify=notify):
+            state = self._restore(notify)
         rank.activity.restart("wait", "the weights of the other ranks")
         self.engine.weights.publish()
         self.stream = TrainingStream(
@@ -49,12 +60,11 @@ class Trainer:
             setup.dp,
             state.data if state else None,
         )
-        self._flops = _flops_by_rank(job)
-        peak = setup.device_tflops or device.peak_tflops(rank.device, setup.precision)
-        self._peak_tflops = peak and peak / setup.ranks_per_gpu
+        self._position = copy(self.stream)  # as of the last whole step; the stream runs ahead
+        self._speeds = Speeds(job, rank)
 
     def step(self) -> Metrics:
-        """One whole step. Its metrics are the same on every rank, but for the clock.
+        """One whole step. Only rank 0's metrics have the speeds.
 
         The host waits for a GPU once, for the gradient norm. The update is only queued, so logging
         and the next step's data are done behind it, and its time counts in the next step.
@@ -66,17 +76,18 @@ class Trainer:
             self.rank.host.gather(None)  # a common start, as the nodes' clocks may differ
         started = time.perf_counter()
         activity.restart("wait", "its data")
-        result = self.engine.compute_gradients(self._next_samples())
+        result, problem = self._compute_gradients()
 
         lr = self.optimizer.learning_rate(step)
-        self.skipped_in_a_row = 0 if result.finite else self.skipped_in_a_row + 1
         if result.finite:
+            self.intact = False
             activity.begin("compute", "the optimizer's step")
             self.optimizer.step(lr, result.grad_norm)
             self.engine.weights.start_publishing()
-        ranks = self._exchange_status()
+        ranks = self._exchange_status(problem)
 
-        self.steps_done = step
+        self.skipped_in_a_row = 0 if result.finite else self.skipped_in_a_row + 1
+        self.steps_done, self._position, self.intact = step, copy(self.stream), True
         metrics = self._metrics(result, lr, ranks, time.perf_counter() - started)
         if tracing:
             self._write_trace()
@@ -94,7 +105,7 @@ class Trainer:
             self.tokens,
             self.optimizer.steps,
             self.run_id,
-            self.stream.state(),
+            self._position.state(),
             asdict(self.job.config),
             self.job.setup.architecture,
             self.job.tokenizer_fingerprint,
@@ -115,6 +126,14 @@ class Trainer:
             ]
             for kind in flats
         }
+
+    def _compute_gradients(self) -> tuple[StepResult, str]:
+        """Also what kept this rank from its samples, if anything did."""
+        try:
+            samples = self._next_samples()
+        except UserError as error:
+            return self.engine.spoil_step(), str(error)
+        return self.engine.compute_gradients(samples), ""
 
     def _next_samples(self) -> Samples | None:
         if self.engine.needs_samples:
@@ -145,16 +164,18 @@ class Trainer:
             notify("\n".join(["Settings that changed since then:", *changes]))
         return state
 
-    def _exchange_status(self) -> list[list[float]]:
-        """Each rank's busy seconds and peak bytes. Also agrees on whether to stop."""
+    def _exchange_status(self, problem: str) -> list[list[float]]:
+        """Each rank's busy seconds and peak bytes. Also agrees on whether to fail, stop or save."""
         rank = self.rank
         rank.activity.begin("wait", "the other ranks to end the step")
         spans = rank.activity.spans()
         busy = sum(span.end - span.start for span in spans if span.activity.kind == "compute")
-        status = [busy, device.peak_memory_bytes(rank.device), self.wants_to_stop()]
-        rows = rank.host.gather_numbers(status)
-        self.stop_agreed = any(stop for _, _, stop in rows)
-        return [row[:2] for row in rows]
+        wishes = [bool(problem), self.wants_to_stop(), self.wants_to_save()]
+        rows = rank.host.gather_numbers([busy, device.peak_memory_bytes(rank.device), *wishes])
+        _, _, failed, self.stop_agreed, self.save_agreed = map(any, zip(*rows, strict=True))
+        if failed:
+            raise DataFailure(max(rank.host.gather(problem)))
+        return rows
 
     def _metrics(
         self, result: StepResult, lr: float, ranks: list[list[float]], seconds: float
@@ -170,22 +191,12 @@ class Trainer:
             "tokens": self.tokens,
             "step_time_s": seconds,
             "tokens_per_s": tokens / seconds,
-            **self._speed("", sum(self._flops) / len(ranks) / seconds),
         }
         if result.mtp_loss is not None:
             metrics["mtp_loss"] = result.mtp_loss
         if not result.finite:
             metrics["skipped"] = 1
-        for number, (busy, peak) in enumerate(ranks):
-            metrics[f"rank_{number}/busy"] = round(min(busy / seconds, 1), 4)
-            metrics[f"rank_{number}/peak_memory_gib"] = round(peak / GIB, 4)
-            metrics |= self._speed(f"rank_{number}/", self._flops[number] / seconds)
-        return metrics
-
-    def _speed(self, prefix: str, flops_per_s: float) -> Metrics:
-        tflops = flops_per_s / 1e12
-        mfu = {f"{prefix}mfu": tflops / self._peak_tflops} if self._peak_tflops else {}
-        return {f"{prefix}tflops": tflops, **mfu}
+        return metrics | (self._speeds.metrics(ranks, seconds) if self.rank.number == 0 else {})
 
     def _synchronize(self) -> None:
         self.engine.weights.finish_publishing()  # so that a hang in it has its own name
@@ -199,14 +210,8 @@ class Trainer:
         everyone = rank.host.gather(events)
         if rank.number == 0:
             trace = {"traceEvents": [event for events in everyone for event in events]}
-            (self.job.run_dir / f"trace_step_{self.steps_done}.json").write_text(json.dumps(trace))
-
-
-def _flops_by_rank(job: TrainingJob) -> list[float]:
-    setup, plan = job.setup, job.plan
-    by_pipeline_rank = [
-        model_flops(setup, [block for stage in stages for block in plan.layout.blocks[stage]])
-        for stages in map(plan.program.stages_of, range(setup.pp))
-    ]
-    places = (setup.grid.place(rank)["pp"] for rank in range(setup.world_size))
-    return [by_pipeline_rank[place] * setup.pp / setup.world_size for place in places]
+            path = self.job.run_dir / f"trace_step_{self.steps_done}.json"
+            try:
+                path.write_text(json.dumps(trace))
+            except OSError as error:
+                self._notify(f"Cannot write {path}: {error.strerror}. Training goes on.")

@@ -102,21 +102,32 @@ def _blocks(
         block = torch.empty(min(step, rows - start), *rest, dtype=torch.float32)
         reader.fill({"weight": [Piece(name, (start, *(0 for _ in rest)), block)]})
         converted = block.to(dtype)
-        if dtype == torch.float16 and (converted.isinf() & block.isfinite()).any():
-            raise UserError(f"{name} has values too large for float16\nUse --dtype bfloat16.")
+        if not converted.isfinite().all():
+            if block.isfinite().all():
+                wider = "bfloat16" if dtype == torch.float16 else "float32"
+                raise UserError(
+                    f"{name} has values too large for {_name(dtype)}\nUse --dtype {wider}."
+                )
+            raise UserError(
+                f"{name} is not finite, so the run had diverged by this step\n"
+                "Export an earlier step's folder. `pipeloom inspect` checks one."
+            )
         yield converted
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _own_config(manifest: Manifest, dtype: torch.dtype, files: dict[str, bytes]) -> dict[str, Any]:
     """The keys that do not depend on the family."""
-    dtype_name = str(dtype).removeprefix("torch.")
     named = _named_token_ids(files)
     # A chat model ends a turn with its eos_token, and a document with the one that we trained on.
     end = load_tokenizer(str(manifest.folder / TOKENIZER)).eod_id
     eos = named.get("eos_token", end)
     return {
-        "dtype": dtype_name,
-        "torch_dtype": dtype_name,
+        "dtype": _name(dtype),
+        "torch_dtype": _name(dtype),
         "bos_token_id": named.get("bos_token"),  # also when None: the default would be wrong
         "eos_token_id": end if eos == end else [eos, end],
     }

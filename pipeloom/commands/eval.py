@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from checkpoint.folders import find_checkpoint
 from conf.errors import UserError
+from conf.progress import progress
 from conf.schema import Config
 from conf.values import with_keys
 from pipeloom.commands.ranks import errors_shown_once
@@ -56,10 +57,11 @@ def _evaluate(job: DataJob, rank: "Rank") -> int:
     for notice in [f"Weights: {weights}", f"Data: {data}", *job.notices]:
         display.notify(notice)
     engine = build_engine(job, rank)
-    fill_weights(job, engine.weight_pieces(), rank.host.gather)
+    with progress("loading the weights", notify=display.notify):
+        fill_weights(job, engine.weight_pieces(), rank.host.gather)
     rank.activity.restart("wait", "the weights of the other ranks")
     engine.weights.publish()
-    loss, tokens = validation_loss(job, engine)
+    loss, tokens = validation_loss(job, engine, rank.host.gather, display.notify)
     result = {"loss": loss, "perplexity": math.exp(loss) if loss < 700 else math.inf}
     finite = {key: value if math.isfinite(value) else None for key, value in result.items()}
     display.notify(json.dumps({**finite, "tokens": tokens}))

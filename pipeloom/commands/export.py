@@ -4,13 +4,11 @@ import argparse
 import re
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import Progress
-
 from checkpoint.folders import find_checkpoint
 from checkpoint.manifest import read_manifest
 from checkpoint.plugged_in import with_catalog
 from conf.errors import UserError
+from conf.progress import progress
 from training.job.plugins import load_plugins
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -29,12 +27,8 @@ def main(arguments: list[str]) -> int:
 
     from checkpoint.huggingface.export import export
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Exporting", total=1)
-        exported = export(
-            manifest, out, getattr(torch, dtype), max_shard_bytes, lambda n: bar.advance(task, n)
-        )
+    with progress("exporting", 1) as meter:
+        exported = export(manifest, out, getattr(torch, dtype), max_shard_bytes, meter.advance)
     files = f"{exported.weight_files} file{'s' * (exported.weight_files > 1)}"
     print(f"Exported step {manifest.state.step} from {manifest.folder} to {out}")
     print(f"{exported.parameters:,} parameters as {dtype} in {files}, with config and tokenizer.")

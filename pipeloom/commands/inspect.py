@@ -8,15 +8,14 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import track
 
 from checkpoint.damage import DamagedCheckpoint
 from checkpoint.folders import find_checkpoint
 from checkpoint.manifest import Manifest, read_manifest
 from conf.limits import flatten
-from conf.messages import shown
+from conf.messages import shown, some
+from conf.progress import progress
 from conf.schema import RopeConfig
 
 _PARALLEL_KEYS = ("pp", "dp", "tp", "shard", "schedule", "layout")
@@ -25,7 +24,7 @@ _PARALLEL_KEYS = ("pp", "dp", "tp", "shard", "schedule", "layout")
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="pipeloom inspect",
-        description="Describe a checkpoint and check its sums. Exits with 1 if it is damaged.",
+        description="Describe and check a checkpoint. Exits with 1 if it is damaged or not finite.",
     )
     parser.add_argument(
         "checkpoint", metavar="CHECKPOINT", help="a step's folder, or a run's for its newest"
@@ -38,13 +37,20 @@ def main(arguments: list[str]) -> int:
         return 1
     for label, text in _describe(manifest).items():
         print(f"{label:<12}{shown(text)}", flush=True)
-    if errors := _check(manifest):
+    errors, non_finite = _check(manifest)
+    if errors:
         for fault in errors:
             print(f"error: {fault.splitlines()[0]}", file=sys.stderr)
         print(errors[-1].splitlines()[-1], file=sys.stderr)
         return 1
     print(f"{'checksums':<12}all good")
-    return 0
+    if non_finite:
+        print(
+            f"error: weights are not finite: {some(non_finite)}\n"
+            "The run had diverged by this step. Use an earlier one.",
+            file=sys.stderr,
+        )
+    return int(bool(non_finite))
 
 
 def _describe(manifest: Manifest) -> dict[str, str]:
@@ -95,19 +101,21 @@ def _settings(values: dict[str, Any]) -> str:
     return " ".join(f"{key}={value}" for key, value in values.items())
 
 
-def _check(manifest: Manifest) -> list[str]:
-    """The first fault of each file, so that the user knows all the files to restore."""
+def _check(manifest: Manifest) -> tuple[list[str], list[str]]:
+    """The first fault of each file, so that the user can restore all; and non-finite weights."""
     # Only now: they import torch.
     from checkpoint.lookup import check_index
     from checkpoint.shards import ShardReader
 
-    reader, console, errors = ShardReader(manifest), Console(stderr=True), []
+    reader, errors = ShardReader(manifest), []
     checks = [partial(reader.check, name) for name in manifest.shards]
     checks.append(partial(check_index, manifest))
-    quiet = not console.is_terminal
-    for check in track(checks, "Checking", console=console, transient=True, disable=quiet):
-        try:
-            check()
-        except DamagedCheckpoint as error:
-            errors.append(str(error))
-    return list(dict.fromkeys(errors))  # the index's check meets a damaged header again
+    with progress("checking", len(checks)) as meter:
+        for check in checks:
+            try:
+                check()
+            except DamagedCheckpoint as error:
+                errors.append(str(error))
+            meter.advance()
+    # The index's check meets a damaged header again.
+    return list(dict.fromkeys(errors)), sorted(reader.non_finite)

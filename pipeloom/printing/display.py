@@ -19,7 +19,9 @@ _LONGEST_SILENCE_S = 30
 
 class Display:
     def __init__(self, speaks: bool, log: Path | None = None, steps: int = 0) -> None:
-        self._speaks, self._log, self._steps = speaks, log, steps
+        self._speaks, self._steps = speaks, steps
+        # Kept open, so that it stays with its run if the folder is moved.
+        self._log = log.open("ab", buffering=0) if log and speaks else None
         self._console = Console(markup=False, highlight=False, emoji=False)
         columns = (
             TextColumn("step"),
@@ -83,5 +85,5 @@ class Display:
 
     def _write_log(self, text: str) -> None:
         if self._log:  # a full disk is reported by the next save
-            with suppress(OSError), self._log.open("a", encoding="utf-8") as log:
-                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+            with suppress(OSError):
+                self._log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode())

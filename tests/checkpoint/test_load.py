@@ -174,7 +174,7 @@ def test_a_damaged_checkpoint_outlives_pruning_and_does_not_count(tmp_path):
     assert [name[-1] for name in names_in(tmp_path) if name.startswith("step")] == ["2", "3", "4"]
     assert resume(tmp_path) == 4  # a later job, which never reads step 3
     save(tmp_path, 5, 6, keep=1)
-    assert names_in(tmp_path) == ["damaged_step_00000003.txt", "step_00000003", "step_00000006"]
+    assert names_in(tmp_path) == ["damaged_step_00000003.txt", *(f"step_0000000{n}" for n in "356")]
     assert contents(broken) == before
 
 
@@ -196,7 +196,7 @@ def test_a_save_of_the_same_step_sets_the_damaged_one_aside(tmp_path):
         kept.append(contents(folder))
         assert resume(tmp_path) == 1
         runs.assert_loads(save(tmp_path, 2, keep=2), 2)
-    save(tmp_path, 3, keep=1)
+    save(tmp_path, 3, 4, keep=1)
     aside = [folder.with_name(f"damaged_step_00000002_{number}") for number in (1, 2)]
     assert list(map(contents, aside)) == kept
     assert "fails its checksum" in aside[0].with_suffix(".txt").read_text()
@@ -210,5 +210,5 @@ def test_a_repaired_checkpoint_is_an_ordinary_one_again(tmp_path):
     assert resume(tmp_path) == 1
     shutil.copy(tmp_path / SHARD, folder)
     assert resume(tmp_path) == 2
-    save(tmp_path, 3, keep=1)
-    assert names_in(tmp_path) == ["step_00000003"]
+    save(tmp_path, 3, 4, keep=1)
+    assert names_in(tmp_path) == ["step_00000003", "step_00000004"]

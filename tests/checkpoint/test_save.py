@@ -6,6 +6,7 @@ import stat
 import sys
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from tests.processes import CONTEXT
 
 
 @pytest.mark.parametrize("async_save", [False, True])
-@pytest.mark.parametrize(("keep", "kept"), [(0, [1, 2, 3, 4]), (1, [4]), (3, [2, 3, 4])])
+@pytest.mark.parametrize(("keep", "kept"), [(0, [1, 2, 3, 4]), (1, [3, 4]), (3, [2, 3, 4])])
 def test_the_newest_are_kept(tmp_path, async_save, keep, kept):
     save(tmp_path, 1, 2, keep=keep, async_save=async_save)
     save(tmp_path, 3, 4, 4, keep=keep, async_save=async_save)
@@ -32,12 +33,35 @@ def test_the_newest_are_kept(tmp_path, async_save, keep, kept):
         assert_loads(folder, step)
 
 
+def steps_in(run_dir):
+    return [int(name[5:]) for name in names_in(run_dir)]
+
+
+def test_the_newest_that_a_finite_step_has_followed_is_never_pruned(tmp_path):
+    def save_after(step, finite_steps):  # each time as a new job
+        state = replace(state_at(step), optimizer_steps=finite_steps)
+        saver(tmp_path, keep=2).save(state, filled(step))
+        return steps_in(tmp_path)
+
+    save(tmp_path, 1, 2, 3)
+    assert [save_after(step, 4) for step in (4, 5, 6)] == [[3, 4], [3, 4, 5], [3, 5, 6]]
+    assert save_after(7, 5) == [6, 7]
+
+
+def test_milestones_outlive_a_job_that_forgets_to_ask_for_them(tmp_path):
+    config = {**state_at(0).config, "checkpoint": {"keep_every": 2}}
+    for step in range(1, 6):
+        saver(tmp_path, keep=2).save(replace(state_at(step), config=config), filled(step))
+    save(tmp_path, 6, 7, 8, keep=2)
+    assert steps_in(tmp_path) == [2, 4, 7, 8]
+
+
 def test_pruning_spares_what_a_link_points_to(tmp_path):
     original = save(tmp_path / "other", 1)
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "checkpoints" / original.name).symlink_to(original)
-    save(tmp_path, 2, keep=1)
-    assert names_in(tmp_path) == ["step_00000002"]
+    save(tmp_path, 2, 3, keep=1)
+    assert names_in(tmp_path) == ["step_00000002", "step_00000003"]
     assert_loads(original, 1)
 
 
@@ -112,11 +136,11 @@ def test_files_follow_the_umask(tmp_path, mask):
 
 
 def test_all_is_on_disk_before_it_is_published_and_published_before_pruning(tmp_path, monkeypatch):
-    save(tmp_path, 1)
+    save(tmp_path, 0, 1)
     events, rename = [], os.rename
     monkeypatch.setattr(os, "fsync", lambda file: events.append(os.fstat(file).st_ino))
     monkeypatch.setattr(os, "rename", lambda *paths: (events.append("rename"), rename(*paths)))
-    folder = save(tmp_path, 2, keep=1)
+    folder = save(tmp_path, 2, keep=2)
     published = events.index("rename")
     pruned = events.index("rename", published + 1)
     assert set(events[:published]) == {path.stat().st_ino for path in [folder, *folder.rglob("*")]}
@@ -135,7 +159,7 @@ def save_and_die(run_dir, point):
         if name in changes and next(calls) == point:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    writer, tensors = saver(run_dir, keep=1), filled(2)
+    writer, tensors = saver(run_dir, keep=2), filled(2)
     sys.setprofile(watch)
     writer.save(state_at(2), tensors)
 
@@ -145,7 +169,7 @@ def kill_at_each_point(root):
     outcomes = []
     for point in itertools.count():
         run_dir = root / str(point)
-        save(run_dir, 1)
+        save(run_dir, 0, 1)
         if not (pid := os.fork()):
             try:
                 save_and_die(run_dir, point)
@@ -156,7 +180,7 @@ def kill_at_each_point(root):
         outcomes.append(load_newest(run_dir, tensors, 0, alone, pytest.fail).state.step)
         runs.assert_holds(tensors, outcomes[-1])
         assert_loads(save(run_dir, *range(outcomes[-1] + 1, 4), keep=1), 3)
-        assert names_in(run_dir) == ["step_00000003"]
+        assert names_in(run_dir) == ["step_00000002", "step_00000003"]
         if status != -signal.SIGKILL:
             assert status == 0
             break

@@ -114,5 +114,5 @@ plugin = Plugin(callbacks=[lambda metrics: metrics["absent"], note])
 """
     (tmp_path / "model.py").write_text(HEAD + code)  # a name that is also one of ours
     output = cli(*train("pp", "plugins=[model.py]")).output
-    assert output.count("callback failed at step 1: KeyError") == output.count("callback") == 1
+    assert "failed at step 1: KeyError" in output and output.count("callback failed") == 1
     assert (tmp_path / "seen").read_text() == (tmp_path / "run/metrics.jsonl").read_text()

@@ -69,3 +69,9 @@ def test_a_checkpoints_weights_in_bf16(cli):
     cli("train", *JOB, "run.dir=run")
     output = cli("verify", *JOB, *parallel("tp"), "run.dir=run", "train.precision=bf16").stdout
     assert "bit-equal" in output and "within 0.1." in output
+
+
+def test_gradients_that_are_truly_zero_are_no_mismatch(cli):
+    """With one key, attention does not depend on queries and keys."""
+    job = ["train.seq_len=1", "parallel.tp=2", "model.num_layers=2", "model.family=qwen3"]
+    assert "OK: equal to one process" in cli("verify", *job).stdout

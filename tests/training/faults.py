@@ -4,6 +4,8 @@ Tests and ranks signal to each other through files in the working folder.
 """
 
 import os
+import resource
+import signal
 import time
 from pathlib import Path
 
@@ -80,3 +82,47 @@ def record_inputs():
             file.write("".join(f"{token} " for token in samples.tokens[:, :-1].flat))
 
     before(Engine, "compute_gradients", record)
+
+
+def die_in(owner, name):
+    before(owner, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def close_the_pipes():
+    """As when `head` has read enough."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    for descriptor in (1, 2):
+        os.dup2(writer, descriptor)
+
+
+def fill_the_metrics_disk(*steps):
+    """In these steps it takes half a line, and no more."""
+    from training.tracking.metrics_file import MetricsFile
+
+    append = MetricsFile.append
+
+    def limited(file, metrics):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if metrics["step"] in steps:
+            size = Path(file._stream.name).stat().st_size
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size + 50, before[1]))
+        try:
+            append(file, metrics)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    MetricsFile.append = limited
+
+
+def fail_one_write(number):
+    """The last rank's first file of a checkpoint."""
+    from checkpoint import save
+
+    errors = [OSError(number, os.strerror(number))]
+
+    def hook(*_):
+        if errors and dist.get_rank() == dist.get_world_size() - 1:
+            raise errors.pop()
+
+    before(save, "write_shard", hook)

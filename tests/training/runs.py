@@ -36,10 +36,6 @@ SHAPES = {
 _RESULTS = ("step", "loss", "mtp_loss", "grad_norm", "lr", "tokens", "val_loss")
 
 
-def slow_unless(quick, *values):
-    return pytest.param(*values, marks=[] if quick else [pytest.mark.system])
-
-
 def parallel(shape):
     return [f"parallel.{setting}" for setting in SHAPES[shape].split()]
 

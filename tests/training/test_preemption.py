@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+from tests.checkpoint.runs import names_in
+from tests.marks import slow
 from tests.training import faults, runs
 from tests.training.runs import STEPS, results, saved_steps, train
 
@@ -44,15 +46,15 @@ def stop_while_paused(job, number, target, folder):
     return finished.stdout
 
 
-QUICK = [("SIGTERM", "parent"), ("SIGUSR1", "parent"), ("SIGINT", "group"), ("SIGINT", 1)]
+QUICK = [("SIGTERM", "parent"), ("SIGUSR1", "parent"), ("SIGINT", "group"), ("SIGHUP", "group")]
 
 
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        runs.slow_unless((name, target) in QUICK, name, target)
-        for name in ("SIGTERM", "SIGUSR1", "SIGINT")
-        for target in ("parent", "group", 0, 1)
+        slow(name, target, unless=(name, target) in QUICK)
+        for name in ("SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP")
+        for target in ("parent", "group", *(() if name == "SIGHUP" else (0, 1)))
     ],
 )
 def test_a_signal_stops_all_ranks_after_one_saved_step(start, tmp_path, unbroken, name, target):
@@ -136,5 +138,5 @@ def test_a_rank_killed_in_a_save_is_restarted_from_the_one_before(start, tmp_pat
     finished = job.finish()
     assert finished.status == 0, finished.output
     assert "rank 1 was killed" in finished.stderr and "Resuming from step 2" in finished.stdout
-    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_00000004"]
+    assert names_in(run) == ["step_00000003", "step_00000004"]
     runs.assert_identical(run, unbroken("pp"))

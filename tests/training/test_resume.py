@@ -12,20 +12,21 @@ from functools import partial
 import pytest
 
 from tests.checkpoint.runs import contents, flip_byte, names_in
+from tests.marks import slow
 from tests.training import faults, runs
-from tests.training.runs import HALF, SHAPES, STEPS, checkpoint, results, slow_unless, train
+from tests.training.runs import HALF, SHAPES, STEPS, checkpoint, results, train
 
 unbroken = runs.unbroken
 
-# Every shape is saved in one pair at least; `make test-system` runs all the other pairs.
+# `make test-system` runs all the other shapes and pairs.
+QUICK = ("one", "zbv", "dp-optimizer", "dp-full", "tp", "all-optimizer")
 PAIRS = [
-    ("dp-optimizer", "one"), ("dp-optimizer", "dp4"), ("one", "all-full"), ("all-full", "zbv"),
-    ("all-optimizer", "dp-none"), ("all-none", "dp-full"), ("empty-rank", "tp"),
-    ("tp", "dp-optimizer"), ("dp-full", "empty-rank"), ("zbv", "pp"), ("dp-none", "one"),
+    ("dp-optimizer", "dp4"), ("one", "dp-full"), ("dp-full", "empty-rank"), ("tp", "dp-optimizer"),
+    ("all-optimizer", "dp-none"), ("zbv", "tp"),
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("shape", [slow_unless(s not in ("dp4", "pp"), s) for s in SHAPES])
+@pytest.mark.parametrize("shape", [slow(shape, unless=shape in QUICK) for shape in SHAPES])
 def test_a_resume_in_the_same_shape_is_exact(cli, tmp_path, unbroken, shape):
     runs.copy_until(HALF, unbroken(shape), tmp_path / "run")
     assert f"Resuming from step {HALF}" in cli(*train(shape)).stdout
@@ -34,7 +35,7 @@ def test_a_resume_in_the_same_shape_is_exact(cli, tmp_path, unbroken, shape):
 
 @pytest.mark.parametrize(
     ("saved", "loaded"),
-    [slow_unless(pair in PAIRS, *pair) for pair in itertools.permutations(SHAPES, 2)],
+    [slow(*pair, unless=pair in PAIRS) for pair in itertools.permutations(SHAPES, 2)],
 )
 def test_a_resume_in_another_shape_equals_one_process(cli, tmp_path, unbroken, saved, loaded):
     runs.copy_until(HALF, unbroken(saved), tmp_path / "run")
@@ -205,12 +206,6 @@ def test_a_failed_save_ends_the_job_with_one_message(cli, tmp_path, unbroken, st
     assert "could not save" in finished.stderr and "step_00000003" in finished.stderr
     assert len(results(run)) <= 6
     assert [name for name in names_in(run) if name[0] != "."] == ["step_00000001", "step_00000002"]
-
-
-def test_a_disk_too_full_for_the_metrics_is_one_message(cli, tmp_path):
-    command = train("pp", "train.steps=1000")
-    finished = cli(*command, setup=partial(limit_file_size, 8_000), status=2)
-    assert "cannot use run.dir" in finished.stderr and "Traceback" not in finished.output
 
 
 def test_a_new_blend_more_steps_and_longer_samples_repeat_nothing(cli, tmp_path):

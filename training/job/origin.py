@@ -1,5 +1,6 @@
 """Where a run's first weights come from, and the architecture that follows."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,13 @@ from typing import Any
 from checkpoint.damage import none_loads
 from checkpoint.folders import find_checkpoint, step_folders
 from checkpoint.huggingface.config import read_pretrained
-from checkpoint.manifest import DamagedCheckpoint, Manifest, RunState, read_manifest
+from checkpoint.manifest import (
+    DamagedCheckpoint,
+    Manifest,
+    RunState,
+    read_manifest,
+    read_manifest_only,
+)
 from checkpoint.plugged_in import with_catalog
 from conf.errors import UserError
 from conf.limits import flatten
@@ -33,18 +40,22 @@ class Origin:
     notices: tuple[str, ...] = ()
 
 
-def find_origin(config: Config, catalog: Catalog | None = None) -> Origin:
-    """A run's own checkpoints come first, so that the command that began it also resumes it."""
+def find_origin(config: Config, catalog: Catalog | None = None, leads: bool = True) -> Origin:
+    """A run's own checkpoints come first, so that the command that began it also resumes it.
+
+    Of the ranks that torchrun or srun started, only the one that `leads` looks for every file.
+    """
+    read = read_manifest if leads else read_manifest_only
     if config.checkpoint.weights_only and not config.checkpoint.load:
         raise UserError(
             "checkpoint.weights_only is set, but there is no checkpoint to take them from\n"
             "Set checkpoint.load too."
         )
-    if config.run.dir and (manifest := _newest_readable(Path(config.run.dir).expanduser())):
+    if config.run.dir and (manifest := _newest_readable(Path(config.run.dir).expanduser(), read)):
         return _from_checkpoint("resume", config.run.dir, with_catalog(manifest, catalog))
     name = config.model.init_from
     if path := config.checkpoint.load:
-        manifest = with_catalog(read_manifest(find_checkpoint(path)), catalog)
+        manifest = with_catalog(read(find_checkpoint(path)), catalog)
         origin = _from_checkpoint("checkpoint", path, manifest)
         if name and name != manifest.state.config["model"]["init_from"]:
             notice = f"model.init_from={name} is not read: the weights are those of {path}."
@@ -112,14 +123,14 @@ def differences(ours: dict[str, Any], theirs: dict[str, Any], line: str) -> list
     ]
 
 
-def _newest_readable(run_dir: Path) -> Manifest | None:
+def _newest_readable(run_dir: Path, read: Callable[[Path], Manifest]) -> Manifest | None:
     """The ranks check the tensors, and report each checkpoint that they pass over."""
     problems = []
     with explained(run_dir):
         folders = step_folders(run_dir)
     for folder in folders:
         try:
-            return read_manifest(folder)
+            return read(folder)
         except DamagedCheckpoint as error:
             problems.append(str(error).splitlines()[0])
     if problems:

@@ -36,7 +36,8 @@ AnyJob = TypeVar("AnyJob", bound=Job)
 def plan_job(config: Config) -> Job:
     """A job without data or weights. It imports no torch on a machine without GPUs."""
     plugins = load_plugins(config.plugins)
-    origin = find_origin(config, plugins.catalog)
+    outer = outer_placement(config.launch)
+    origin = find_origin(config, plugins.catalog, leads=not (outer and outer.rank))
     notices = list(origin.notices)
     config = adopt_architecture(config, origin, notices.append)
     config, layout = _read_layout(config)
@@ -48,7 +49,6 @@ def plan_job(config: Config) -> Job:
     if "model.mtp_loss_weight" in config.typed and not architecture.mtp_layers:
         notices.append("model.mtp_loss_weight has no effect: the model has no m layer.")
 
-    outer = outer_placement(config.launch)
     config = choose_ranks(config, outer, notices.append)
     setup = build_setup(config, architecture, ranks_per_gpu(config, outer))
     limit, parallel = memory_limit_bytes(config, setup, outer), config.parallel

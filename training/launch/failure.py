@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from conf.errors import UserError
+from conf.memory_errors import out_of_memory
 from training.run_folder import LOG
 
 INTERRUPTED = "interrupted twice; the steps since the last checkpoint are not saved"
 
+_MOVED = "moved"
 # What gloo and NCCL say on the ranks whose peer has failed.
 _PEER_LOST = (
     "by peer",
@@ -31,6 +33,10 @@ class RunFailure(Exception):
     """The run cannot go on, for a reason that needs no traceback. The command exits with 1."""
 
 
+class FolderMoved(UserError):
+    """The log under the run's old path is not ours any more."""
+
+
 @dataclass(frozen=True)
 class Failures:
     """The first rank of a node to fail leaves its cause in a folder that they share."""
@@ -41,6 +47,9 @@ class Failures:
     shared: bool = True  # else the folder is this process's own, and goes with it
 
     def exit_on(self, error: BaseException, rank: int) -> NoReturn:
+        if isinstance(error, FolderMoved):
+            with suppress(OSError):
+                (self.folder / _MOVED).touch()
         if isinstance(error, UserError | RunFailure):
             self.exit_with(str(error), 2 if isinstance(error, UserError) else 1)
         if isinstance(error, RuntimeError) and any(words in str(error) for words in _PEER_LOST):
@@ -60,6 +69,8 @@ class Failures:
                 "over it names the settings that fit.",
                 1,
             )
+        if message := out_of_memory(error, f"rank {rank}"):
+            self.exit_with(message, 1)
         trace = "".join(traceback.format_exception(error)).rstrip()
         self.exit_with(f"rank {rank} failed\n{trace}", 1)
 
@@ -94,7 +105,7 @@ class Failures:
 
     def show(self, message: str) -> None:
         print(f"error: {message}", file=sys.stderr, flush=True)
-        if self.run_dir and (self.run_dir / LOG).exists():
+        if self.run_dir and (self.run_dir / LOG).exists() and not (self.folder / _MOVED).exists():
             with suppress(OSError), (self.run_dir / LOG).open("a", encoding="utf-8") as log:
                 log.write(f"error: {message}\n")
 

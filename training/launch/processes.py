@@ -6,19 +6,25 @@ import sys
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing import get_context, resource_tracker, set_start_method
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from conf.memory_errors import memory_limit_advice
+from conf.output import outlive_readers
 from training.job import machine
 from training.job.placement import Placement, parse_address
 from training.launch.failure import INTERRUPTED, Failures, outer_failures
+from training.launch.pulse import Pulse, keep_pulse
 from training.launch.rank import AnyJob, Work, run_rank
 from training.launch.signals import STOP_SIGNALS, StopRequest, die_with_parent, handlers_restored
+from training.launch.watchdog import hang_report
 
 _FINISHED = "finished"  # left in the node's folder once the work has returned
+_POLL_S = 0.1
 _LIKELY_CAUSES = {
     signal.SIGKILL: " If nobody killed it, the machine ran out of memory.",
     signal.SIGABRT: " A library gave up, as torch does after an error of CUDA or NCCL. Its message "
@@ -57,7 +63,7 @@ def launch(work: Work[AnyJob], job: AnyJob) -> Outcome:
 
 def _attempt(work: Work[AnyJob], job: AnyJob, stop: StopRequest) -> Outcome:
     settings, world = job.config.launch, job.setup.world_size
-    count = world // settings.nnodes
+    count, timeout_s = world // settings.nnodes, job.config.parallel.timeout_s
     address = parse_address(settings.rendezvous or "") if settings.nnodes > 1 else None
     placements = [
         Placement(settings.node_rank * count + local, world, local, count, "pipeloom", address)
@@ -76,13 +82,17 @@ def _attempt(work: Work[AnyJob], job: AnyJob, stop: StopRequest) -> Outcome:
                     process = context.Process(target=_rank_main, args=arguments)
                     process.start()
                     ranks[placement.rank] = process
-            ended = _supervise(ranks, stop, graceful=job.run_dir is not None)
+            pulse = Pulse(failures.folder, timeout_s, settings.join_timeout_s)
+            ended = _supervise(ranks, stop, pulse, graceful=job.run_dir is not None)
         except KeyboardInterrupt:
             if job.run_dir:
                 failures.show(INTERRUPTED)
             raise
         finally:
             _kill(ranks.values())
+        if ended is None:
+            frozen = [f"  rank {rank} stopped answering" for rank in ranks]
+            return _failed(failures, hang_report(frozen, timeout_s))
         return _explain(ended, failures)._replace(stopped=stop.requested)
 
 
@@ -107,12 +117,19 @@ def _signals_held(method: str) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _supervise(alive: dict[int, BaseProcess], stop: StopRequest, graceful: bool) -> dict[int, int]:
-    """Wait until all ranks have ended or one has failed. Returns the bad exit codes by rank."""
+def _supervise(
+    alive: dict[int, BaseProcess], stop: StopRequest, pulse: Pulse, graceful: bool
+) -> dict[int, int] | None:
+    """Wait until all ranks have ended or one has failed, and give the bad exit codes by rank.
+
+    None means that all have frozen.
+    """
     codes: dict[int, int] = {}
     told = False
     while alive and not codes:
-        wait([process.sentinel for process in alive.values()], timeout=0.1)
+        quiet = not wait([process.sentinel for process in alive.values()], _POLL_S)
+        if quiet and pulse.has_stopped(_POLL_S):
+            return None
         ended = {rank: process.exitcode for rank, process in alive.items()}
         alive = {rank: alive[rank] for rank, code in ended.items() if code is None}
         codes = {rank: code for rank, code in ended.items() if code}
@@ -135,20 +152,22 @@ def _kill(ranks: Collection[BaseProcess]) -> None:
         process.join(30)  # one that is stuck in a driver never ends
 
 
-def _explain(codes: dict[int, int], failures: Failures) -> Outcome:
-    def failed(message: str, status: int = 1) -> Outcome:
-        failures.show(message)
-        return Outcome(status, failed=True, message=message)
+def _failed(failures: Failures, message: str, status: int = 1) -> Outcome:
+    failures.show(message)
+    return Outcome(status, failed=True, message=message)
 
+
+def _explain(codes: dict[int, int], failures: Failures) -> Outcome:
+    failed, limit = partial(_failed, failures), f"\n{memory_limit_advice()}".rstrip()
     for rank, code in codes.items():
         if code < 0:
             hint = _LIKELY_CAUSES.get(signal.Signals(-code), "")
-            return failed(f"rank {rank} was killed by {signal.Signals(-code).name}.{hint}")
+            return failed(f"rank {rank} was killed by {signal.Signals(-code).name}.{hint}{limit}")
     if cause := failures.cause():
         return failed(*cause)
     if codes and not (failures.folder / _FINISHED).exists():
         rank, code = min(codes.items())
-        return failed(f"rank {rank} exited with status {code} before its work was done")
+        return failed(f"rank {rank} exited with status {code} before its work was done{limit}")
     return Outcome(max(codes.values(), default=0))
 
 
@@ -156,6 +175,7 @@ def _rank_main(
     work: Work[AnyJob], job: AnyJob, placement: Placement, failures: Failures, parent: int
 ) -> NoReturn:
     die_with_parent(parent)
+    outlive_readers(any_error=job.run_dir is not None)
     # In a spawned process a library's lock has a name, and os._exit would have it reported leaked.
     set_start_method("fork", force=True)
     stop = StopRequest(patient=True)  # the parent hears the same Ctrl-C, and acts on a second
@@ -165,6 +185,7 @@ def _rank_main(
     if job.run_dir:
         stop.listen()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    keep_pulse(failures.folder, job.config.parallel.timeout_s)
     status = run_rank(work, job, placement, failures, stop)
     (failures.folder / _FINISHED).touch()
     if stop.requested:  # perhaps on another node only, and a multirun must end on all

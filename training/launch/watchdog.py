@@ -27,6 +27,13 @@ _LISTED = 24
 Notes = dict[int, dict[str, Any]]  # by rank
 
 
+def hang_report(lines: list[str], timeout_s: float) -> str:
+    more = [f"  and {len(lines) - _LISTED} more ranks"] if len(lines) > _LISTED else []
+    title = f"the job hangs: no progress within parallel.timeout_s={timeout_s:g}"
+    advice = "Look at the first rank listed and its machine. If it is only slow, raise the limit."
+    return "\n".join([title, *lines[:_LISTED], *more, advice])
+
+
 class Watchdog:
     def __init__(
         self,
@@ -93,12 +100,7 @@ class Watchdog:
             return
         lines = [f"  rank {rank} stopped answering" for rank in silent]
         lines += [f"  rank {rank} {answers[rank]['text']}" for rank in order]
-        more = [f"  and {len(lines) - _LISTED} more ranks"] if len(lines) > _LISTED else []
-        title = f"the job hangs: no progress within parallel.timeout_s={self._timeout_s:g}"
-        advice = (
-            "Look at the first rank listed and its machine. If it is only slow, raise the limit."
-        )
-        self._give_up("\n".join([title, *lines[:_LISTED], *more, advice]))
+        self._give_up(hang_report(lines, self._timeout_s))
 
     def _describe(self, activity: Activity) -> str:
         kind, what = activity

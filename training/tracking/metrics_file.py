@@ -12,21 +12,32 @@ class MetricsFile:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists():
             _rewind(path, last_step)
-        self._stream = path.open("a", encoding="utf-8")
+        self._stream = path.open("ab", buffering=0)
+        self._unwritten = bytearray()  # what a full disk refused goes out before the next line
 
     def append(self, metrics: dict[str, float]) -> None:
         # JSON has no NaN or infinity.
         line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        self._stream.write(json.dumps(line) + "\n")
-        self._stream.flush()
+        self._unwritten += json.dumps(line).encode() + b"\n"
+        self._flush()
 
     def sync(self) -> None:
+        self._flush()
         os.fsync(self._stream.fileno())
 
     def close(self) -> None:
         if not self._stream.closed:
             with self._stream:
                 self.sync()
+
+    def _flush(self) -> None:
+        while self._unwritten:
+            del self._unwritten[: os.write(self._stream.fileno(), self._unwritten)]
+
+
+def has_step(path: Path, step: int) -> bool:
+    with path.open(encoding="utf-8", errors="replace") as lines:
+        return any(_step_of(line) == step for line in lines)
 
 
 def _rewind(path: Path, last_step: int) -> None:

@@ -23,6 +23,8 @@ from training.weights import build_engine, fill_weights
 
 # The reference is always fp32, so in bf16 only errors beyond that format's own can show.
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.1}
+# A gradient that is so small beside the model's largest is truly zero, and holds only rounding.
+_ROUNDING = 1e-7
 
 
 class Difference(NamedTuple):
@@ -104,14 +106,19 @@ def _differences(
     pieces: list[Piece], reference: dict[str, Tensor], job: Job, rank: Rank, gradients: bool = False
 ) -> list[Difference]:
     own: dict[str, float] = {}
+    peaks = (tensor.abs().max().item() for tensor in reference.values())
+    largest = rank.host.gather(max(peaks, default=0))[0]
     for name, spec in model_parameters(job.setup.architecture).items():
         if gradients and not spec.spread.trains:
             continue
         expected = reference[name] if reference else torch.empty(spec.shape, device=rank.device)
         dist.broadcast(expected, 0)
+        magnitude = expected.abs().max().item()
+        if gradients and magnitude < _ROUNDING * largest:
+            magnitude = largest
         for piece in (piece for piece in pieces if piece.name == name):
             part = expected[tuple(slice(o, o + n) for o, n in zip(*piece.box, strict=True))]
-            size = _share((piece.tensor - part).abs().max().item(), expected.abs().max().item())
+            size = _share((piece.tensor - part).abs().max().item(), magnitude)
             own[name] = max(size, own.get(name, 0))
     found = [
         Difference(size, name, number)
