@@ -8,32 +8,87 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import OverrideParseException
 
+from pipeloom.settings.keys import holds_text
+
 # In a layout a comma is cosmetic, but after its end it can only start the next one of a sweep.
 _NEXT_LAYOUT = re.compile(r"(?:(?<=[Ll])|(?<=even)|(?<=auto)|(?<=\]\]))['\"]?,\s*(?=['\"]?[Eea[])")
+_IN_QUOTES = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# A bracket, or all up to the next one or a comma. Quotes, ${...}, \, and range(1,3) stay whole.
+_TOKEN = re.compile(
+    r"(?P<opens>[\[{]|\s*choice\s*\()|(?P<closes>[\]})])"
+    rf"|(?:{_IN_QUOTES}|\$\{{[^}}]*\}}|\\.|\w+\s*\([^)]*\)|[^\[\]{{}}),])+",
+    re.DOTALL,
+)
+# A glob's leading * is no YAML alias, and neither & nor ! starts anything but a name.
+_YAML_MARK = re.compile(rf"([\[,:]\s*)(?:{_IN_QUOTES}|(?P<word>[*&!][^,\]}}]*))")
+# Hydra needs no space in {path:x}.
+_SOURCE_FIELD = re.compile(rf"(?<=[\[,:\s])(?:{_IN_QUOTES})|([{{,]\s*(?:path|weight):)")
+_WORD = re.compile(r"[\w.+-]+", re.ASCII)
+_PLAIN = re.compile(r"(?!(null|true|false|inf|nan)$)([a-z]|\.{0,2}/)[\w/.-]*", re.ASCII | re.I)
+# Each key of these has a type, to which OmegaConf converts a text.
+_TYPED_SECTIONS = ("data", "checkpoint", "wandb", "run")
 
 
 def quote_value(key: str, value: str, kind: Any, multirun: bool) -> str:
     """`value` as Hydra must see it, for a key of this type."""
-    if value.startswith("${") or value == "null":
-        return value
+    if value == "null" or (value.startswith("${") and _parses(value)):
+        return _words_as_text(key, value)
     if key == "parallel.layout":
         listed = value.lstrip("'\"").startswith("[") and not re.search(r"\]\]['\"]?,", value)
         layouts = _NEXT_LAYOUT.split(value) if multirun and not listed else [value]
         return ",".join(map(_quoted, layouts))
     if value.startswith(("'", '"')):
-        return value
+        return _words_as_text(key, value)
     if kind == list[int] | None:
         kind = list[int]
-    if kind in (str, str | None):
-        return value if multirun and "," in value and _parses(value) else _quoted(value)
+    if kind in (str, str | None) and not (multirun and "," in value and _parses(value)):
+        return _quoted(value)
     if get_origin(kind) is list and not value.startswith("["):
         if value.startswith("{") or "," in value:  # a forgotten bracket, or a sweep of single items
             items = _from_yaml(f"[{value}]")
-            return ",".join(f"[{_spelled(i)}]" for i in items) if multirun else _spelled(items)
-        return _spelled([value])
+            return ",".join(spelled([item]) for item in items) if multirun else spelled(items)
+        return spelled([value])
     if get_origin(kind) is list and not _parses(value):
-        return _spelled(_from_yaml(value))
-    return value
+        return spelled(_from_yaml(value))
+    return _words_as_text(key, value)
+
+
+def as_typed(key: str, value: Any) -> str:
+    """What to type after `key=` for this value. Interpolations in it stay interpolations."""
+    if key == "parallel.layout" and isinstance(value, str | QuotedString):
+        return value if isinstance(value, str) else value.text  # quotes would become part of it
+    return spelled(value)
+
+
+def spelled(value: Any) -> str:
+    """In Hydra's grammar."""
+    if isinstance(value, list):
+        return f"[{','.join(map(spelled, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{spelled(item)}" for name, item in value.items()) + "}"
+    if value is None or isinstance(value, int | float):
+        return "null" if value is None else str(value).lower()
+    text = value.text if isinstance(value, QuotedString) else str(value)
+    return text if _PLAIN.fullmatch(text) else _quoted(text)
+
+
+def _words_as_text(key: str, value: str) -> str:
+    """Hydra would make a number of 1.10 in a list or a sweep, and give 1.1 back."""
+    if not (holds_text(key) or key in _TYPED_SECTIONS):
+        return value
+    brackets: list[str] = []
+
+    def quote(token: re.Match[str]) -> str:
+        if token["opens"]:
+            brackets.append(token[0])
+        elif token["closes"]:
+            del brackets[-1:]
+        start = token[0].find(":") + 1 if brackets[-1:] == ["{"] else 0
+        field, word = token[0][:start], token[0][start:].strip()
+        kept = field.strip(" :") == "weight" or (word == "null" and brackets[-1:] != ["["])
+        return token[0] if kept or not _WORD.fullmatch(word) else field + _quoted(word)
+
+    return _TOKEN.sub(quote, value)
 
 
 def _parses(value: str) -> bool:
@@ -44,22 +99,23 @@ def _parses(value: str) -> bool:
     return True
 
 
-def _from_yaml(text: str) -> Any:
+def _from_yaml(text: str) -> list[Any]:
+    """Every item as text, but for the weights."""
+
+    def quote(match: re.Match[str]) -> str:
+        word = (match["word"] or "").rstrip().replace("'", "''")
+        return f"{match[1]}'{word}'" if word else match[0]
+
+    text = _SOURCE_FIELD.sub(lambda match: match[0] + " " * bool(match[1]), text)
     try:
-        # Hydra needs no space in {path:x}, and a glob's leading * is no YAML alias.
-        text = re.sub(r"([{,]\s*(?:path|weight)):", r"\1: ", text)
-        return yaml.safe_load(re.sub(r"([\[,:]\s*)(\*[^,\]}]*)", r"\1'\2'", text))
+        items: list[Any] = yaml.load(_YAML_MARK.sub(quote, text), yaml.BaseLoader)
+        for item in items:
+            if isinstance(item, dict) and isinstance(weight := item.get("weight"), str):
+                item["weight"] = yaml.safe_load(weight)
     except yaml.YAMLError as error:
         raise ValueError("it is not a list; write [a, 'b c', {path: d, weight: 2}]") from error
-
-
-def _spelled(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_spelled, value))}]"
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{_spelled(item)}" for name, item in value.items()) + "}"
-    return str(value) if isinstance(value, int | float) else _quoted(str(value))
+    return items
 
 
 def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+    return QuotedString(text, Quote.double).with_quotes()

@@ -17,12 +17,13 @@ usage: pipeloom {command} [+experiment=NAME] [GROUP=NAME]... [KEY=VALUE]... [OPT
 Options
 {options}  --config-dir DIR    Also look in DIR, for example for DIR/experiment/mine.yaml
   --config-name NAME  Start from DIR/NAME.yaml, such as a run's config.yaml
+  --config-path DIR   The same as --config-dir DIR --config-name config
   --cfg job           Print the composed config and stop
 
 Groups
 {groups}
 
-Keys, with their defaults
+Keys, with their defaults (--KEY=VALUE works too)
 {keys}"""
 
 _OWN_OPTIONS = {

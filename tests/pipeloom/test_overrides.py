@@ -1,12 +1,17 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 from conf.errors import UserError
 from conf.limits import walk
 from conf.schema import Config
+from pipeloom.settings.megatron_flags import SETTINGS
 from pipeloom.settings.overrides import load_config, load_requests
+from pipeloom.settings.sweeps import Setting
 from pipeloom.settings.usage import group_options
 from training.job.resolve import plan_job
 
@@ -20,8 +25,12 @@ def test_every_published_layout_passes_as_typed():
     texts = [case["layout"] for case in json.loads(file.read_text())]
     texts = [text for text in texts if isinstance(text, str)]
     assert len(texts) > 20
-    for text in texts:
-        assert load(f"parallel.layout={text}").parallel.layout == text
+    parser = OverridesParser.create()
+    for text in texts:  # composing each would take ten seconds
+        word = Setting("", "parallel.layout", text).for_hydra()
+        assert parser.parse_override(word).value() == text
+    longest = max(texts, key=len)
+    assert load(f"parallel.layout={longest}").parallel.layout == longest
 
 
 @pytest.mark.parametrize(
@@ -77,7 +86,28 @@ def test_text_stays_text(text):
         ("train.steps", "not an override"),
         ("optim.lr=1,2", "several values"),
         ("hydra.run.dir=x", "Use run.dir"),
-        ("--steps=3", "unrecognized arguments"),
+        ("+hydra={run:{dir:x}}", "hydra has no effect"),
+        ("hydra.mode=MULTIRUN", "Use --multirun"),
+        ("--steps=3", "--steps is not an option\nDid you mean train.steps=VALUE"),
+        ("--optim.lr 0.1", "Write optim.lr=VALUE"),
+        ("--optim.rl=0.1", "optim.rl is not a config key"),
+        ("--config-dri=mine", "Did you mean --config-dir"),
+        ("--num-layers 8", "flag of Megatron-LM\nWrite model.num_layers=VALUE"),
+        ("--lr=0.1", "Write optim.lr=VALUE"),
+        ("--bf16", "Write train.precision=bf16"),
+        ("--swiglu", "Leave it out"),
+        ("--num-experts 8", "--num-experts is not an option\n--help"),
+        ("model.lora_rank=8", "not a config key\n--help"),
+        ("model.hiden_size=8", r"Did you mean model.hidden_size\?"),
+        ("optim.warmup=8", r"Did you mean optim.warmup_steps\?"),
+        ("train.train_iters=8", r"Did you mean train.steps\?"),
+        ("experiment=glob(*)", "several values"),
+        ("-m experiment=glob(gpt*)", "matches nothing\n.*llama_pp4"),
+        ("-m train.steps=glob(*)", "train.steps is none"),
+        ("-m optim.lr=interval(0,1)", "wandb agent"),
+        ("-m train.steps=range(3,1)", "has no values"),
+        ("run.dir=???", "a value is missing"),
+        ("run.dir=a${b", r"run.dir: .*\n.*write \\\$\{"),
         ("--config-dir=nowhere", "not a folder"),
         ("run.dir=${nothing}", "run.dir: "),
     ],
@@ -93,6 +123,48 @@ def test_a_multirun_sweeps_numbers_and_layouts():
     assert [(config.optim.lr, config.parallel.layout) for config in configs] == [
         (lr, layout) for lr in (0.1, 0.2) for layout in ("Et|t,L", "even", "E(t|)*2L")
     ]
+
+
+def test_a_glob_sweeps_our_experiments_and_the_users(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine_pp3.yaml").write_text("parallel: {pp: 3}")
+    requests = load_requests(["-m", "-cd", str(tmp_path), "experiment=glob(*_pp*)"], "train")
+    assert [request.config.parallel.pp for request in requests] == [4, 3, 2]
+
+
+def test_the_arguments_of_wandb_agent():
+    values = {
+        "optim.lr": 1e-05,
+        "optim.betas": [0.8, 0.9],
+        "optim.weight_decay": 0.0,
+        "parallel.offload": True,
+        "parallel.overlap_p2p": False,
+        "parallel.shard": None,
+        "parallel.dp": None,
+        "train.steps": 32.0,
+        "data.sources": [{"path": "C:\\it's é", "weight": 2}, "2024"],
+        "wandb.name": "1e3",
+        "model.options": {"gate": True},
+    }
+    others = {"experiment": "llama_pp4", "optim": "finetune", "model": {"rope": {"theta": 5.0}}}
+    command = {"args": {key: {"value": value} for key, value in (others | values).items()}}
+    config = load(*create_sweep_command_args(command)["args"])
+    assert {key: value for key, value, _ in walk(config) if key in values} == values
+    assert (config.parallel.pp, config.model.rope.theta) == (4, 5.0)
+    assert config.typed >= set(values)
+
+
+def test_the_manuals_table_of_megatron_flags_is_the_one_in_use():
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    table = manual.split("| Megatron-LM | Pipeloom |\n|---|---|\n")[1].split("\n\n")[0]
+    listed = []
+    for row in table.splitlines():
+        _, left, right, _ = row.split("|")
+        flags = re.findall(r"`(--[\w-]+)", left)
+        settings = dict.fromkeys(SETTINGS[flag] for flag in flags)
+        assert list(settings) == (re.findall(r"`([^`]+)`", right) or [None])
+        listed += flags
+    assert listed == list(SETTINGS)
 
 
 def own_experiment(folder, text, encoding="utf-8"):
@@ -125,6 +197,13 @@ def test_a_users_own_experiment_as_editors_save_it(tmp_path, text, encoding):
         (MINE.replace("steps", "step"), "train.step is not a config key"),
         ("\n", "mine.yaml is empty"),
         (MINE + " seed: [", "mine.yaml"),
+        (
+            "hydra: {mode: MULTIRUN, sweeper: {params: {optim.lr: '0.1,0.2'}}}",
+            "hydra.sweeper.params in .*mine.yaml .*\n.*add: --multirun optim.lr=0.1,0.2$",
+        ),
+        ("hydra: {job: {chdir: false}, run: {dir: x}}", "hydra.run.dir in .*mine.yaml has no"),
+        ("# @package hydra.job\nchdir: true", "hydra.job.chdir in"),
+        ("defaults:\n- override /hydra/job_logging: none", "/hydra/job_logging in"),
     ],
 )
 def test_mistakes_in_a_users_experiment(tmp_path, text, words):
