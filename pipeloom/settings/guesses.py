@@ -28,7 +28,9 @@ def unknown_flag(word: str, options: list[str]) -> UserError:
         return UserError(f"{flag} needs its value after a '='\nWrite {name}=VALUE.")
     close = get_close_matches(flag, options, 1, _CLOSE) or [*map(_with_value, _close_keys(name))]
     hint = f"Did you mean {' or '.join(close)}? " if close else ""
-    return UserError(f"{shown(flag)} is not an option\n{hint}--help lists all options and keys.")
+    return UserError(
+        f"unrecognized arguments: {shown(flag)}\n{hint}--help lists all options and keys."
+    )
 
 
 def _with_value(setting: str) -> str:

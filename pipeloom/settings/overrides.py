@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager, nullcontext
+from pathlib import Path
 from typing import NamedTuple
 
 import yaml
@@ -94,7 +95,9 @@ def _compose(overrides: list[str], folder: str | None, name: str | None) -> Conf
             own = OwnConfigs("user", search_path(folder)).load_config(name)
             ConfigStore.instance().store("own", own.config)
             name = "own"
-        composed = compose(name or "config", overrides)
+        # Hydra puts the working folder into its own config, where a stray ${ is an error.
+        with chdir("/") if "${" in str(Path.cwd()) else nullcontext():
+            composed = compose(name or "config", overrides)
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed))
     assert isinstance(config, Config)
     return config

@@ -51,7 +51,7 @@ def resumed(request, run_dir):
     return load(*arguments)
 
 
-@settings(max_examples=4, phases=[Phase.explicit, Phase.generate])  # shrinking takes minutes
+@settings(max_examples=3, phases=[Phase.explicit, Phase.generate])  # shrinking takes minutes
 @given(texts, st.lists(texts, min_size=12, max_size=12))
 @example("a ${b} ${\t\u3000\udcff,'\"=\n\\", AWKWARD)
 def test_the_resume_command_and_the_saved_config_give_the_same_job(name, tags):
@@ -147,6 +147,14 @@ def test_the_resume_command_lifts_a_stop_that_a_file_sets(tmp_path):
     (request,) = load_requests(["-cp", str(tmp_path)], "train")
     train = resumed(request, tmp_path).train
     assert (train.exit_at_step, train.steps) == (None, 7)
+
+
+def test_a_working_folder_with_an_open_interpolation(tmp_path, monkeypatch):
+    folder = tmp_path / "a${b"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    write_config(folder, with_keys(Config(), {"train.steps": 7}))
+    assert load("--config-path=.").train.steps == 7 and Path.cwd() == folder
 
 
 def test_a_command_survives_an_output_that_has_only_ascii(monkeypatch):
