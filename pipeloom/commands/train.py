@@ -12,7 +12,7 @@ from conf.values import with_keys
 from pipeloom.commands.ranks import errors_shown_once
 from pipeloom.printing.display import Display
 from pipeloom.printing.plan_report import rank_table
-from pipeloom.settings.commands import resume_command
+from pipeloom.settings.commands import override, resume_command
 from pipeloom.settings.overrides import Request, load_requests
 from training import run_folder
 from training.job.job import Job, TrainingJob
@@ -60,6 +60,7 @@ def _arrange_sweep(requests: list[Request]) -> list[tuple[Request, Path | None]]
         }
         config = with_keys(config, own)
         _check_is_the_same_job(resolve_job(config, new_dir=sweep), swept)
+        arguments = [*arguments, override("wandb.group", config.wandb.group)]  # for its resume
         runs.append((Request(config, arguments), sweep / str(number)))
     return runs
 

@@ -1,4 +1,4 @@
-"""Refuses Hydra's own settings: it only composes here, so they would have no effect."""
+"""Names Hydra's own settings: it only composes here, so they have no effect."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from conf.errors import UserError
 from conf.limits import flatten
-from conf.messages import shown
+from conf.messages import shown, some, to_stderr
 from pipeloom.settings.commands import shell_line
 
 _HYDRAS = re.compile(r"(^|[ @])/?hydra($|[./@])")
@@ -39,8 +39,10 @@ def check_file(values: dict[str, Any], package: str, path: Path) -> None:
             f"hydra.sweeper.params in {shown(path)} has no effect: sweeps go on the command line\n"
             f"Remove the hydra block, and add: {shell_line(['--multirun', *swept])}"
         )
-    if keys:
+    if sweeping := [key for key in keys if re.search("sweeper|launcher|mode", key)]:
         raise UserError(
-            f"{shown(keys[0])} in {shown(path)} {_CAUSE}\n"
-            "Remove it; use run.dir, launch.* and --multirun."
+            f"{shown(sweeping[0])} in {shown(path)} {_CAUSE}\n"
+            "Remove it; use launch.* and --multirun."
         )
+    if keys:  # many projects' files have these, and the run is the one that they mean
+        to_stderr(f"{some(keys)} in {shown(path)} {_CAUSE}. See run.dir.")

@@ -201,14 +201,25 @@ def test_a_users_own_experiment_as_editors_save_it(tmp_path, text, encoding):
             "hydra: {mode: MULTIRUN, sweeper: {params: {optim.lr: '0.1,0.2'}}}",
             "hydra.sweeper.params in .*mine.yaml .*\n.*add: --multirun optim.lr=0.1,0.2$",
         ),
-        ("hydra: {job: {chdir: false}, run: {dir: x}}", "hydra.run.dir in .*mine.yaml has no"),
-        ("# @package hydra.job\nchdir: true", "hydra.job.chdir in"),
-        ("defaults:\n- override /hydra/job_logging: none", "/hydra/job_logging in"),
+        ("defaults:\n- override /hydra/launcher: submitit", "/hydra/launcher in"),
     ],
 )
 def test_mistakes_in_a_users_experiment(tmp_path, text, words):
     with pytest.raises(UserError, match=words):
         own_experiment(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("hydra: {job: {chdir: false}, run: {dir: x}}", "hydra.run.dir in "),
+        ("# @package hydra.job\nchdir: true", "hydra.job.chdir in"),
+        ("defaults:\n- override /hydra/job_logging: none", "/hydra/job_logging in"),
+    ],
+)
+def test_hydras_folders_and_logs_in_a_users_experiment_get_a_notice(tmp_path, capsys, text, words):
+    own_experiment(tmp_path, text)
+    assert capsys.readouterr().err.count(words) == 1
 
 
 def test_help_lists_every_key_and_experiment(capsys):
