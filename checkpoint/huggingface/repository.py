@@ -1,12 +1,16 @@
 """The files of a published model, from a folder or from the Hub."""
 
 import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from conf.errors import UserError
 from conf.messages import shown
+from data.hub import HubError, Snapshot, open_snapshot
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -19,16 +23,30 @@ def is_published(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Repository:
-    name: str  # a folder if there is one by this name; else a Hub name
+    """One of these reads one commit. To read the same one later, keep `pinned_name`."""
+
+    name: str  # a folder if there is one by this name; else a Hub name, perhaps with @revision
+
+    @property
+    def pinned_name(self) -> str:
+        return self._source.name if isinstance(self._source, Snapshot) else self.name
 
     def file(self, name: str) -> Path | None:
         """A local path of one file, downloaded if need be. None if the model has no such file."""
-        folder = Path(self.name).expanduser()
-        if folder.is_dir():
-            return folder / name if (folder / name).is_file() else None
-        if folder.exists() or self.name.startswith(("/", ".", "~")):
-            raise self.error("it is not a folder", f"Give the folder that holds its {CONFIG}.")
-        return self._download(name)
+        return self.files([name])[0]
+
+    def files(self, names: Sequence[str]) -> list[Path | None]:
+        source = self._source
+        if isinstance(source, Path):
+            return [source / name if (source / name).is_file() else None for name in names]
+        with self._explained():
+            return source.files(names)
+
+    def is_at_hand(self, name: str) -> bool:
+        """Whether the file is on this machine already."""
+        source = self._source
+        with self._explained():
+            return (source / name).is_file() if isinstance(source, Path) else source.is_cached(name)
 
     def json(self, name: str) -> dict[str, Any] | None:
         path = self.file(name)
@@ -43,28 +61,25 @@ class Repository:
         return document
 
     def error(self, problem: str, advice: str) -> UserError:
-        return UserError(f"cannot start from the model {self.name}: {shown(problem)}\n{advice}")
+        name = shown(self.name)
+        return UserError(f"cannot start from the model {name}: {shown(problem)}\n{advice}")
 
-    def _download(self, name: str) -> Path | None:
-        # Imported only here: it is slow, and folders don't need it.
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    @cached_property
+    def _source(self) -> Path | Snapshot:
+        folder = Path(self.name).expanduser()
+        if folder.is_dir():
+            return folder
+        if folder.exists() or self.name.startswith(("/", ".", "~")):
+            raise self.error("it is not a folder", f"Give the folder that holds its {CONFIG}.")
+        with self._explained():
+            snapshot = open_snapshot(self.name, CONFIG)
+        if snapshot is None:
+            raise self.error(f"the Hub has no {CONFIG} for it", "Check model.init_from.")
+        return snapshot
 
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            return Path(hf_hub_download(self.name, name))
-        except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
-            raise self.error(
-                "it is neither a folder nor a model that you may read on the Hub",
-                "Check model.init_from. For a gated or private model, run `hf auth login`.",
-            ) from error
-        except Exception as error:  # the client's network errors differ between its versions
-            if isinstance(error, errors.LocalEntryNotFoundError):
-                # Offline, the cache remembers which files the model does not have.
-                if try_to_load_from_cache(self.name, name) is not None:
-                    return None
-            elif isinstance(error, errors.EntryNotFoundError):
-                return None
-            cause = str(error).strip().partition("\n")[0]
-            raise self.error(
-                f"it is no folder, and downloading its {name} failed: {cause}",
-                "Check model.init_from and the connection, or give a folder that holds the model.",
-            ) from error
+            yield
+        except HubError as error:
+            raise self.error(error.problem, error.advice) from error

@@ -1,7 +1,6 @@
 """A published model's weights: fetched and checked once, then read in slices by each rank."""
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +10,8 @@ from safetensors import SafetensorError, safe_open
 
 from checkpoint.huggingface.repository import INDEX, Repository, is_published
 from checkpoint.manifest import contains, tensor_shapes
+from conf.messages import shown
+from conf.progress import progress
 from model.architecture import Architecture
 from model.families import catalog_of
 from model.families.family import Family
@@ -22,7 +23,6 @@ _SINGLE = "model.safetensors"
 _HEAD = "lm_head.weight"
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _DERIVED = "rotary_emb.inv_freq"  # old files store it, and transformers too computes it anew
-_PARALLEL_DOWNLOADS = 8
 _MISMATCH = "Use weights and a config.json that belong together."
 
 
@@ -37,6 +37,12 @@ def fetch_weights(name_or_folder: str, architecture: Architecture) -> Path:
     """A local folder whose safetensors files hold exactly this architecture's tensors."""
     repository = Repository(str(name_or_folder))
     paths = _weight_files(repository)
+    with progress(f"checking the weights of {shown(repository.name)}"):
+        _check_weights(repository, paths, architecture)
+    return paths[0].parent
+
+
+def _check_weights(repository: Repository, paths: list[Path], architecture: Architecture) -> None:
     stored = _list_tensors(repository, paths)
     published_name = catalog_of(architecture).family(architecture).published_name
     shapes = {
@@ -51,7 +57,6 @@ def fetch_weights(name_or_folder: str, architecture: Architecture) -> Path:
     _check_tensors(repository, stored, shapes)
     if head in stored and architecture.tie_embeddings:
         _check_tied(repository, stored[embedding], stored[head])
-    return paths[0].parent
 
 
 @torch.no_grad()
@@ -77,7 +82,9 @@ def import_weights(folder: Path, pieces: Iterable[Piece], family: Family | None 
 
 
 def _weight_files(repository: Repository) -> list[Path]:
-    if single := repository.file(_SINGLE):
+    # A cache that another tool filled holds no record of the files that a model does not have.
+    sharded = repository.is_at_hand(INDEX) and not repository.is_at_hand(_SINGLE)
+    if not sharded and (single := repository.file(_SINGLE)):
         return [single]
     index = repository.json(INDEX)
     if index is None:
@@ -94,8 +101,7 @@ def _weight_files(repository: Repository) -> list[Path]:
         if Path(name).name != name or not name.endswith(".safetensors"):
             problem = f"{INDEX} lists {name!r}, which is no safetensors file in its folder"
             raise repository.error(problem, "Repair that file.")
-    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-        paths = dict(zip(names, pool.map(repository.file, names), strict=True))
+    paths = dict(zip(names, repository.files(names), strict=True))
     if missing := [name for name, path in paths.items() if path is None]:
         raise repository.error(f"it lacks {_some(missing)}", "Copy or download the model again.")
     return [path for path in paths.values() if path]

@@ -58,7 +58,7 @@ class Tokenizer(ABC):
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """`name` is `bytes`, a Hugging Face name, a folder or a tokenizer.json."""
+    """`name` is `bytes`, a Hugging Face name[@revision], a folder or a tokenizer.json."""
     plain = _ByteTokenizer()
     if name.strip().lower() == plain.name:
         return plain

@@ -1,12 +1,12 @@
 """Finds and reads a tokenizer's files, on disk or on the Hugging Face Hub."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from conf.errors import UserError
-from conf.messages import shown
+from conf.messages import shown, to_stderr
+from data.hub import HubError, NotCached, open_snapshot
 
 _DEFINITION = "tokenizer.json"
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
@@ -37,26 +37,34 @@ def _locate(name: str) -> Path:
                 "Write one with transformers: AutoTokenizer.from_pretrained(F).save_pretrained(F)."
             )
         return path / _DEFINITION
-    if name.startswith((".", "/", "~")) or name.endswith(".json") or name.count("/") > 1:
+    repository = name.partition("@")[0]  # a revision may have slashes, as refs/pr/1 does
+    if name.startswith((".", "/", "~")) or name.endswith(".json") or repository.count("/") > 1:
         raise UserError(f"tokenizer {shown(name)} does not exist\n{_CHOICES}")
-    return _download(name)
+    try:
+        return _download(name)
+    except HubError as error:
+        problem = f"cannot load the tokenizer {shown(name)}: {error.problem}"
+        raise UserError(f"{problem}\n{error.advice}") from error
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        path = Path(hf_hub_download(name, _DEFINITION))
-        for file in (*_SETTINGS, _TEMPLATE):
-            with suppress(EntryNotFoundError):  # the revision puts them all in one folder
-                hf_hub_download(name, file, revision=path.parent.name)
-    except Exception as error:  # its HTTP client's errors share no base with its own
-        cause = shown(str(error).strip().partition("\n")[0])
-        raise UserError(
-            f"tokenizer {shown(name)} is no file or folder, and Hugging Face did not give its "
-            f"{_DEFINITION}: {cause}\n{_CHOICES} A gated model needs `hf auth login`."
-        ) from None
+    """The files of one commit lie in one folder."""
+    snapshot = open_snapshot(name, _DEFINITION)
+    if not (snapshot and (path := snapshot.file(_DEFINITION))):
+        raise HubError(
+            f"it is no file or folder, and the Hub has no {_DEFINITION} for it", _CHOICES
+        )
+    unknown = []
+    for file in (*_SETTINGS, _TEMPLATE):
+        try:
+            snapshot.file(file)
+        except NotCached:  # also where an older client has downloaded all that there is
+            unknown.append(file)
+    if unknown:
+        to_stderr(
+            f"Offline, so the tokenizer {shown(name)} is read without {', '.join(unknown)}. "
+            "If it has such files, run once without HF_HUB_OFFLINE."
+        )
     return path
 
 

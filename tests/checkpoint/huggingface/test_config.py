@@ -2,7 +2,6 @@ import json
 
 import pytest
 import transformers
-from huggingface_hub import errors
 
 from checkpoint.huggingface.config import read_pretrained
 from conf.errors import UserError
@@ -108,20 +107,3 @@ def test_a_path_that_is_no_model_is_named(tmp_path):
         (tmp_path / "config.json").write_text(text)
         with pytest.raises(UserError, match=words):
             read_pretrained(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("error", "words"),
-    [
-        (errors.HFValidationError("no such name"), "neither a folder nor a model"),
-        (errors.LocalEntryNotFoundError("no connection\nmore"), "failed: no connection\nCheck"),
-        (TimeoutError("timed out"), "failed: timed out"),
-    ],
-)
-def test_a_failed_download_is_one_message(monkeypatch, error, words):
-    def download(repository, name):
-        raise error
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    with pytest.raises(UserError, match=words):
-        read_pretrained("made-up/model")
