@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from conf.schema import Config, WandbConfig
+from conf.schema import Config
+from training.tracking import labels
 from training.tracking.metrics_file import MetricsFile
 from training.tracking.wandb_link import WandbLink
 
@@ -14,7 +15,8 @@ class Tracker:
     """Made on rank 0 only. `last_step` is the step resumed from, or 0.
 
     Training only ever writes metrics.jsonl. A process of its own copies that file to W&B, so
-    nothing that W&B does can hold up a step. `notify` may be called from another thread.
+    nothing that W&B does can hold up a step. Another thread may call `notify`, and
+    `request_stop` for W&B's Stop button.
     """
 
     def __init__(
@@ -30,15 +32,18 @@ class Tracker:
         run_dir = run_dir.resolve()
         self._file = MetricsFile(run_dir / "metrics.jsonl", last_step)
         self._wandb: WandbLink | None = None
-        if (mode := _mode(config.wandb)) != "disabled":
+        if (mode := labels.wandb_mode(config.wandb)) != "disabled":
+            if notice := labels.kept_id_notice(run_id):
+                notify(notice)
+            names = labels.run_labels(config.wandb, run_dir)
             job = {
                 "run_dir": str(run_dir),
                 "last_step": last_step,
                 "trainer_pid": os.getpid(),
                 "layout": layout,
-                "init": {"id": run_id, "config": asdict(config), **_labels(config.wandb, run_dir)},
+                "init": {"id": run_id, "config": asdict(config), **names},
             }
-            self._wandb = WandbLink(job, mode, run_dir / "wandb", notify)
+            self._wandb = WandbLink(job, mode, run_dir / "wandb", notify, request_stop)
 
     def log(self, metrics: dict[str, float]) -> None:
         """Record one step's metrics, `step` among them."""
@@ -56,25 +61,3 @@ class Tracker:
         finally:
             if wandb:
                 wandb.finish(summary, failed)
-
-
-def _mode(config: WandbConfig) -> str:
-    """`auto` follows W&B's own variable, where that is set."""
-    if config.mode != "auto":
-        return config.mode
-    asked = os.environ.get("WANDB_MODE", "").lower()
-    return asked if asked in ("online", "offline", "disabled") else "auto"
-
-
-def _labels(config: WandbConfig, run_dir: Path) -> dict[str, object]:
-    """Keys at their defaults leave the choice to W&B's variables; None does so by itself."""
-    project = config.project
-    if project == WandbConfig().project:
-        project = os.environ.get("WANDB_PROJECT") or project
-    return {
-        "project": project,
-        "entity": config.entity,
-        "name": config.name or os.environ.get("WANDB_NAME") or run_dir.name,
-        "group": config.group,
-        "tags": config.tags or None,
-    }

@@ -7,50 +7,64 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from conf.progress import progress
+from training.tracking.labels import wandb_environment
 
 _PROGRAM = Path(__file__).with_name("wandb_process.py")
 _LIMITS = {
     "probe_s": 5.0,  # for any answer from the server
+    "retry_s": 1.0,  # before the second of two probes
     "start_s": 15.0,  # for an online run to start
     "finish_s": 15.0,  # for the last upload
     "check_every_s": 30.0,  # between probes of the server while training
     "exit_s": 45.0,  # for all that is left at the end, whatever is stuck
 }
+_HELD = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGPIPE}
+
+Message = dict[str, Any]
 
 
 class WandbLink:
     """The process reads two JSON lines, the job and its end, and dies when its input closes.
 
     It answers with JSON lines: `{url}` once the run has started (null offline), `{trouble}` while
-    it carries on, and `{error}` as it gives up.
+    it carries on, `{stop}` for the Stop button, `{error, server}` as it gives up, and `{answers}`
+    as it leaves an offline run because the `awaited` server is back. Nothing in here raises.
     """
 
     def __init__(
-        self, job: dict[str, Any], mode: str, folder: Path, notify: Callable[[str], None]
+        self,
+        job: Message,
+        mode: str,
+        folder: Path,
+        notify: Callable[[str], None],
+        request_stop: Callable[[], None] = lambda: None,
     ) -> None:
-        self._job = job
-        self._folder = folder
-        self._notify = notify
-        self._started = self._was_online = self._warned = False
-        self._lock = threading.Lock()  # guards the three below
+        self._job, self._folder = job, folder
+        self._notify, self._request_stop = notify, request_stop
+        self._was_online = self._warned = False
+        self._end: Message = {}
+        self._ended = threading.Event()
+        self._lock = threading.Lock()  # guards the two below
         self._process: subprocess.Popen[bytes] | None = None
-        self._end: dict[str, Any] | None = None
         self._abandoned = False
         self._thread = threading.Thread(target=self._supervise, args=(mode,), daemon=True)
-        self._thread.start()
+        with self._contained():
+            self._thread.start()
 
     def finish(self, summary: dict[str, float], failed: bool) -> None:
-        with self._lock:
-            self._end = {"summary": summary, "failed": failed}
-            self._send(self._end)
-        self._thread.join(_LIMITS["exit_s"])
+        self._end = {"summary": summary, "failed": failed}
+        self._ended.set()
+        with self._contained(), progress("sending the last metrics to W&B", notify=self._say):
+            self._thread.join(_LIMITS["exit_s"])
         if self._thread.is_alive():
             self._warn(f"no end after {_LIMITS['exit_s']:g} s", kept=False)
-            with self._lock:
+            with self._lock, self._contained():
                 self._abandoned = True
                 if self._process:
                     self._process.kill()
@@ -58,72 +72,108 @@ class WandbLink:
 
     def _supervise(self, mode: str) -> None:
         # The child inherits this mask, so that it outlasts a signal sent to the whole job.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+        signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)
+        pause = 0.0
         # Each new process takes up metrics.jsonl where W&B's copy is known to be whole.
-        error = self._attempt(mode)
-        if error and self._started:  # W&B's service dies of a SIGTERM, as Slurm sends to all
-            error = self._attempt(mode)
-        if error and (error := self._attempt("offline", after=error)):
-            self._warn(error, kept=False)
+        with self._contained():
+            while True:
+                said = self._attempt(mode)
+                if "error" in said and "url" in said:  # W&B's service dies of Slurm's SIGTERM
+                    said = self._attempt(mode)
+                if "error" in said:
+                    said = self._attempt("offline", said["error"], said.get("server"), pause)
+                if "error" in said:
+                    self._warn(said["error"], kept=False)
+                if "answers" not in said:
+                    return
+                pause = 2 * pause or _LIMITS["check_every_s"]  # it may answer, yet start no run
 
-    def _attempt(self, mode: str, after: str | None = None) -> str | None:
-        """Run the process to its end, and return why it failed, if it did."""
-        try:
-            with self._lock:
-                if self._abandoned:
-                    return None
-                process = self._process = _start()
-                self._send({**self._job, "mode": mode, "limits": _LIMITS})
-                if self._end:
-                    self._send(self._end)
-        except OSError as failure:
-            return str(failure)
+    def _attempt(
+        self, mode: str, after: str = "", awaited: Message | None = None, pause_s: float = 0
+    ) -> Message:
+        """Run the process to its end. Returns all that it said, with an `error` if it failed."""
+        job = {**self._job, "mode": mode, "limits": _LIMITS, "awaited": awaited, "pause_s": pause_s}
+        with self._lock:
+            if self._abandoned:
+                return {}
+            try:
+                process = self._process = _start(wandb_environment(job["init"]["id"], mode))
+            except OSError as failure:
+                return {"error": str(failure)}
         assert process.stdin and process.stdout
-        error = None
-        for line in process.stdout:
-            message = json.loads(line)
-            error = message.get("error")
-            self._started |= "url" in message
-            if (url := message.get("url")) and not self._was_online:
-                self._was_online = True
-                self._notify(f"W&B run: {_printable(url)}")
-            # Only a run that has started can promise to keep the metrics.
-            if trouble := message.get("trouble") or ("url" in message and after):
-                self._warn(trouble, kept=True)
-        process.wait()
-        with self._lock, suppress(BrokenPipeError):
-            self._process = None
+        said: Message = {}
+        try:
+            # A thread of its own, as a frozen process blocks whoever writes to it.
+            threading.Thread(target=self._feed, args=(process.stdin, job), daemon=True).start()
+            for line in process.stdout:
+                if line.startswith(b"{"):  # a site's start-up code may print too
+                    said |= (message := json.loads(line))
+                    self._hear(message, after, retried=bool(awaited))
+            process.wait()
+        finally:
             process.stdout.close()
-            process.stdin.close()
-        if process.returncode == 0:
-            return None
-        return error or f"its process ended with status {process.returncode}"
+            with suppress(OSError):
+                process.stdin.close()
+        if process.returncode:
+            said.setdefault("error", f"its process ended with status {process.returncode}")
+        return said
 
-    def _send(self, message: dict[str, Any]) -> None:
-        if self._process and self._process.stdin:
-            with suppress(BrokenPipeError):  # the supervisor reports a dead process
-                self._process.stdin.write(json.dumps(message, default=str).encode() + b"\n")
-                self._process.stdin.flush()
+    def _feed(self, pipe: IO[bytes], job: Message) -> None:
+        with suppress(OSError, ValueError):  # the supervisor reports a dead process
+            _send(pipe, job)
+            self._ended.wait()
+            _send(pipe, self._end)
 
-    def _warn(self, cause: str, kept: bool) -> None:
+    def _hear(self, message: Message, after: str, retried: bool) -> None:
+        if url := message.get("url"):
+            if self._warned or not self._was_online:
+                again = "W&B answers again, and gets all steps. " if self._warned else ""
+                self._say(f"{again}W&B run: {_printable(url)}")
+            self._was_online, self._warned = True, False
+        # Only a run that has started can promise to keep the metrics.
+        if trouble := message.get("trouble") or ("url" in message and after):
+            self._warn(trouble, kept=True, retried=retried)
+        if message.get("stop"):
+            self._request_stop()
+            self._say("The run was stopped in W&B.")
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # such as a limit on threads
+            self._warn(str(error) or type(error).__name__, kept=False)
+
+    def _say(self, message: str) -> None:
+        with suppress(Exception):  # a closed output must not end the copying
+            self._notify(message)
+
+    def _warn(self, cause: str, kept: bool, retried: bool = False) -> None:
         if self._warned:
             return
         self._warned = True
         if kept:
             flags = ["--include-online"] if self._was_online else []
             command = shlex.join(["wandb", "sync", *flags, str(self._folder)])
-            rest = f"The metrics are kept; send them later with: {command}"
+            unless = "if W&B is not back before the job ends, " if retried else ""
+            rest = f"The metrics are kept; {unless}send them later with: {command}"
         else:
             rest = "The metrics are in metrics.jsonl."
-        self._notify(f"W&B failed ({_printable(cause)}), which does not affect training. {rest}")
+        self._say(f"W&B failed ({_printable(cause)}), which does not affect training. {rest}")
 
 
-def _start() -> subprocess.Popen[bytes]:
+def _send(pipe: IO[bytes], message: Message) -> None:
+    pipe.write(json.dumps(message, default=str).encode() + b"\n")
+    pipe.flush()
+
+
+def _start(environment: dict[str, str]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [sys.executable, "-P", str(_PROGRAM)],  # -P: this folder's modules shadow no library's
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
+        env=environment,
         start_new_session=True,
     )
 

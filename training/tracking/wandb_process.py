@@ -6,6 +6,7 @@ import os
 import queue
 import shutil
 import signal
+import ssl
 import sys
 import threading
 import time
@@ -31,15 +32,17 @@ class _Trainer:
 
     def __init__(self, answers: TextIO) -> None:
         self.orders: queue.Queue[Message] = queue.Queue()
-        self._answers = answers
+        self.server: Message | None = None  # set once an online run is tried
+        self._answers, self._lock = answers, threading.Lock()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def tell(self, **message: str | None) -> None:
-        print(json.dumps(message), file=self._answers, flush=True)
+    def tell(self, **message: object) -> None:
+        with self._lock:
+            print(json.dumps(message), file=self._answers, flush=True)
 
-    def give_up(self, error: str) -> NoReturn:
+    def give_up(self, error: str, for_good: bool = False) -> NoReturn:
         try:
-            self.tell(error=error)
+            self.tell(error=error, server=None if for_good else self.server)
         finally:
             _exit(1)
 
@@ -68,13 +71,14 @@ def main() -> None:
         _copy_metrics(_start_run(job, trainer), job, trainer)
         sys.modules["wandb"].teardown()
     except Exception as error:
-        trainer.give_up(str(error) or type(error).__name__)
+        refused = type(error).__name__ in ("AuthenticationError", "UsageError")
+        trainer.give_up(str(error) or type(error).__name__, for_good=refused)
     _exit(0)
 
 
 def _start_run(job: Message, trainer: _Trainer) -> Any:
     limits = job["limits"]
-    _prepare(Path(job["run_dir"], "wandb"), job["mode"])
+    _prepare(Path(job["run_dir"], "wandb"))
     import wandb
 
     defaults = wandb.setup().settings
@@ -85,9 +89,11 @@ def _start_run(job: Message, trainer: _Trainer) -> Any:
     late = f"its server did not start the run within {limits['start_s']:g} s"
     watchdog = threading.Timer(limits["start_s"], trainer.give_up, [late])
     if online:
-        watchdog.start()
-        if trouble := _probe(defaults.base_url, limits["probe_s"]):
+        proxies = {"http": defaults.http_proxy, "https": defaults.https_proxy}
+        trainer.server = {"url": defaults.base_url, "proxies": proxies}
+        if trouble := _probe(trainer.server, limits):
             trainer.give_up(trouble)
+        watchdog.start()
     run = wandb.init(
         **job["init"],
         dir=job["run_dir"],
@@ -98,6 +104,8 @@ def _start_run(job: Message, trainer: _Trainer) -> Any:
             disable_code=True,
             finish_timeout=limits["finish_s"] if online else 0,
             finish_timeout_raises=True,
+            stop_fn=lambda: trainer.tell(stop=True),
+            stop_on_fatal_error=False,  # or a failed upload would pass for the Stop button
             x_disable_meta=True,  # it would describe this process, not the trainer
             x_save_requirements=False,
             x_stats_pid=job["trainer_pid"],
@@ -115,7 +123,7 @@ def _start_run(job: Message, trainer: _Trainer) -> Any:
     return run
 
 
-def _prepare(folder: Path, mode: str) -> None:
+def _prepare(folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     # A start that was cut short leaves a log without records, on which `wandb sync` would stop.
     for log in list(folder.glob("*run-*/run-*.wandb")):
@@ -123,11 +131,6 @@ def _prepare(folder: Path, mode: str) -> None:
             shutil.rmtree(log.parent, ignore_errors=True)
     # The layout table is staged with the run, so that any machine can sync it later.
     os.environ.setdefault("WANDB_DATA_DIR", str(folder))
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    os.environ["WANDB_SILENT"] = "true"
-    os.environ.pop("WANDB_SERVICE", None)  # a service of our own, which ends when we do
-    if mode != "auto":
-        os.environ["WANDB_MODE"] = mode
 
 
 def _copy_metrics(run: Any, job: Message, trainer: _Trainer) -> None:
@@ -135,20 +138,30 @@ def _copy_metrics(run: Any, job: Message, trainer: _Trainer) -> None:
     # A killed run may have checkpointed steps that never reached W&B. Those are sent again.
     mark = run_dir / "wandb" / f"{run.id}.logged"
     known = _read_mark(mark) if run.offline else int(run.summary.get("step", 0))
-    logged = flushed = min(known, job["last_step"])
+    first = logged = flushed = min(known, job["last_step"])
     mark.write_text(str(flushed))
-    checked = time.monotonic()
+    started = checked = time.monotonic()
     with (run_dir / "metrics.jsonl").open("rb") as metrics:
         for end in trainer.until_end():
             for row in _new_rows(metrics):
                 if row["step"] > logged:
                     run.log(row)
                     logged = row["step"]
-            if not end and time.monotonic() - checked > limits["check_every_s"]:
-                mark.write_text(str(flushed))  # one interval behind, so surely on the disk
-                flushed, checked = logged, time.monotonic()
-                if not run.offline:
-                    trainer.tell(trouble=_probe(run.settings.base_url, limits["probe_s"]))
+            if end or time.monotonic() - checked < limits["check_every_s"]:
+                continue
+            mark.write_text(str(flushed))  # one interval behind, so surely on the disk
+            flushed, checked = logged, time.monotonic()
+            if trainer.server:
+                trainer.tell(trouble=_probe(trainer.server, limits))
+            elif job["awaited"] and checked - started > job["pause_s"]:
+                if _probe(job["awaited"], limits) or not trainer.orders.empty():
+                    continue
+                # The next process logs these steps again, and a sync must not add them twice.
+                mark.write_text(str(first))
+                run.finish()
+                shutil.rmtree(run.settings.sync_dir, ignore_errors=True)
+                trainer.tell(answers=True)
+                return
     run.summary.update(end["summary"])
     try:
         run.finish(exit_code=int(end["failed"]))
@@ -157,15 +170,24 @@ def _copy_metrics(run: Any, job: Message, trainer: _Trainer) -> None:
     mark.write_text(str(logged))
 
 
-def _probe(url: str, limit_s: float) -> str | None:
-    """Why the server is of no use now, if it is not. W&B itself would retry in silence."""
-    try:
-        urllib.request.urlopen(url, timeout=limit_s).close()
-    except urllib.error.HTTPError as error:
-        return f"its server answers with status {error.code}" if error.code >= 500 else None
-    except (OSError, HTTPException) as error:
-        return f"its server cannot be reached: {getattr(error, 'reason', error)}"
-    return None
+def _probe(server: Message, limits: Message) -> str | None:
+    """Why the server is of no use now, if it fails twice. W&B itself would retry in silence."""
+    # No key is sent and no content is read. Whom to trust is for W&B's client to decide.
+    tls = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
+    proxies = {scheme: url for scheme, url in server["proxies"].items() if url}
+    opener = urllib.request.build_opener(tls, urllib.request.ProxyHandler(proxies or None))
+    for pause in (0, limits["retry_s"]):
+        time.sleep(pause)
+        try:
+            opener.open(server["url"] + "/graphql", timeout=limits["probe_s"]).close()
+            return None
+        except urllib.error.HTTPError as error:
+            if error.code < 500 and error.code != 429:
+                return None
+            trouble = f"its server answers with status {error.code}"
+        except (OSError, HTTPException) as error:
+            trouble = f"its server cannot be reached: {getattr(error, 'reason', error)}"
+    return trouble
 
 
 def _new_rows(metrics: BinaryIO) -> Iterator[Message]:

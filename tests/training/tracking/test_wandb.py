@@ -7,53 +7,13 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
-from conf.schema import Config, WandbConfig
+from tests.training.tracking.runs import Run, losses, true_losses, wait_until
 from tests.training.tracking.wandb_files import history, records, values
-from training.tracking import Tracker, wandb_link
-
-LAYOUT = [
-    {"rank": 0, "stages": "Et", "parameters": 10},
-    {"rank": 1, "stages": "tL", "parameters": 9},
-]
-
-
-class Run:
-    def __init__(self, folder, last_step=0, **wandb):
-        self.notes = []
-        self.step = last_step
-        config = Config(wandb=WandbConfig(**wandb))
-        self.tracker = Tracker(folder, config, "run1", last_step, LAYOUT, self.notes.append)
-
-    def train_to(self, last):
-        for step in range(self.step + 1, last + 1):
-            self.tracker.log({"step": step, "loss": 1 / step})
-        self.step = last
-        return self
-
-    def finish(self, **options):
-        self.tracker.finish({"best": 0.25}, **options)
-        return self
-
-
-def losses(rows):
-    return [(row["step"], row["loss"]) for row in rows]
-
-
-def true_losses(steps):
-    return [(step, 1 / step) for step in steps]
-
-
-def wait_until(condition, timeout=60):
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return result
+from training.tracking import wandb_link
 
 
 def wandb_processes(parent=None):
@@ -173,7 +133,9 @@ def test_a_frozen_process_holds_up_neither_steps_nor_the_end(tmp_path, monkeypat
     run = Run(tmp_path)
     process = wait_until(wandb_processes)[0]
     process.suspend()
-    (note,) = run.train_to(20_000).finish().notes  # more than any pipe holds
+    run.train_to(20_000)  # more than any pipe holds, as is the summary
+    run.tracker.finish({f"rank_{rank}/busy": 0.5 for rank in range(20_000)})
+    (note,) = run.notes
     assert "metrics.jsonl" in note
     wait_until(lambda: not alive(process))
 

@@ -2,15 +2,27 @@
 
 import gzip
 import json
+import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+DROP = "drop"  # as a status: hang up without an answer
 
 
 class WandbServer(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, certificate=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
         self.status = 200  # of every answer; None never answers
+        self.first = {"GET": [], "POST": [], "PUT": []}  # statuses that come before that one
+        self.stopped = False  # the Stop button
+        self.sweep, self.trials = None, []  # its config, and the commands for its agent
+        self.upserts = []
         self.runs = set()
         self.history = []
         self.summary = {}
@@ -27,7 +39,15 @@ class WandbServer(ThreadingHTTPServer):
         """Clients hang up on a server that fails, and the tests kill some."""
 
     def graphql(self, query, variables):
+        if "SweepWithRuns" in query:
+            return {"project": {"sweep": {"config": self.sweep, "runs": {"edges": []}}}}
+        if "createAgent" in query:
+            return {"createAgent": {"agent": {"id": "1"}}}
+        if "agentHeartbeat" in query:
+            trials, self.trials = self.trials, []
+            return {"agentHeartbeat": {"agent": {"id": "1"}, "commands": json.dumps(trials)}}
         if "upsertBucket" in query:
+            self.upserts.append(variables)
             self.runs.add(name := variables.get("name") or variables["id"])
             return {"upsertBucket": {"bucket": self._run(name), "inserted": True}}
         if "RunResumeStatus" in query:
@@ -74,15 +94,22 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.headers.get("Content-Encoding") == "gzip":
             body = gzip.decompress(body)
-        status, answer = self.server.status, {}
+        first = self.server.first[self.command]
+        status, answer = first.pop(0) if first else self.server.status, {}
+        if status == DROP:
+            return
         if status is None:
             self.server.closing.wait()
             return
-        if status == 200 and self.path == "/graphql":
+        path = urlsplit(self.path).path  # a proxy is given the whole address
+        if status == 200 and self.command == "GET":
+            status = 405
+        elif status == 200 and path == "/graphql":
             request = json.loads(body)
             answer = {"data": self.server.graphql(request["query"], request.get("variables"))}
-        elif status == 200 and self.path.endswith("/file_stream"):
+        elif status == 200 and path.endswith("/file_stream"):
             self.server.stream(json.loads(body))
+            answer = {"stopped": self.server.stopped}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
