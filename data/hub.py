@@ -90,15 +90,9 @@ class Snapshot:
 
 def open_snapshot(name: str, first_file: str) -> Snapshot | None:
     """The commit that `org/model` or `org/model@revision` names now. None if it lacks that file."""
-    from huggingface_hub.utils import validate_repo_id
-
     repository, pinned, revision = name.partition("@")
     if pinned and not revision.strip():
         raise HubError("no revision follows the @", "Add a branch, tag or commit, or remove the @.")
-    try:
-        validate_repo_id(repository)
-    except ValueError as error:
-        raise _no_such_model() from error
     revision = revision or "main"
     with progress(shown(f"downloading {first_file} of {repository}")):
         path = _cached_instead(repository, revision, first_file)
@@ -127,10 +121,12 @@ def _cached_instead(repository: str, revision: str, name: str) -> Path | None:
 
 def _look_up(repository: str, revision: str, name: str) -> object:
     """A path as text, None if the cache knows nothing, or else its record of a 404."""
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import errors, try_to_load_from_cache
 
     try:
         return try_to_load_from_cache(repository, name, revision=revision)
+    except errors.HFValidationError as error:
+        raise _no_such_model() from error
     except (OSError, ValueError) as error:
         advice = "Check the name, or set HF_HOME to a folder that you can use."
         raise HubError(f"cannot look {name} up in the Hub's cache: {error}", advice) from error
