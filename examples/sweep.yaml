@@ -16,4 +16,4 @@ command:
   - ${interpreter}
   - ${program}
   - train.steps=100
-  - ${args_no_hyphens}
+  - ${args}

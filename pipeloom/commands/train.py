@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from conf.errors import UserError
 from conf.limits import flatten
 from conf.megatron import import_megatron
+from conf.messages import to_stderr
 from conf.values import with_keys
 from pipeloom.commands.ranks import errors_shown_once
 from pipeloom.printing.display import Display
@@ -18,6 +19,7 @@ from training import run_folder
 from training.job.job import Job, TrainingJob
 from training.job.origin import differences
 from training.job.resolve import resolve_job
+from training.tracking.labels import drop_run_id
 
 if TYPE_CHECKING:
     from training.launch.processes import Outcome
@@ -47,6 +49,7 @@ def launch_training(work: "Work[TrainingJob]", job: TrainingJob) -> "Outcome":
 
 def _arrange_sweep(requests: list[Request]) -> list[tuple[Request, Path | None]]:
     """Give each job a folder of its own and all one W&B group, and check all before the first."""
+    drop_run_id(requests[0].config, to_stderr)
     sweep = run_folder.new_name()
     asked = [flatten(asdict(request.config)) for request in requests]
     swept = [key for key, first in asked[0].items() if any(own.get(key) != first for own in asked)]

@@ -8,6 +8,7 @@ from typing import Any
 from checkpoint.damage import none_loads
 from checkpoint.folders import find_checkpoint, step_folders
 from checkpoint.huggingface.config import read_pretrained
+from checkpoint.huggingface.repository import Repository
 from checkpoint.manifest import (
     DamagedCheckpoint,
     Manifest,
@@ -38,6 +39,7 @@ class Origin:
     folder: Path | None = None
     state: RunState | None = None
     notices: tuple[str, ...] = ()
+    source: str = ""  # of a pretrained model: its folder, or its Hub name with the commit
 
 
 def find_origin(config: Config, catalog: Catalog | None = None, leads: bool = True) -> Origin:
@@ -62,10 +64,10 @@ def find_origin(config: Config, catalog: Catalog | None = None, leads: bool = Tr
             return replace(origin, notices=(notice,))
         return origin
     if name:
-        model = read_pretrained(name, catalog=catalog)
-        return Origin(
-            "pretrained", name, model.architecture, model.max_positions, name, notices=model.notices
-        )
+        source = Repository(name).pinned_name  # a push must not mix two commits into one job
+        model = read_pretrained(source, catalog=catalog)
+        origin = Origin("pretrained", name, model.architecture, model.max_positions, source)
+        return replace(origin, notices=model.notices, source=source)
     return Origin()
 
 

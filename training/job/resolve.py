@@ -95,7 +95,7 @@ def fetch_origin(job: AnyJob) -> AnyJob:
 
     if count := job.setup.architecture.mtp_layers:
         job = job.noting(f"{job.origin.name} has no multi-token layers: {count} start fresh.")
-    folder = fetch_weights(job.origin.name, job.setup.architecture)
+    folder = fetch_weights(job.origin.source, job.setup.architecture)
     return replace(job, origin=replace(job.origin, folder=folder))
 
 
@@ -156,7 +156,10 @@ def _read_layout(config: Config) -> tuple[Config, Layout | Literal["even", "auto
 
 
 def _tokenizer(config: Config, origin: Origin) -> Tokenizer:
-    return load_tokenizer(config.data.tokenizer or origin.tokenizer)
+    name = config.data.tokenizer
+    if origin.kind == "pretrained" and name == origin.name:  # the same commit as the weights
+        name = None
+    return load_tokenizer(name or origin.tokenizer)
 
 
 def _complete_optim(config: Config) -> Config:

@@ -20,9 +20,11 @@ from conf import progress
 from conf.errors import UserError
 from data import hub as hub_module
 from data.tokenizing.tokenizer import load_tokenizer
+from pipeloom.settings.overrides import load_config
 from tests.checkpoint.huggingface.models import edit_json, random_model
 from tests.data.helpers import save_tokenizer, train_tokenizer
 from tests.hub_server import CUT, DROP, NAME, HubServer
+from training.job.resolve import resolve_job
 
 SETTINGS, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 STOP = 1  # the id of the token that only tokenizer_config.json names as the end
@@ -150,6 +152,20 @@ def test_a_push_between_two_files_mixes_no_commits(hub, published, tmp_path):
     assert {repository.file(name).parent.name for name in (CONFIG, INDEX)} == {hub.first}
     assert load_tokenizer(repository.pinned_name).eod_id == STOP
     assert fetched() != fetched(repository.pinned_name) == hub.first
+
+
+@pytest.mark.parametrize("more", [[], [f"data.tokenizer={NAME}"]])
+def test_a_job_reads_one_commit(hub, published, tmp_path, more):
+    def push_once(method, file):
+        if method == "GET" and len(hub.commits) == 1:
+            push_another(hub, published, tmp_path / "second")
+
+    hub.fault = push_once
+    (tmp_path / "text.txt").write_text("Some words to train on.\n" * 200)
+    data = [f"data.sources=[{tmp_path}/text.txt]", "train.seq_len=8", "train.eval_every=0"]
+    job = resolve_job(load_config([f"model.init_from={NAME}", *data, *more], "train"))
+    assert job.origin.folder.name == hub.first
+    assert job.tokenizer_fingerprint == load_tokenizer(str(published)).fingerprint
 
 
 def test_a_whole_download_loads_offline_by_the_client_s_variables(hub, go_offline):

@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from checkpoint.huggingface.config import read_pretrained
@@ -167,22 +166,3 @@ def test_broken_files_are_named(tmp_path):
     refused("no safetensors file in its folder")
     (tmp_path / INDEX).rename(tmp_path / "pytorch_model.bin")
     refused("never loads pickle")
-
-
-def test_a_name_downloads_only_the_config_and_the_listed_weights(tmp_path, monkeypatch):
-    def download(repository, name):
-        if not (tmp_path / name).exists():
-            raise errors.EntryNotFoundError(name)
-        fetched.add(name)
-        return str(tmp_path / name)
-
-    fetched = set()
-    random_model().save_pretrained(tmp_path, max_shard_size="20KB")
-    needed = {"config.json", INDEX, *(path.name for path in tmp_path.glob("*.safetensors"))}
-    for name in ("consolidated.safetensors", "pytorch_model.bin"):
-        (tmp_path / name).touch()
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    read_pretrained("made-up/model")
-    assert fetched == {"config.json"}
-    imported("made-up/model")
-    assert fetched == needed

@@ -44,7 +44,8 @@ def test_save_at_5_die_at_8_and_resume_is_one_run_with_every_step(cli, tmp_path)
 
 
 def test_the_jobs_of_a_multirun_are_runs_of_one_group(cli, tmp_path):
-    cli("train", "--multirun", *JOB, "train.steps=1", "train.seed=1,2")
+    jobs = ["--multirun", *JOB, "train.steps=1", "train.seed=1,2"]
+    assert "WANDB_RUN_ID is not used" in cli("train", *jobs, env={"WANDB_RUN_ID": "mine"}).stderr
     (sweep,) = (tmp_path / "outputs").iterdir()
     heads = [head for job in sorted(sweep.iterdir()) for head in records(job, "run")]
     assert [values(head.config.update)["train"]["seed"] for head in heads] == [1, 2]
