@@ -3,21 +3,23 @@
 import hashlib
 import json
 import math
+import resource
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from conf.errors import UserError
-from conf.messages import Notify, counted, shown, silent
+from conf.messages import Notify, counted, shown, silent, to_stderr
 from conf.schema import DataConfig
+from data.indexed import TokenFile
 from data.progress import Progress
 from data.reference import REFERENCE_NAME
 from data.sources import Source, SourceFinder, parse_entries
 from data.tokenizing.tokenizer import Tokenizer
 
 _LONG_VALIDATION_TOKENS = 10**8
+_MOST_HELD_SOURCES = 4096
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,18 @@ class Part:
 class Corpus:
     training: tuple[Part, ...]
     validation: tuple[Part, ...]
+
+    @cached_property
+    def files(self) -> dict[str, TokenFile]:
+        """This process's readers, by key. Validation shares them, so both outlive a replacement."""
+        files = {part.key: part.source.open() for part in (*self.validation, *self.training)}
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for file in list(files.values())[: min(descriptors // 8, _MOST_HELD_SOURCES)]:
+            file.hold()
+        return files
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "files"}
 
     @property
     def validation_tokens(self) -> int:
@@ -114,11 +128,15 @@ def open_corpus(
     need_validation: bool,
     need_training: bool = True,
     notify: Notify = silent,
+    live: Notify = to_stderr,
 ) -> Corpus:
-    """Prepare and check the data. The result holds no open file, and can be pickled."""
+    """Prepare and check the data. The result holds no open file yet, and can be pickled.
+
+    `notify` gets lasting notices. `live` hears of waits as they go on: one rank should listen.
+    """
     entries = parse_entries(config.sources, "data.sources")
     validation_entries = parse_entries(config.validation, "data.validation")
-    finder = SourceFinder(config, tokenizer, vocab_size, notify)
+    finder = SourceFinder(config, tokenizer, vocab_size, notify, live)
     given = [source for name, _ in validation_entries for source in finder.find(name)]
     validation = [Part(source, 0, source.contents.tokens) for source in given]
     training: list[Part] = []
@@ -156,9 +174,8 @@ def _held_out_start(source: Source, fraction: float) -> int:
     wanted = round(total * fraction)
     if not wanted:
         return total
-    file, cut = source.open(), total - wanted
-    document = file.document_at(cut)
-    around = file.starts(np.array([document, document + 1])).tolist()
+    cut = total - wanted
+    around = source.open().edges(cut, cut + 1).tolist()
     nearest: int = min(around, key=lambda start: abs(start - cut))
     return nearest if abs(nearest - cut) <= min(wanted, cut) / 2 else cut
 

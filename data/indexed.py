@@ -1,9 +1,11 @@
 """Checks and reads Megatron's .bin and .idx."""
 
+import os
 import struct
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from conf.errors import UserError
-from conf.megatron import import_megatron
 from conf.messages import shown
+from data.watched import BIN, IDX, OpenFile, Stamp, WatchedPair
 
 Numbers = NDArray[np.int64]
+Advance = Callable[[int], None]  # hears how many more bytes were read
 
 INDEX_COUNTS_OFFSET = 18
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
@@ -35,15 +38,16 @@ def pair(prefix: Path) -> tuple[Path, Path]:
     return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
 
 
-def fingerprint_files(paths: Iterable[Path]) -> str:
+def fingerprint_files(paths: Iterable[Path], advance: Advance = lambda size: None) -> str:
     digest = xxhash.xxh3_128()
     for path in paths:
         for chunk in _chunks(path, "u1"):
             digest.update(chunk.data)
+            advance(chunk.nbytes)
     return digest.hexdigest()
 
 
-def scan(prefix: Path) -> Contents:
+def scan(prefix: Path, advance: Advance = lambda size: None) -> Contents:
     """Read both files through, in constant memory, and refuse them if they are damaged."""
     bin_path, idx_path = pair(prefix)
     dtype, sequences, boundaries = _read_header(idx_path)
@@ -57,11 +61,13 @@ def scan(prefix: Path) -> Contents:
     digest, largest = xxhash.xxh3_128(), 0
     for chunk in _chunks(bin_path, dtype):
         digest.update(chunk.data)
+        advance(chunk.nbytes)
         largest = max(largest, int(chunk.max()))
         if chunk.min() < 0:
             raise _damaged(bin_path, f"holds the negative token id {chunk.min()}")
     for chunk in _chunks(idx_path, "u1"):
         digest.update(chunk.data)
+        advance(chunk.nbytes)
     return Contents(digest.hexdigest(), tokens, boundaries - 1, largest)
 
 
@@ -121,40 +127,66 @@ def _damaged(path: Path, problem: str) -> UserError:
 class TokenFile:
     """A checked pair of files as one run of tokens, cut into documents.
 
-    Everything returned is a copy: Megatron closes its memory maps under views that outlive it.
+    Tokens are read and not mapped, since a mapped file that is cut short kills its reader.
     """
 
-    def __init__(self, prefix: Path, contents: Contents) -> None:
+    def __init__(self, prefix: Path, contents: Contents, stamps: tuple[Stamp, ...] = ()) -> None:
         self.contents = contents
-        bin_path, idx_path = pair(prefix)
-        try:
-            dtype, _, boundaries = _read_header(idx_path)
-            found = (bin_path.stat().st_size // np.dtype(dtype).itemsize, boundaries - 1)
-        except OSError:
-            found = None
-        if found != (contents.tokens, contents.documents):
-            raise UserError(
-                f"{shown(bin_path)} changed or vanished after the run began\n"
-                "Restore it, and start the run again."
-            )
-        self._dataset = import_megatron("datasets.indexed_dataset").IndexedDataset(str(prefix))
+        self._files = WatchedPair(pair(prefix), contents.fingerprint, stamps)
+
+    def hold(self) -> None:
+        """Stay readable when the files are replaced, at the price of three file descriptors."""
+        self._files.hold()
 
     def starts(self, documents: Numbers) -> Numbers:
         """Where each document starts; a number past the last gives the end of the tokens."""
-        index = self._dataset.index
-        sequences = index.document_indices[np.minimum(documents, self.contents.documents)]
-        pointers = index.sequence_pointers[np.minimum(sequences, len(index) - 1)]
-        return np.where(sequences < len(index), pointers // index.dtype_size, self.contents.tokens)
+        return self._files.use(IDX, lambda file: _Index(file, self.contents).starts(documents))
 
     def document_at(self, token: int) -> int:
-        documents = range(self.contents.documents)
-        return bisect_right(documents, token, key=lambda at: self.starts(np.array([at]))[0]) - 1
+        return self._files.use(IDX, lambda file: _Index(file, self.contents).document_at(token))
+
+    def edges(self, start: int, stop: int) -> Numbers:
+        """Where the documents of these tokens start, and where the last of them ends."""
+
+        def look_up(file: OpenFile) -> Numbers:
+            index = _Index(file, self.contents)
+            first, last = index.document_at(start), index.document_at(stop - 1)
+            return index.starts(np.arange(first, last + 2))
+
+        return self._files.use(IDX, look_up)
 
     def read(self, starts: Numbers, lengths: Numbers) -> Numbers:
         """The tokens of these spans, joined."""
-        index, reader = self._dataset.index, self._dataset.bin_reader
-        views = [
-            reader.read(index.dtype, length, start * index.dtype_size)
-            for start, length in zip(starts.tolist(), lengths.tolist(), strict=True)
-        ]
-        return np.concatenate(views, dtype=np.int64)
+        size = self._dtype.itemsize
+        spans = list(zip(lengths.tolist(), starts.tolist(), strict=True))
+
+        def read_spans(file: OpenFile) -> bytes:
+            return b"".join([os.pread(file.descriptor, n * size, at * size) for n, at in spans])
+
+        return np.frombuffer(self._files.use(BIN, read_spans), self._dtype).astype(np.int64)
+
+    @cached_property
+    def _dtype(self) -> np.dtype[Any]:
+        header = self._files.use(IDX, lambda file: os.pread(file.descriptor, _HEADER.size, 0))
+        return np.dtype(_TOKEN_TYPES[_HEADER.unpack(header)[2]])
+
+
+class _Index:
+    """The tables of a checked .idx."""
+
+    def __init__(self, file: OpenFile, contents: Contents) -> None:
+        _, _, code, sequences, boundaries = _HEADER.unpack_from(file.mapped)
+        self._contents, self._token_bytes = contents, np.dtype(_TOKEN_TYPES[code]).itemsize
+        self._pointers = np.frombuffer(file.mapped, "<i8", sequences, _HEADER.size + 4 * sequences)
+        self._firsts = np.frombuffer(file.mapped, "<i8", boundaries, _HEADER.size + 12 * sequences)
+
+    def starts(self, documents: Numbers) -> Numbers:
+        count = len(self._pointers)
+        sequences = self._firsts[np.minimum(documents, self._contents.documents)]
+        pointers = self._pointers[np.minimum(sequences, count - 1)]
+        return np.where(sequences < count, pointers // self._token_bytes, self._contents.tokens)
+
+    def document_at(self, token: int) -> int:
+        # np.searchsorted would copy the tables, as they are not aligned.
+        sequence = bisect_right(self._pointers, token * self._token_bytes) - 1
+        return bisect_right(self._firsts, sequence, hi=self._contents.documents) - 1

@@ -4,9 +4,7 @@ It uses only hashes and plain arithmetic, and no table that grows with documents
 """
 
 import hashlib
-import heapq
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +12,7 @@ from data.indexed import Numbers, TokenFile
 from data.progress import Position
 
 _ROUNDS = 8
+_Words = np.typing.NDArray[np.uint64]
 
 
 def slot_count(documents: int) -> int:
@@ -22,15 +21,23 @@ def slot_count(documents: int) -> int:
 
 
 def shuffled(slots: Numbers, documents: int, key: str) -> Numbers:
-    """The document in each slot; a number past the last document marks an empty slot.
+    """The document in each slot; a number past the last document marks an empty slot."""
+    return _permuted(slots, documents, _salts([key]))
 
-    A Feistel network: each round shifts one coordinate by a hash of the other, which can be
+
+def _salts(keys: list[str]) -> _Words:
+    """A row for each round, and a column for each key."""
+    digests = b"".join(hashlib.shake_128(key.encode()).digest(8 * _ROUNDS) for key in keys)
+    return np.frombuffer(digests, "<u8").reshape(-1, _ROUNDS).T
+
+
+def _permuted(slots: Numbers, documents: int, salts: _Words) -> Numbers:
+    """A Feistel network: each round shifts one coordinate by a hash of the other, which can be
     undone, so no document comes twice.
     """
     height, width = map(np.uint64, _rectangle(documents))
-    salts = np.frombuffer(hashlib.shake_128(key.encode()).digest(8 * _ROUNDS), "<u8")
     row, column = np.divmod(slots.astype(np.uint64), width)
-    for row_salt, column_salt in salts.reshape(-1, 2):
+    for row_salt, column_salt in zip(salts[::2], salts[1::2], strict=True):
         row = (row + _mix(column ^ row_salt) % height) % height
         column = (column + _mix(row ^ column_salt) % width) % width
     result: Numbers = (row * width + column).astype(np.int64)
@@ -42,62 +49,104 @@ def _rectangle(documents: int) -> tuple[int, int]:
     return height, max(4, -(-documents // height))
 
 
-def _mix(x: np.typing.NDArray[np.uint64]) -> np.typing.NDArray[np.uint64]:
+def _mix(x: _Words) -> _Words:
     """The finaliser of SplitMix64."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
 
 
+class Route:
+    """The documents of a source that come next, looked up at once. It needs no file afterwards.
+
+    It holds more than `count` tokens from `origin` on, and those of `spare` further slots.
+    Held-out documents keep their slots and count as empty, so a position stays true when another
+    share is held out.
+    """
+
+    def __init__(
+        self, file: TokenFile, origin: Position, count: int, seed: int, spare: int = 0
+    ) -> None:
+        self.origin, self._seed = origin, seed
+        self._slots = slot_count(file.contents.documents)
+        size = 16 + spare + 5 * count * self._slots // (4 * origin.end)
+        while True:
+            places = np.arange(origin.slot, origin.slot + size)  # they count on through epochs
+            documents = self._documents(file, places)
+            starts, ends = file.starts(np.stack([documents, documents + 1]))
+            starts[0] += origin.offset
+            lengths = np.minimum(ends, origin.end) - starts
+            used = lengths > 0
+            if lengths[used].sum() > count:
+                break
+            size *= 2
+        self._places, self._starts = places[used], starts[used]
+        self._edges = np.concatenate([[0], np.cumsum(lengths[used])])
+        self.tokens = int(self._edges[-1])
+
+    def _documents(self, file: TokenFile, places: Numbers) -> Numbers:
+        later, slots = np.divmod(places, self._slots)
+        keys = [
+            f"{file.contents.fingerprint} {self._seed_of(epochs)} {self.origin.epoch + epochs}"
+            for epochs in range(later[-1] + 1)
+        ]
+        salts = _salts(keys)
+        return _permuted(slots, file.contents.documents, salts[:, later] if later[-1] else salts)
+
+    def _seed_of(self, epochs_later: int) -> int:
+        return self._seed if epochs_later else self.origin.seed
+
+    def spans(self, first: int, stop: int) -> tuple[Numbers, Numbers]:
+        """The starts and lengths, one a document, of the route's tokens `first` up to `stop`."""
+        low, high = self._edges.searchsorted((first, stop - 1), "right").tolist()
+        starts, edges = self._starts[low - 1 : high].copy(), self._edges[low - 1 : high + 1].copy()
+        starts[0] += first - edges[0]
+        edges[0], edges[-1] = first, stop
+        return starts, edges[1:] - edges[:-1]
+
+    def position(self, count: int) -> Position:
+        """The position after `count` of the route's tokens."""
+        origin, at = self.origin, int(self._edges.searchsorted(count, "right")) - 1
+        place = int(self._places[at])
+        later, slot = divmod(place, self._slots)
+        offset = count - int(self._edges[at]) + (origin.offset if place == origin.slot else 0)
+        seed, tokens = self._seed_of(later), origin.tokens + count
+        return Position(origin.name, origin.end, seed, tokens, origin.epoch + later, slot, offset)
+
+
 def advance(
     file: TokenFile, position: Position, count: int, seed: int
 ) -> tuple[Numbers, Numbers, Position]:
-    """Move on by `count` tokens.
-
-    Returns the starts and lengths of the spans, one a document, that hold those tokens and at
-    least one more, and the new position. Held-out documents keep their slots and count as empty,
-    so a position stays true when another share is held out.
-    """
-    contents = file.contents
-    slots = slot_count(contents.documents)
-    all_starts, all_lengths = [], []
-    here, left = position, count
-    while True:
-        likely_enough = 16 + 2 * left * contents.documents // position.end
-        stop = min(here.slot + likely_enough, slots)
-        key = f"{contents.fingerprint} {here.seed} {here.epoch}"
-        documents = shuffled(np.arange(here.slot, stop), contents.documents, key)
-        starts = file.starts(documents)
-        starts[0] += here.offset
-        lengths = np.maximum(np.minimum(file.starts(documents + 1), position.end) - starts, 0)
-        reach = np.cumsum(lengths)
-        last = int(np.searchsorted(reach, left, side="right"))
-        all_starts.append(starts[: last + 1])
-        all_lengths.append(lengths[: last + 1])
-        if last < len(reach):
-            break
-        left -= int(reach[-1])
-        if stop < slots:
-            here = replace(here, slot=stop, offset=0)
-        else:
-            here = replace(here, epoch=here.epoch + 1, seed=seed, slot=0, offset=0)
-    offset = left - int(reach[last - 1]) if last else left + here.offset
-    here = replace(here, tokens=position.tokens + count, slot=here.slot + last, offset=offset)
-    return np.concatenate(all_starts), np.concatenate(all_lengths), here
+    """The spans that hold the next `count` tokens and one more, and the position after `count`."""
+    route = Route(file, position, count, seed)
+    return *route.spans(0, count + 1), route.position(count)
 
 
-def blend(weights: dict[str, float], drawn: dict[str, int], samples: int) -> dict[str, list[int]]:
-    """Which of the next samples each source gives, after it has given `drawn`.
+def draw(weights: np.typing.NDArray[np.float64], drawn: Numbers, samples: int) -> Numbers:
+    """The source of each next sample, after each has given `drawn`. They are in their keys' order.
 
     A source is due at even intervals of 1 / weight, so every stretch of samples has the blend's
     proportions. Sources start out of phase, or those of equal weight would come in a clump.
     """
-    phases = {key: (index + 0.5) / len(weights) for index, key in enumerate(sorted(weights))}
-    queue = sorted(((drawn[key] + phases[key]) / weights[key], key) for key in weights)
+    numbers = np.arange(len(weights))
+    phases = (numbers + 0.5) / len(weights)
+    offered = (weights * (samples / weights.sum())).astype(np.int64) + 2
+    while True:
+        sources = np.repeat(numbers, offered)
+        turns = np.arange(len(sources)) + (drawn + offered - np.cumsum(offered))[sources]
+        due = (turns + phases[sources]) / weights[sources]
+        chosen: Numbers = sources[np.argsort(due, kind="stable")[:samples]]
+        used_up = np.bincount(chosen, minlength=len(weights)) == offered
+        if not used_up.any():
+            return chosen
+        offered[used_up] *= 2  # their next turn might have come before another's
+
+
+def blend(weights: dict[str, float], drawn: dict[str, int], samples: int) -> dict[str, list[int]]:
+    """`draw` by key: which of the next samples each source gives."""
+    keys = sorted(weights)
+    shares, given = np.array([weights[k] for k in keys]), np.array([drawn[k] for k in keys])
     rows: dict[str, list[int]] = {}
-    for row in range(samples):
-        key = queue[0][1]
-        rows.setdefault(key, []).append(row)
-        due = (drawn[key] + len(rows[key]) + phases[key]) / weights[key]
-        heapq.heapreplace(queue, (due, key))
+    for row, source in enumerate(draw(shares, given, samples).tolist()):
+        rows.setdefault(keys[source], []).append(row)
     return rows

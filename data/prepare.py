@@ -1,5 +1,6 @@
 """Writes documents as Megatron's .bin and .idx, in constant memory and atomically."""
 
+import errno
 import json
 import shutil
 import struct
@@ -149,6 +150,8 @@ def _draft_of(prefix: Path) -> Iterator[Path]:
     shutil.rmtree(folder, ignore_errors=True)  # what a killed process left
     try:
         folder.mkdir()
+        draft.touch()
+        draft.replace(folder / "renamed")  # where that cannot be done, fail before the work
         yield draft
         for suffix in suffixes:
             sync_path(Path(f"{draft}{suffix}"))
@@ -156,10 +159,22 @@ def _draft_of(prefix: Path) -> Iterator[Path]:
         Path(f"{prefix}.idx").unlink(missing_ok=True)
         for suffix in suffixes:
             Path(f"{draft}{suffix}").replace(f"{prefix}{suffix}")
-        sync_path(prefix.parent)
+        _sync_folder(prefix.parent)
     except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        action = "rename files beside" if error.filename2 else "write"
         raise UserError(
-            f"cannot write {shown(prefix)}: {error.strerror}\nMake room, or choose another folder."
+            f"cannot {action} {shown(prefix)}: {error.strerror}\n"
+            f"{'Make room, or set' if full else 'Set'} --output or data.cache_dir to another place."
         ) from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Some file systems cannot. What a crash then loses is noticed, and can be prepared again."""
+    try:
+        sync_path(folder)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF):
+            raise

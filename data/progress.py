@@ -1,6 +1,6 @@
 """How far training has read: what a checkpoint stores of the data."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from conf.errors import UserError
@@ -31,7 +31,12 @@ class Progress:
     drawn: dict[str, int] = field(default_factory=dict)  # samples since these weights were set
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": _VERSION, **asdict(self)}
+        return {  # asdict takes ten times as long, which tells with thousands of shards
+            "version": _VERSION,
+            "positions": {key: dict(vars(position)) for key, position in self.positions.items()},
+            "weights": dict(self.weights),
+            "drawn": dict(self.drawn),
+        }
 
     @classmethod
     def from_json(cls, state: dict[str, Any]) -> "Progress":

@@ -3,19 +3,22 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from conf.errors import UserError
-from conf.messages import Notify, shown
+from conf.messages import Notify, shown, silent, to_stderr
+from conf.progress import progress
 from conf.schema import DataConfig
 from data.cache import Cache
-from data.indexed import Contents, TokenFile
+from data.indexed import Contents, TokenFile, pair
 from data.prepare import Record, read_record
 from data.reading.files import RECORD_SUFFIX, text_files, token_prefixes
 from data.reference import REFERENCE_NAME, reference_paragraphs
 from data.tokenizing.tokenizer import Tokenizer
+from data.watched import Stamp
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,10 @@ class Source:
     name: str  # as the user wrote it
     prefix: Path
     contents: Contents
+    stamps: tuple[Stamp, ...] = field(default=(), compare=False)  # from before it was checked
 
     def open(self) -> TokenFile:
-        return TokenFile(self.prefix, self.contents)
+        return TokenFile(self.prefix, self.contents, self.stamps)
 
 
 def parse_entries(entries: list[Any], key: str) -> list[tuple[str, float | None]]:
@@ -51,11 +55,16 @@ class SourceFinder:
     """Prepares and checks sources for one model."""
 
     def __init__(
-        self, config: DataConfig, tokenizer: Tokenizer, vocab_size: int, notify: Notify
+        self,
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        notify: Notify,
+        live: Notify = to_stderr,
     ) -> None:
         self._config, self._tokenizer, self._vocab_size = config, tokenizer, vocab_size
-        self._notify = notify
-        self._cache = Cache(config.cache_dir, notify)
+        self._notify, self._live = notify, live
+        self._cache = Cache(config.cache_dir, notify, live)
         self._said_no_tokenizer = False
 
     def reference(self) -> Source:
@@ -67,15 +76,27 @@ class SourceFinder:
     def find(self, name: str) -> list[Source]:
         """One source for text, however many files it has; one for each .bin and .idx."""
         if prefixes := token_prefixes(name, self._notify):
-            return [self._check(str(prefix), prefix.absolute()) for prefix in prefixes]
+            return self._shards(name, prefixes)
         files = text_files([name], self._notify)
         prefix = self._cache.prepare_files(name, files, self._config.text_key, self._tokenizer)
         if (record := read_record(prefix)) and (record.empty_documents or record.unknown_tokens):
             self._notify(f"{shown(name)}: {record.describe()}")
         return [self._check(os.path.normpath(name), prefix)]
 
+    def _shards(self, name: str, prefixes: list[Path]) -> list[Source]:
+        shards = []
+        live = self._live if len(prefixes) > 1 else silent  # one file has its own progress
+        with progress(f"checking the shards of {shown(name)}", len(prefixes), live) as meter:
+            for prefix in prefixes:
+                shards.append(self._check(str(prefix), prefix.absolute()))
+                meter.advance()
+        return shards
+
     def _check(self, name: str, prefix: Path) -> Source:
-        source = Source(name, prefix, self._cache.contents(prefix))
+        stamps: tuple[Stamp, ...] = ()
+        with suppress(OSError):  # the cache names the file
+            stamps = tuple(map(Stamp.of, pair(prefix)))
+        source = Source(name, prefix, self._cache.contents(prefix), stamps)
         if record := read_record(prefix):
             self._check_record(source, record)
         largest = source.contents.largest_id

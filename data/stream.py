@@ -1,28 +1,41 @@
 """The batches that a rank trains and validates on."""
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from data.corpus import Corpus
-from data.indexed import Numbers, TokenFile
-from data.order import advance, blend
+from data.indexed import Numbers
+from data.order import Route, draw
 from data.progress import Position, Progress
 from data.samples import Samples
-from data.sources import Source
 
 _PREFETCHED_STEPS = 2
-_OPEN_SOURCES = 128  # each takes three file descriptors, of which a process often has 1,024
+# Slots that are looked up ahead, at 24 bytes each: by all sources, and the bounds for one.
+_SPARE_SLOTS, _FEWEST_SPARE, _MOST_SPARE = 2**20, 2**7, 2**13
+
+
+@dataclass(frozen=True)
+class _Moment:
+    """Where the sources stand between two steps. Arrays, so that a step visits few of them."""
+
+    drawn: Numbers
+    routes: dict[int, Route]  # of those that this stream has drawn from
+    passed: Numbers  # tokens of its route that each has behind it
+    left: Numbers  # and ahead
 
 
 class TrainingStream:
-    """One dp rank's rows of each step's global batch. Use either `next` or `skip` throughout."""
+    """One dp rank's rows of each step's global batch. Use either `next` or `skip` throughout.
+
+    If a file has changed, they raise a `UserError` and leave `state` as it was.
+    """
 
     def __init__(
         self,
@@ -34,14 +47,21 @@ class TrainingStream:
         dp: int,
         state: dict[str, Any] | None = None,
     ) -> None:
-        self._sources = {part.key: part.source for part in corpus.training}
         self._seq_len, self._batch_size, self._seed = seq_len, global_batch_size, seed
         share = global_batch_size // dp
         self._rows = range(dp_rank * share, (dp_rank + 1) * share)
-        self._open = lru_cache(_OPEN_SOURCES)(Source.open)
-        self._handed_out = self._read_ahead = _starting_point(corpus, seed, state)
+        self._start = _starting_point(corpus, seed, state)
+        self._keys = sorted(self._start.weights)
+        self._files = [corpus.files[key] for key in self._keys]
+        self._weights = np.array([self._start.weights[key] for key in self._keys])
+        spare = np.clip(self._weights * _SPARE_SLOTS, _FEWEST_SPARE, _MOST_SPARE)
+        # Unequal, or equal shards would all need a new route in the same step.
+        self._spare = (spare * np.linspace(0.6, 1.4, len(spare))).astype(np.int64)
+        drawn = np.array([self._start.drawn[key] for key in self._keys], np.int64)
+        nothing = np.zeros_like(drawn)
+        self._handed_out = self._read_ahead = _Moment(drawn, {}, nothing, nothing)
         self._thread = ThreadPoolExecutor(1, "prefetch")
-        self._prefetched: deque[Future[tuple[Samples, Progress]]] = deque()
+        self._prefetched: deque[Future[tuple[Samples, _Moment]]] = deque()
 
     def next(self) -> Samples:
         while len(self._prefetched) <= _PREFETCHED_STEPS:
@@ -56,28 +76,49 @@ class TrainingStream:
 
     def state(self) -> dict[str, Any]:
         """The position after the steps handed out, as JSON. It is the same on all ranks."""
-        return self._handed_out.to_json()
+        now, start = self._handed_out, self._start
+        moved = {self._keys[source]: self._position(now, source) for source in now.routes}
+        drawn = start.drawn | dict(zip(self._keys, now.drawn.tolist(), strict=True))
+        return Progress(start.positions | moved, start.weights, drawn).to_json()
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
-        self._open.cache_clear()
 
-    def _read_step(self, ours: range) -> tuple[Samples, Progress]:
-        before, seq_len = self._read_ahead, self._seq_len
-        positions, drawn = dict(before.positions), dict(before.drawn)
+    def _position(self, moment: _Moment, source: int) -> Position:
+        if route := moment.routes.get(source):
+            return route.position(int(moment.passed[source]))
+        return self._start.positions[self._keys[source]]
+
+    def _read_step(self, ours: range) -> tuple[Samples, _Moment]:
+        seq_len = self._seq_len
+        chosen = draw(self._weights, self._read_ahead.drawn, self._batch_size)
+        counts = np.bincount(chosen, minlength=len(self._keys))
+        needed = counts * seq_len
+        now = self._with_routes(self._read_ahead, needed)
+        firsts = now.passed + np.bincount(chosen[: ours.start], minlength=len(counts)) * seq_len
+        rows_by_source: dict[int, list[int]] = {}
+        for row, source in enumerate(chosen[ours.start : ours.stop].tolist()):
+            rows_by_source.setdefault(source, []).append(row)
         samples = Samples.padding(len(ours), seq_len)
-        for key, rows in blend(before.weights, before.drawn, self._batch_size).items():
-            file = self._open(self._sources[key])
-            starts, lengths, positions[key] = advance(
-                file, positions[key], len(rows) * seq_len, self._seed
-            )
-            drawn[key] += len(rows)
-            first, last = bisect_left(rows, ours.start), bisect_left(rows, ours.stop)
-            if first < last:
-                run = _read(file, starts, lengths, first * seq_len, last * seq_len + 1)
-                _fill(samples, [row - ours.start for row in rows[first:last]], *run)
-        self._read_ahead = Progress(positions, before.weights, drawn)
-        return samples, self._read_ahead
+        for source, rows in rows_by_source.items():
+            first = int(firsts[source])
+            starts, lengths = now.routes[source].spans(first, first + len(rows) * seq_len + 1)
+            _fill(samples, rows, self._files[source].read(starts, lengths), lengths)
+        after = _Moment(now.drawn + counts, now.routes, now.passed + needed, now.left - needed)
+        self._read_ahead = after
+        return samples, after
+
+    def _with_routes(self, moment: _Moment, needed: Numbers) -> _Moment:
+        """The same moment, in which each route holds more than the tokens that are needed."""
+        ending = np.flatnonzero((needed > 0) & (moment.left <= needed)).tolist()
+        if not ending:
+            return moment
+        routes, passed, left = dict(moment.routes), moment.passed.copy(), moment.left.copy()
+        for source in ending:
+            origin, count = self._position(moment, source), int(needed[source])
+            route = Route(self._files[source], origin, count, self._seed, int(self._spare[source]))
+            routes[source], passed[source], left[source] = route, 0, route.tokens
+        return _Moment(moment.drawn, routes, passed, left)
 
 
 def _starting_point(corpus: Corpus, seed: int, state: dict[str, Any] | None) -> Progress:
@@ -96,46 +137,29 @@ def validation_batches(
     corpus: Corpus, seq_len: int, batch_size: int, dp_rank: int, dp: int
 ) -> Iterator[Samples]:
     """Equally many padded batches for each dp rank: every token but the first is a target once."""
-    open_source = lru_cache(2)(Source.open)
-    span = batch_size * seq_len
-    for step_start in range(0, corpus.validation_tokens - 1, span * dp):
+    parts, span = corpus.validation, batch_size * seq_len
+    begins = [0, *accumulate(part.tokens for part in parts)]
+    for step_start in range(0, begins[-1] - 1, span * dp):
         start = step_start + dp_rank * span
+        stop = min(start + span + 1, begins[-1])
         samples = Samples.padding(batch_size, seq_len)
-        tokens: list[Numbers] = []
-        documents: list[Numbers] = []
-        passed = 0
-        for part in corpus.validation:
-            first, stop = max(start - passed, 0), min(start + span + 1 - passed, part.tokens)
-            passed += part.tokens
-            if first < stop:
-                run = _read_range(open_source(part.source), part.start + first, part.start + stop)
-                tokens.append(run[0])
-                documents.append(run[1] + (documents[-1][-1] + 1 if documents else 0))
+        tokens, lengths = [], []
+        while start < stop:
+            at = bisect_right(begins, start) - 1
+            file, count = corpus.files[parts[at].key], min(stop, begins[at + 1]) - start
+            first = parts[at].start + start - begins[at]
+            tokens.append(file.read(np.array([first]), np.array([count])))
+            lengths.append(np.diff(file.edges(first, first + count).clip(first, first + count)))
+            start += count
         if tokens:
-            _fill(samples, range(batch_size), np.concatenate(tokens), np.concatenate(documents))
+            spans = np.concatenate(lengths)
+            _fill(samples, range(batch_size), np.concatenate(tokens), spans[spans > 0])
         yield samples
 
 
-def _read_range(file: TokenFile, start: int, stop: int) -> tuple[Numbers, Numbers]:
-    edges = file.starts(np.arange(file.document_at(start), file.document_at(stop - 1) + 2))
-    return _read(file, edges[:-1], np.diff(edges), start - edges[0], stop - edges[0])
-
-
-def _read(
-    file: TokenFile, starts: Numbers, lengths: Numbers, first: int, stop: int
-) -> tuple[Numbers, Numbers]:
-    """Tokens `first` up to `stop` of these spans laid end to end, and each token's span number."""
-    ends = np.cumsum(lengths)
-    begins = ends - lengths
-    low, high = np.maximum(begins, first), np.minimum(ends, stop)
-    used = low < high
-    counts = (high - low)[used]
-    tokens = file.read((starts + low - begins)[used], counts)
-    return tokens, np.repeat(np.arange(len(counts)), counts)
-
-
-def _fill(samples: Samples, rows: Sequence[int], tokens: Numbers, documents: Numbers) -> None:
-    """Cut a run of tokens into rows, each of which starts on the last token of the one before."""
+def _fill(samples: Samples, rows: Sequence[int], tokens: Numbers, lengths: Numbers) -> None:
+    """Cut a run of documents into rows, each starting on the last token of the one before."""
+    documents = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
     seq_len = samples.tokens.shape[1] - 1
     for row, start in zip(rows, range(0, len(tokens) - 1, seq_len), strict=False):
         size = min(seq_len + 1, len(tokens) - start)

@@ -2,8 +2,6 @@
 
 import argparse
 import shlex
-import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,15 +11,14 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
 from conf.errors import UserError
-from conf.messages import shown, some
-from data.cache import locked
+from conf.messages import shown, silent, some, to_stderr
+from conf.progress import progress
 from data.indexed import pair
+from data.locks import locked
 from data.prepare import Record, prepare
 from data.reading.documents import DocumentReader
 from data.reading.files import RECORD_SUFFIX, text_files
 from data.tokenizing.tokenizer import load_tokenizer
-
-_PLAIN_LINE_SECONDS = 10
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,11 +29,11 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     prefix = _output_prefix(options.output)
-    files = text_files(options.inputs, _notify)
+    files = text_files(options.inputs, to_stderr)
     tokenizer = load_tokenizer(options.tokenizer)
     reader = DocumentReader(files, options.text_key)
     size = sum(file.stat().st_size for file in files)
-    with locked(prefix, _notify) as lock, _progress(reader, size) as report:
+    with locked(prefix, to_stderr) as lock, _progress(reader, size) as report:
         verb = "Replaced" if pair(prefix)[1].exists() else "Wrote"
         try:
             record = prepare(reader, tokenizer, prefix, some(options.inputs, 3), report)
@@ -96,16 +93,13 @@ def _progress(reader: DocumentReader, size: int) -> Iterator[Callable[[Record], 
         TextColumn("{task.description}"),
     )
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task, printed = bar.add_task("", total=size), time.monotonic()
+    task = bar.add_task("", total=size)
+    with bar, progress("preparing", size, to_stderr if bar.disable else silent) as meter:
 
-    def report(record: Record) -> None:
-        nonlocal printed
-        bar.update(task, completed=reader.bytes_read, description=record.describe())
-        if bar.disable and time.monotonic() - printed > _PLAIN_LINE_SECONDS:
-            printed = time.monotonic()
-            _notify(f"{reader.bytes_read / max(size, 1):4.0%}  {record.describe()}")
+        def report(record: Record) -> None:
+            meter.doing, meter.done = f"preparing ({record.describe()})", reader.bytes_read
+            bar.update(task, completed=meter.done, description=record.describe())
 
-    with bar:
         yield report
 
 
@@ -115,7 +109,3 @@ def _quoted(value: object) -> str:
     if text.isascii() and all(c.isalnum() or c in "/._-" for c in text) and not text[0].isdigit():
         return text
     return '"' + text.replace('"', '\\"').replace("${", "\\${") + '"'
-
-
-def _notify(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

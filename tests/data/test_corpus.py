@@ -95,7 +95,7 @@ def test_raw_files_are_prepared_once_and_known_by_content():
     def opened(name, **settings):
         notices = []
         fingerprint = corpus_of(name, notices=notices, **settings).fingerprint
-        return fingerprint, any(notice.startswith("Preparing") for notice in notices)
+        return fingerprint, any(notice.startswith("Prepared") for notice in notices)
 
     path = write_jsonl(Path("a.jsonl"), TEXTS)
     first, was_prepared = opened("a.jsonl")
@@ -127,7 +127,7 @@ def test_ranks_that_start_together_prepare_once(ranks, tmp_path):
     results = ranks.run(4, open_with_the_others, str(path), str(tmp_path / "shared"))
     assert len({corpus for corpus, _ in results}) == 1
     notices = [notice for _, notices in results for notice in notices]
-    assert sum(notice.startswith("Preparing") for notice in notices) == 1
+    assert sum(notice.startswith("Prepared") for notice in notices) == 1
     assert sum("20,000 documents; skipped 1 empty document" in notice for notice in notices) == 4
 
 

@@ -7,6 +7,7 @@ from typing import Literal, TypeVar, overload
 
 from checkpoint.huggingface.config import publish
 from conf.errors import UserError
+from conf.messages import silent, to_stderr
 from conf.schema import Config
 from conf.values import with_keys
 from data.tokenizing.tokenizer import Tokenizer, load_tokenizer
@@ -118,6 +119,7 @@ def _with_data(job: Job, training: bool) -> DataJob:
         need_validation=config.train.eval_every > 0 or not training,
         need_training=training,
         notify=notices.append,
+        live=silent if job.outer and job.outer.rank else to_stderr,  # every rank gets here
     )
     if training and state and (origin.kind == "resume" or not config.checkpoint.weights_only):
         notices += corpus.check_resume(state.data)
