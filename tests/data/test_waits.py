@@ -1,0 +1,120 @@
+"""Slow work and locks speak while they last."""
+
+import errno
+import fcntl
+import os
+import socket
+import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import Queue
+
+import pytest
+
+from conf import progress
+from conf.errors import UserError
+from conf.messages import silent
+from conf.schema import DataConfig
+from data import cache, locks
+from data.corpus import open_corpus
+from data.locks import locked
+from tests.data.helpers import BYTES, corpus_of, numbered, write_jsonl, write_megatron
+
+
+@pytest.fixture(autouse=True)
+def impatient(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PIPELOOM_CACHE", "cache")
+    monkeypatch.setattr(locks, "_QUIET_S", 0.01)
+    for name in ("_FIRST_S", "_EVERY_S"):
+        monkeypatch.setattr(progress, name, 0.01)
+    write_jsonl(Path("a.jsonl"), ["some text"] * 9)
+
+
+def failing(number):
+    def fail(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+@pytest.mark.filterwarnings("ignore:.*flock")
+@pytest.mark.parametrize("flock_error", [None, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_wait_names_the_holder_while_it_lasts(monkeypatch, flock_error):
+    if flock_error:
+        monkeypatch.setattr(fcntl, "flock", failing(flock_error))
+    first = corpus_of("a.jsonl")
+    prefix, heard = first.training[0].source.prefix, Queue()
+    Path(f"{prefix}.idx").unlink()
+    config = DataConfig(["a.jsonl"], validation_fraction=0)
+    with ThreadPoolExecutor(1) as thread:
+        with locked(prefix, silent):
+            second = thread.submit(open_corpus, config, BYTES, 257, 4, False, live=heard.put)
+            holder = f"process {os.getpid()} on {socket.gethostname()}"
+            assert heard.get(timeout=20).startswith(f"Waiting for {holder}, which is writing")
+            assert heard.get(timeout=20).startswith(f"Still waiting for {holder}")
+            assert not second.done()
+        assert second.result() == first
+
+
+def test_deleting_the_named_claim_of_a_lost_process_ends_the_wait(monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
+    Path(".out.claim").write_text("1\nanother-node\n")
+
+    def follow(advice):
+        if advice.startswith("Waiting"):
+            Path(advice.rpartition("delete ")[2]).unlink()
+
+    with locked(Path("out"), follow):
+        assert Path(".out.claim").exists()
+    assert not Path(".out.claim").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "slow", "line"),
+    [
+        ("a.jsonl", "prepare", "Still preparing a.jsonl (90 tokens in 9 documents): 100%"),
+        ("a.jsonl", "fingerprint_files", "Still checking a.jsonl: 100%"),
+        ("shards/0", "scan", "shards/0.bin and 1 more file: 100%"),
+        ("shards", "scan", "Still checking the shards of shards: 0%"),
+    ],
+)
+def test_slow_work_shows_before_it_ends(monkeypatch, source, slow, line):
+    Path("shards").mkdir()
+    write_megatron("shards/0", numbered(5))
+    write_megatron("shards/1", numbered(6))
+    shown, work = threading.Event(), getattr(cache, slow)
+
+    class Terminal:
+        def write(self, text):
+            if line in text:
+                shown.set()
+
+        def flush(self):
+            pass
+
+    monkeypatch.setattr("sys.stderr", Terminal())
+    waits = []
+    monkeypatch.setattr(cache, slow, lambda *given: (work(*given), waits.append(shown.wait(20)))[0])
+    corpus_of(source)
+    assert waits and all(waits)
+
+
+def test_a_folder_that_cannot_be_synced_works(monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            failing(errno.EINVAL)()
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert corpus_of("a.jsonl").training[0].tokens == 90
+
+
+def test_a_cache_without_renames_is_refused_before_any_text_is_read(monkeypatch):
+    def replace(old, new):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS), str(old), None, str(new))
+
+    monkeypatch.setattr(Path, "replace", replace)
+    Path("a.jsonl").write_text("broken")
+    with pytest.raises(UserError, match=r"cannot rename files .*\nSet --output or data\.cache_dir"):
+        corpus_of("a.jsonl")
