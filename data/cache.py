@@ -38,9 +38,12 @@ class Cache:
         files = list(pair(prefix))
         return Contents(**self._remember(files, "contents", lambda on: asdict(scan(prefix, on))))
 
+    def has(self, files: list[Path], key: str, tokenizer: Tokenizer) -> bool:
+        """Whether `prepare_files` would find its work done."""
+        return self._is_whole(self._prefix(self._identity(files, key), tokenizer))
+
     def prepare_files(self, name: str, files: list[Path], key: str, tokenizer: Tokenizer) -> Path:
-        stamps = _stamps(files)
-        sums = self._remember(files, "sums", lambda on: [fingerprint_files([f], on) for f in files])
+        stamps, identity = _stamps(files), self._identity(files, key)
         reader = DocumentReader(files, key)
         size = max(1, sum(file.stat().st_size for file in files))
 
@@ -52,7 +55,6 @@ class Cache:
                 )
             self._notify(f"Prepared {shown(name)}, once, into {shown(self._folder)}")
 
-        identity = [sums, [file_format(file) for file in files], key]
         return self.prepare(
             name, identity, documents(), tokenizer, lambda: reader.bytes_read / size
         )
@@ -66,7 +68,7 @@ class Cache:
         share_done: Callable[[], float] = lambda: 0.0,
     ) -> Path:
         """The prefix of these documents' tokens. `identity` is JSON that stands for their text."""
-        prefix = self._folder / "tokens" / _digest([identity, tokenizer.fingerprint])
+        prefix = self._prefix(identity, tokenizer)
         if not self._is_whole(prefix):
             with locked(prefix, self._live):
                 if not self._is_whole(prefix):
@@ -78,6 +80,13 @@ class Cache:
 
                         prepare(documents, tokenizer, prefix, name, report)
         return prefix
+
+    def _identity(self, files: list[Path], key: str) -> Any:
+        sums = self._remember(files, "sums", lambda on: [fingerprint_files([f], on) for f in files])
+        return [sums, [file_format(file) for file in files], key]
+
+    def _prefix(self, identity: Any, tokenizer: Tokenizer) -> Path:
+        return self._folder / "tokens" / _digest([identity, tokenizer.fingerprint])
 
     def _is_whole(self, prefix: Path) -> bool:
         """What is missing from the cache or damaged in it is simply made again."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import resource
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,39 +11,25 @@ from typing import Any
 from conf.errors import UserError
 from conf.messages import Notify, counted, shown, silent, to_stderr
 from conf.schema import DataConfig
+from data.choice import Chooser
 from data.indexed import TokenFile
+from data.parts import Part, check_length, first_of, held_out_start, refuse_doubles, weigh
 from data.progress import Progress
 from data.reference import REFERENCE_NAME
-from data.sources import Source, SourceFinder, parse_entries
+from data.sources import SourceFinder, parse_entries
 from data.tokenizing.tokenizer import Tokenizer
+
+__all__ = ["Corpus", "Part", "open_corpus"]
 
 _LONG_VALIDATION_TOKENS = 10**8
 _MOST_HELD_SOURCES = 4096
 
 
 @dataclass(frozen=True)
-class Part:
-    """The tokens of a source from `start` up to `end`."""
-
-    source: Source
-    start: int
-    end: int
-    weight: float = 0.0  # its share of the training samples
-
-    @property
-    def tokens(self) -> int:
-        return self.end - self.start
-
-    @property
-    def key(self) -> str:
-        """Content and not path tells sources apart, so they may move."""
-        return self.source.contents.fingerprint
-
-
-@dataclass(frozen=True)
 class Corpus:
     training: tuple[Part, ...]
     validation: tuple[Part, ...]
+    end_id: int | None = None  # a document also ends after this token, wherever it stands
 
     @cached_property
     def files(self) -> dict[str, TokenFile]:
@@ -89,19 +74,25 @@ class Corpus:
         saved = Progress.from_json(state)
         names = {_place(position.name) for position in saved.positions.values()}
         held_out = {part.key for part in self.validation}
-        notices = []
+        notices, new, leaking = [], [], []
         for part in self.training:
-            name, position = shown(part.source.name), saved.positions.get(part.key)
-            if position is None and _place(part.source.name) in names:
-                notices.append(_changed(part.source.name))
+            name, position = part.source.name, saved.positions.get(part.key)
+            if position is None and _place(name) in names:
+                notices.append(_changed(name))
             elif position is None:
-                notices.append(f"{name} is a new source, and starts at its beginning")
+                new.append(name)
             elif position.tokens and position.end > part.end and part.key in held_out:
-                notices.append(f"{name} now holds out text that may have been trained on")
+                leaking.append(name)
         weights = {part.key: part.weight for part in self.training}
-        for key, position in saved.positions.items():
-            if key in saved.weights and key not in weights:
-                notices.append(f"{shown(position.name)} has left the blend; its position is kept")
+        gone = saved.weights.keys() - weights.keys()
+        left = [position.name for key, position in saved.positions.items() if key in gone]
+        for sources, news in (
+            (new, "is a new source, and starts at its beginning"),
+            (leaking, "now holds out text that may have been trained on"),
+            (left, "has left the blend; its position is kept"),
+        ):
+            if sources:
+                notices.append(f"{first_of(sources)} {news}")
         if weights.keys() == saved.weights.keys() and weights != saved.weights:
             notices.append("The blend's weights changed; each source goes on from its position")
         return notices
@@ -129,81 +120,46 @@ def open_corpus(
     need_training: bool = True,
     notify: Notify = silent,
     live: Notify = to_stderr,
+    resumed: dict[str, Any] | None = None,
 ) -> Corpus:
     """Prepare and check the data. The result holds no open file yet, and can be pickled.
 
     `notify` gets lasting notices. `live` hears of waits as they go on: one rank should listen.
+    `resumed` is the state of the stream that the run goes on from.
     """
     entries = parse_entries(config.sources, "data.sources")
     validation_entries = parse_entries(config.validation, "data.validation")
     finder = SourceFinder(config, tokenizer, vocab_size, notify, live)
-    given = [source for name, _ in validation_entries for source in finder.find(name)]
+    chooser = Chooser(finder, Progress.from_json(resumed) if resumed else Progress(), notify)
+    given = [source for name, _ in validation_entries for source in chooser.validation(name)]
     validation = [Part(source, 0, source.contents.tokens) for source in given]
     training: list[Part] = []
     if need_training or not given:
-        groups = [finder.find(name) for name, _ in entries] or [[finder.reference()]]
-        _refuse_doubles([source for group in groups for source in group])
+        groups = [chooser.training(name) for name, _ in entries] or [[finder.reference()]]
+        refuse_doubles([source for group in groups for source in group])
         fraction = 0.0 if given else config.validation_fraction
-        heads = [[Part(s, 0, _held_out_start(s, fraction)) for s in group] for group in groups]
+        heads = [[Part(s, 0, held_out_start(s, fraction)) for s in group] for group in groups]
         for head in (head for group in heads for head in group):
             if head.end < head.source.contents.tokens:
                 validation.append(Part(head.source, head.end, head.source.contents.tokens))
         if need_training:
-            training = _weigh(heads, [weight for _, weight in entries] or [None])
-    corpus = Corpus(tuple(training), tuple(validation))
-    _check_training(corpus, seq_len)
+            weights = [weight for _, weight in entries] or [None]
+            training = weigh(heads, weights)
+            for group, weight in zip(heads, weights, strict=True):
+                if weight != 0:
+                    check_length(group, seq_len, notify)
+    end_id = _end_id([*training, *validation], tokenizer, notify) if config.mask_documents else None
+    corpus = Corpus(tuple(training), tuple(validation), end_id)
     if need_validation:
         _check_validation(corpus, notify)
     return corpus
 
 
-def _refuse_doubles(sources: list[Source]) -> None:
-    seen: dict[str, Source] = {}
-    for source in sources:
-        first = seen.setdefault(source.contents.fingerprint, source)
-        if first is not source:
-            raise UserError(
-                f"data.sources has the same content twice: {shown(first.name)} and "
-                f"{shown(source.name)}\nList it once, with a larger weight if you want more of it."
-            )
-
-
-def _held_out_start(source: Source, fraction: float) -> int:
-    """The source's end is held out: whole documents, unless that would miss the share by half."""
-    total = source.contents.tokens
-    wanted = round(total * fraction)
-    if not wanted:
-        return total
-    cut = total - wanted
-    around = source.open().edges(cut, cut + 1).tolist()
-    nearest: int = min(around, key=lambda start: abs(start - cut))
-    return nearest if abs(nearest - cut) <= min(wanted, cut) / 2 else cut
-
-
-def _weigh(groups: list[list[Part]], given: list[float | None]) -> list[Part]:
-    """With no weight given, sources count by size; beside weighted ones, a bare path counts 1."""
-    by_size = all(weight is None for weight in given)
-    sizes = [max(1, sum(part.tokens for part in group)) for group in groups]
-    weights = sizes if by_size else [1 if weight is None else weight for weight in given]
-    total = math.fsum(weights)
-    if not total:
-        raise UserError("every weight in data.sources is 0\nGive a source a weight above 0.")
-    return [
-        Part(part.source, 0, part.end, weight / total * (part.tokens / size))
-        for group, weight, size in zip(groups, weights, sizes, strict=True)
-        for part in group
-        if weight
-    ]
-
-
-def _check_training(corpus: Corpus, seq_len: int) -> None:
-    for part in corpus.training:
-        if part.tokens <= seq_len:
-            raise UserError(
-                f"train.seq_len={seq_len} is longer than the data: a sample needs {seq_len + 1:,} "
-                f"tokens, and {shown(part.source.name)} has {part.tokens:,} to train on\n"
-                "Lower train.seq_len, or give more text (a folder or glob is one source)."
-            )
+def _end_id(parts: list[Part], tokenizer: Tokenizer, notify: Notify) -> int | None:
+    if all(part.source.contents.largest_id < tokenizer.vocab_size for part in parts):
+        return tokenizer.eod_id
+    notify("data.mask_documents follows the index alone: set data.tokenizer to cut at end tokens")
+    return None
 
 
 def _check_validation(corpus: Corpus, notify: Notify) -> None:
@@ -218,6 +174,5 @@ def _check_validation(corpus: Corpus, notify: Notify) -> None:
             "Lower data.validation_fraction or give a smaller data.validation to make it quicker."
         )
     ends = {part.key: part.end for part in corpus.training}
-    for part in corpus.validation:
-        if part.start < ends.get(part.key, 0):
-            notify(f"{shown(part.source.name)} is also trained on, so it is not held out")
+    if seen := [p.source.name for p in corpus.validation if p.start < ends.get(p.key, 0)]:
+        notify(f"{first_of(seen)} is also trained on, so it is not held out")

@@ -56,8 +56,6 @@ def scan(prefix: Path, advance: Advance = lambda size: None) -> Contents:
     if size != expected:
         problem = "is truncated" if size < expected else "does not belong to its .idx"
         raise _damaged(bin_path, f"{problem}: it has {size:,} bytes, not {expected:,}")
-    if not tokens:
-        raise _damaged(bin_path, "holds no tokens")
     digest, largest = xxhash.xxh3_128(), 0
     for chunk in _chunks(bin_path, dtype):
         digest.update(chunk.data)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import UserError
-from conf.messages import Notify, shown, silent, to_stderr
+from conf.messages import Notify, counted, shown, silent, some, to_stderr
 from conf.progress import progress
 from conf.schema import DataConfig
 from data.cache import Cache
@@ -76,21 +76,45 @@ class SourceFinder:
     def find(self, name: str) -> list[Source]:
         """One source for text, however many files it has; one for each .bin and .idx."""
         if prefixes := token_prefixes(name, self._notify):
-            return self._shards(name, prefixes)
-        files = text_files([name], self._notify)
-        prefix = self._cache.prepare_files(name, files, self._config.text_key, self._tokenizer)
+            return self.shards(name, prefixes)
+        return [self.text(name, text_files([name], self._notify))]
+
+    def text(self, name: str, files: list[Path]) -> Source:
+        prefix = self._prepare(name, files)
         if (record := read_record(prefix)) and (record.empty_documents or record.unknown_tokens):
             self._notify(f"{shown(name)}: {record.describe()}")
-        return [self._check(os.path.normpath(name), prefix)]
+        return self._check(os.path.normpath(name), prefix)
 
-    def _shards(self, name: str, prefixes: list[Path]) -> list[Source]:
+    def fingerprint(self, prefix: Path) -> str:
+        return self._cache.contents(prefix.absolute()).fingerprint
+
+    def prepared(self, name: str, files: list[Path]) -> str:
+        """The fingerprint of these files' tokens."""
+        return self.fingerprint(self._prepare(name, files))
+
+    def cached(self, files: list[Path]) -> str | None:
+        """The same, if it takes no tokenizing."""
+        has = self._cache.has(files, self._config.text_key, self._tokenizer)
+        return self.prepared(str(files[0]), files) if has else None
+
+    def _prepare(self, name: str, files: list[Path]) -> Path:
+        return self._cache.prepare_files(name, files, self._config.text_key, self._tokenizer)
+
+    def shards(self, name: str, prefixes: list[Path]) -> list[Source]:
         shards = []
         live = self._live if len(prefixes) > 1 else silent  # one file has its own progress
         with progress(f"checking the shards of {shown(name)}", len(prefixes), live) as meter:
             for prefix in prefixes:
                 shards.append(self._check(str(prefix), prefix.absolute()))
                 meter.advance()
-        return shards
+        empty = [shard.name for shard in shards if not shard.contents.tokens]
+        if len(empty) == len(shards):
+            raise UserError(f"{shown(name)} holds no tokens\nCopy or prepare it again.")
+        if empty:
+            self._notify(
+                f"{shown(name)}: left out {counted(len(empty), 'empty shard')}: {some(empty, 4)}"
+            )
+        return [shard for shard in shards if shard.contents.tokens]
 
     def _check(self, name: str, prefix: Path) -> Source:
         stamps: tuple[Stamp, ...] = ()

@@ -50,6 +50,7 @@ class TrainingStream:
         self._seq_len, self._batch_size, self._seed = seq_len, global_batch_size, seed
         share = global_batch_size // dp
         self._rows = range(dp_rank * share, (dp_rank + 1) * share)
+        self._end_id = corpus.end_id
         self._start = _starting_point(corpus, seed, state)
         self._keys = sorted(self._start.weights)
         self._files = [corpus.files[key] for key in self._keys]
@@ -103,7 +104,8 @@ class TrainingStream:
         for source, rows in rows_by_source.items():
             first = int(firsts[source])
             starts, lengths = now.routes[source].spans(first, first + len(rows) * seq_len + 1)
-            _fill(samples, rows, self._files[source].read(starts, lengths), lengths)
+            tokens = self._files[source].read(starts, lengths)
+            _fill(samples, rows, tokens, _documents(tokens, lengths, self._end_id))
         after = _Moment(now.drawn + counts, now.routes, now.passed + needed, now.left - needed)
         self._read_ahead = after
         return samples, after
@@ -152,14 +154,21 @@ def validation_batches(
             lengths.append(np.diff(file.edges(first, first + count).clip(first, first + count)))
             start += count
         if tokens:
-            spans = np.concatenate(lengths)
-            _fill(samples, range(batch_size), np.concatenate(tokens), spans[spans > 0])
+            run, spans = np.concatenate(tokens), np.concatenate(lengths)
+            _fill(samples, range(batch_size), run, _documents(run, spans[spans > 0], corpus.end_id))
         yield samples
 
 
-def _fill(samples: Samples, rows: Sequence[int], tokens: Numbers, lengths: Numbers) -> None:
-    """Cut a run of documents into rows, each starting on the last token of the one before."""
-    documents = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
+def _documents(tokens: Numbers, lengths: Numbers, end_id: int | None) -> Numbers:
+    """The number of each token's document, in a run of index entries of these lengths."""
+    if end_id is not None:
+        ends = np.union1d(np.cumsum(lengths), np.flatnonzero(tokens == end_id) + 1)
+        lengths = np.diff(ends, prepend=0)
+    return np.arange(len(lengths)).repeat(lengths)
+
+
+def _fill(samples: Samples, rows: Sequence[int], tokens: Numbers, documents: Numbers) -> None:
+    """Cut a run of tokens into rows, each of which starts on the last token of the one before."""
     seq_len = samples.tokens.shape[1] - 1
     for row, start in zip(rows, range(0, len(tokens) - 1, seq_len), strict=False):
         size = min(seq_len + 1, len(tokens) - start)

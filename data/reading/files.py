@@ -7,27 +7,22 @@ from pathlib import Path
 
 from conf.errors import UserError
 from conf.messages import Notify, counted, shown, some
+from data.reading.datasets import descriptions, is_about, other_splits, splits
+from data.reading.formats import RECORD_SUFFIX, file_format, is_code
 
-RECORD_SUFFIX = ".pipeloom.json"  # beside a .bin and .idx: how they were made
-_FORMATS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".bin", ".idx"), "tokens"),
-    **dict.fromkeys((".csv", ".tsv", ".arrow", ".xlsx", ".pdf", ".zip", ".tar"), "foreign"),
-    **dict.fromkeys((".xz", ".bz2", ".lz4", ".7z", ".tgz"), "foreign"),
-}
-_COMPRESSED = (".gz", ".zst", ".zstd")
-_READABLE = "Pipeloom reads .txt, .md, .rst, .jsonl and .json, also as .gz or .zst, and .parquet."
+__all__ = [
+    "RECORD_SUFFIX",
+    "file_format",
+    "first_release_files",
+    "of_split",
+    "text_files",
+    "token_prefixes",
+]
 
-
-def file_format(path: Path) -> str | None:
-    """text, jsonl, parquet, tokens or foreign, by the file's name; None if that doesn't tell."""
-    if path.name.endswith(RECORD_SUFFIX):
-        return "tokens"
-    if path.suffix.lower() in _COMPRESSED:
-        path = path.with_suffix("")
-    return _FORMATS.get(path.suffix.lower())
+_READABLE = (
+    "Pipeloom reads .txt, .md, .rst, .jsonl and .json, also as .gz or .zst, .parquet and .arrow. "
+    "Name a README by its path, and source code by a glob such as 'src/**/*.py'."
+)
 
 
 def token_prefixes(name: str, notify: Notify) -> list[Path]:
@@ -40,35 +35,40 @@ def token_prefixes(name: str, notify: Notify) -> list[Path]:
         return [path]
     files = [file for file, _ in _expand(name)]
     halves = [file for file in files if file.suffix in (".bin", ".idx")]
-    texts = [file for file in files if file_format(file) in ("text", "jsonl", "parquet")]
-    if not texts:
-        return list(dict.fromkeys(file.with_suffix("") for file in halves))
-    if any(file.suffix == ".idx" for file in halves):
-        raise UserError(
-            f"{shown(name)} has both tokens ({shown(halves[0].name)}) and text "
-            f"({shown(texts[0].name)})\nChoose with a glob, such as *.idx or *{texts[0].suffix}."
-        )
-    return []
+    if not any(file.suffix == ".idx" for file in halves):
+        if any(
+            file_format(file) not in ("tokens", "foreign", None) or is_code(file) for file in files
+        ):
+            return []
+    elif texts := [file for file in files if file_format(file) in ("text", "jsonl", "parquet")]:
+        # Tools leave their notes, statistics and tokenizers beside the shards.
+        if raw := [f for f in texts if not is_about(f) and f.suffix not in (".md", ".json")]:
+            raise UserError(
+                f"{shown(name)} has both tokens ({shown(halves[0].name)}) and text "
+                f"({shown(raw[0].name)})\nChoose with a glob, such as *.idx or *{raw[0].suffix}."
+            )
+        _left_out(name, texts, notify)
+    return list(dict.fromkeys(file.with_suffix("") for file in halves))
 
 
-def text_files(names: Iterable[str], notify: Notify) -> list[Path]:
+def text_files(names: Iterable[str], notify: Notify, validating: bool = False) -> list[Path]:
     """The files to read documents from, each once, in an order that their names fix."""
     found: dict[Path, Path] = {}
     for name in names:
-        taken, left_out = [], []
-        for file, named in _expand(name):
-            kind = file_format(file)
-            if kind in ("tokens", "foreign") or not (kind or named):
-                left_out.append(file.name)
-            else:
-                taken.append(file)
+        files, path = dict(_expand(name)), Path(name).expanduser()
+        is_glob = not os.path.lexists(path)
+        taken = [f for f, named in files.items() if _is_text(f, named or (is_glob and is_code(f)))]
+        if path not in files:
+            unwanted = descriptions(taken)
+            if not is_glob or len(unwanted) < len(files):  # */README.md means them
+                taken = [file for file in taken if file not in unwanted]
+        kept = set(taken)
+        left_out = [file for file in files if file not in kept]
         if not taken:
-            raise UserError(
-                f"{shown(name)} has no text to read (files: {some(left_out)})\n{_READABLE}"
-            )
-        if left_out:
-            notify(f"{shown(name)}: left out {counted(len(left_out), 'file')}: {some(left_out)}")
-        for file in taken:
+            listed = some([file.name for file in left_out])
+            raise UserError(f"{shown(name)} has no text to read (files: {listed})\n{_READABLE}")
+        _left_out(name, left_out, notify)
+        for file in of_split(name, taken, notify, validating):
             if not file.is_file():
                 raise UserError(
                     f"{shown(file)} is a pipe, a device or a broken link\nGive a regular file."
@@ -76,6 +76,48 @@ def text_files(names: Iterable[str], notify: Notify) -> list[Path]:
             if found.setdefault(file.resolve(), file) is not file:
                 notify(f"{shown(file)} is named twice, and read once")
     return list(found.values())
+
+
+def first_release_files(name: str) -> list[Path]:
+    """What version 0.1.0 read of `name`. Its runs resume on these, so this must never change."""
+    found: dict[Path, Path] = {}
+    for file, named in _expand(name):
+        if _is_text(file, named) and file_format(file) != "arrow":
+            found.setdefault(file.resolve(), file)
+    return list(found.values())
+
+
+def of_split(name: str, files: list[Path], notify: Notify, validating: bool) -> list[Path]:
+    """Those `files` of a folder or glob that are meant for training, or for validation."""
+    path = Path(name).expanduser()
+    if len(files) == 1 and not path.is_dir():
+        return files
+    root = next(up for up in (path, *path.parents) if all(f.is_relative_to(up) for f in files))
+    unwanted = other_splits(splits(files, root), validating)
+    listed = some([str(file.relative_to(root)) for file in files if file in unwanted], 4)
+    if len(unwanted) == len(files):
+        notify(
+            f"{shown(name)} has no {'validation' if validating else 'training'} split, so its "
+            f"other splits are read: {listed}"
+        )
+        return files
+    if unwanted:
+        notify(
+            f"{shown(name)}: left out {counted(len(unwanted), 'file')} of other splits: {listed}. "
+            "To read one, name it on its own."
+        )
+    return [file for file in files if file not in unwanted]
+
+
+def _is_text(file: Path, named: bool) -> bool:
+    kind = file_format(file)
+    return kind not in ("tokens", "foreign") and bool(kind or named)
+
+
+def _left_out(name: str, files: list[Path], notify: Notify) -> None:
+    if files:
+        listed = some([file.name for file in files])
+        notify(f"{shown(name)}: left out {counted(len(files), 'file')}: {listed}")
 
 
 def _expand(name: str) -> Iterator[tuple[Path, bool]]:

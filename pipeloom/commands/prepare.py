@@ -1,4 +1,4 @@
-"""`pipeloom prepare`: text, JSON Lines and Parquet to Megatron's .bin and .idx."""
+"""`pipeloom prepare`: text, JSON, Parquet and Arrow to Megatron's .bin and .idx."""
 
 import argparse
 import shlex
@@ -48,8 +48,8 @@ def main(arguments: list[str]) -> int:
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="pipeloom prepare",
-        description="Tokenize text, JSON Lines (also .gz and .zst) and Parquet into Megatron's "
-        ".bin and .idx. A text file is one document; so is a line of JSON or a row of Parquet.",
+        description="Tokenize text, JSON (also .gz and .zst), Parquet and Arrow into Megatron's "
+        ".bin and .idx. A text file is one document; so is a JSON object or a table's row.",
     )
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a glob")

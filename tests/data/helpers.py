@@ -68,10 +68,10 @@ def as_bytes(texts):
     return [[*text.encode(), EOD] for text in texts]
 
 
-def corpus_of(*sources, fraction=0.0, seq_len=4, notices=None, **settings):
+def corpus_of(*sources, fraction=0.0, seq_len=4, notices=None, resumed=None, **settings):
     config = DataConfig(sources=list(sources), validation_fraction=fraction, **settings)
     notify = (notices if notices is not None else []).append
-    return open_corpus(config, BYTES, 10**6, seq_len, need_validation=False, notify=notify)
+    return open_corpus(config, BYTES, 10**6, seq_len, False, notify=notify, resumed=resumed)
 
 
 def train_tokenizer(kind, specials=("<|endoftext|>",)):

@@ -87,7 +87,10 @@ def test_weights_are_by_size_unless_given_and_shards_share_theirs():
     assert weights("shards/*.idx", {"path": b, "weight": 4}) == pytest.approx([0.05, 0.15, 0.8])
     assert weights({"path": "shards/", "weight": 0}, b) == [1]
     Path("shards/README.md").write_text("About these")
-    with pytest.raises(UserError, match=r"both tokens \(0.bin\) and text \(README.md\)"):
+    Path("shards/stats.json").write_text("{}")
+    assert weights("shards") == [0.25, 0.75]
+    Path("shards/raw.txt").write_text("Text")
+    with pytest.raises(UserError, match=r"both tokens \(0.bin\) and text \(raw.txt\)"):
         weights("shards")
 
 

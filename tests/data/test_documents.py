@@ -1,6 +1,7 @@
 import codecs
 import gzip
 import json
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,7 +9,7 @@ import pytest
 import zstandard
 
 from conf.errors import UserError
-from data.reading import decoding, documents
+from data.reading import decoding, documents, json_files
 from data.reading.documents import DocumentReader
 from data.reading.files import text_files
 from tests.data.helpers import write_jsonl
@@ -60,6 +61,79 @@ def test_files_as_people_save_them_give_the_clean_text(tmp_path, chunks, saved):
 def test_json_lines_may_be_joined_spaced_and_keyed_in_another_case(tmp_path):
     content = '\ufeff{"Text": "a"}\n\n \n\ufeff{"TEXT ": "b"}\n{"Text": "no", "text": "c"}\n'
     assert read(tmp_path / "a.jsonl", content.encode()) == ["a", "b", "c"]
+
+
+RECORDS = [{"id": [1.5e10, None, True], "text": text} for text in TEXTS]
+FREE_FORM = {
+    "array": json.dumps(RECORDS),
+    "indented array": json.dumps(RECORDS, indent=2, ensure_ascii=False),
+    "array of strings": json.dumps(TEXTS),
+    "indented objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "joined arrays": f"{json.dumps(RECORDS[:1])}\n\ufeff[ ]{json.dumps(RECORDS[1:])}",
+    "wrapped": json.dumps({"version": 1, "tags": ["a"], "data": RECORDS}, indent=1),
+}
+
+
+@pytest.mark.parametrize("form", FREE_FORM)
+@pytest.mark.parametrize("name", ["a.json", "a.JSON.gz", "a.jsonl"])
+def test_json_arrays_and_indented_json_give_their_documents(tmp_path, chunks, name, form):
+    assert read(tmp_path / name, FREE_FORM[form].encode()) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("end", "problem"),
+    [
+        ('{"text": "b"}', r"line 4: broken JSON \(it ends inside an array"),
+        ('{"text": "b', r"line 4: broken JSON \(Unterminated string\)"),
+        ('{"text": "b"}\n{"text": "c"}]', r"line 5: broken JSON \(a comma or \] is missing"),
+        ('{\n"text": oops\n}' + " " * 99 + "]", r"line 5: broken JSON \(Expecting value"),
+        ("]", r"line 4: broken JSON \(Expecting value"),
+        ('{\n"body": "b"\n}]', "line 4: no key 'text'"),
+        ("7]", "line 4: this is not a JSON object"),
+        ('"b"]\n["question", "answer"]', "line 5: this is not a JSON object"),
+        ('"b"]\n{"turns": [{"text": "c"}]}', "line 5: no key 'text'"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_bad_json_array_is_named_by_line(tmp_path, chunks, end, problem):
+    with pytest.raises(UserError, match=rf"a\.json, {problem}"):
+        read(tmp_path / "a.json", ('[\n{"text":\n"a"},\n' + end).encode())
+
+
+def test_lines_of_conversations_are_not_taken_for_a_wrapped_list(tmp_path):
+    with pytest.raises(UserError, match="line 1: no key 'text'"):
+        read(tmp_path / "a.json", b'{"turns": [{"text": "a"}]}\n' * 2)
+
+
+def test_a_json_array_is_streamed_and_one_value_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_CHUNK_CHARACTERS", 4096)
+    monkeypatch.setattr(json_files, "MAX_RECORD_CHARACTERS", 50_000)
+    path, records = tmp_path / "a.json", [{"text": "word " * 200}] * 2000
+    path.write_text(json.dumps(records))
+    tracemalloc.start()
+    count = sum(1 for _ in DocumentReader([path], "text"))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (count, peak < 200_000) == (2000, True)
+    with pytest.raises(UserError, match="longer than the limit of 50,000"):
+        read(path, json.dumps({"data": records}).encode())
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.parametrize("writer", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_arrow_gives_its_rows_in_order_and_damage_is_named(tmp_path, writer, compression):
+    path, texts = tmp_path / "a.arrow", [*TEXTS, None] * 50
+    table = pa.table({"id": range(len(texts)), "Text": texts})
+    with writer(
+        path, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)
+    ) as file:
+        file.write_table(table, 70)
+    assert read(path) == [*TEXTS, ""] * 50
+    with pytest.raises(UserError, match=r"no key 'body' \(it has: id, Text\)"):
+        read(path, key="body")
+    for content in (path.read_bytes()[:-99], b"", b"some text"):
+        with pytest.raises(UserError, match=r"a\.arrow as Arrow"):
+            read(path, content)
 
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary()])

@@ -110,6 +110,8 @@ def _with_data(job: Job, training: bool) -> DataJob:
             f"data.tokenizer={config.data.tokenizer} is not the tokenizer of {origin.name}\n"
             "Leave data.tokenizer unset to use the checkpoint's own."
         )
+    goes_on = origin.kind == "resume" or not config.checkpoint.weights_only
+    resumed = state.data if state and goes_on else None
     notices: list[str] = []
     corpus = open_corpus(
         config.data,
@@ -120,9 +122,10 @@ def _with_data(job: Job, training: bool) -> DataJob:
         need_training=training,
         notify=notices.append,
         live=silent if job.outer and job.outer.rank else to_stderr,  # every rank gets here
+        resumed=resumed,
     )
-    if training and state and (origin.kind == "resume" or not config.checkpoint.weights_only):
-        notices += corpus.check_resume(state.data)
+    if training:
+        notices += corpus.check_resume(resumed)
     if job.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
         raise UserError(job.plan.overflow)
     added = {"tokenizer_files": tokenizer.files(), "tokenizer_fingerprint": tokenizer.fingerprint}

@@ -1,0 +1,83 @@
+"""Cuts sources into the parts that are trained and validated on, and weighs them."""
+
+import math
+from dataclasses import dataclass
+
+from conf.errors import UserError
+from conf.messages import Notify, shown
+from data.sources import Source
+
+
+@dataclass(frozen=True)
+class Part:
+    """The tokens of a source from `start` up to `end`."""
+
+    source: Source
+    start: int
+    end: int
+    weight: float = 0.0  # its share of the training samples
+
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start
+
+    @property
+    def key(self) -> str:
+        """Content and not path tells sources apart, so they may move."""
+        return self.source.contents.fingerprint
+
+
+def refuse_doubles(sources: list[Source]) -> None:
+    seen: dict[str, Source] = {}
+    for source in sources:
+        first = seen.setdefault(source.contents.fingerprint, source)
+        if first is not source:
+            raise UserError(
+                f"data.sources has the same content twice: {shown(first.name)} and "
+                f"{shown(source.name)}\nList it once, with a larger weight if you want more of it."
+            )
+
+
+def held_out_start(source: Source, fraction: float) -> int:
+    """The source's end is held out: whole documents, unless that would miss the share by half."""
+    total = source.contents.tokens
+    wanted = round(total * fraction)
+    if not wanted:
+        return total
+    cut = total - wanted
+    around = source.open().edges(cut, cut + 1).tolist()
+    nearest: int = min(around, key=lambda start: abs(start - cut))
+    return nearest if abs(nearest - cut) <= min(wanted, cut) / 2 else cut
+
+
+def weigh(groups: list[list[Part]], given: list[float | None]) -> list[Part]:
+    """With no weight given, sources count by size; beside weighted ones, a bare path counts 1."""
+    by_size = all(weight is None for weight in given)
+    sizes = [max(1, sum(part.tokens for part in group)) for group in groups]
+    weights = sizes if by_size else [1 if weight is None else weight for weight in given]
+    total = math.fsum(weights)
+    if not total:
+        raise UserError("every weight in data.sources is 0\nGive a source a weight above 0.")
+    return [
+        Part(part.source, 0, part.end, weight / total * (part.tokens / size))
+        for group, weight, size in zip(groups, weights, sizes, strict=True)
+        for part in group
+        if weight and part.tokens
+    ]
+
+
+def check_length(group: list[Part], seq_len: int, notify: Notify) -> None:
+    tokens, names = sum(part.tokens for part in group), [part.source.name for part in group]
+    if tokens <= seq_len:
+        raise UserError(
+            f"train.seq_len={seq_len} is longer than the data: a sample needs {seq_len + 1:,} "
+            f"tokens, and {first_of(names)} has {tokens:,} to train on\n"
+            "Lower train.seq_len, or give more text (a folder or glob is one source)."
+        )
+    if short := [part.source.name for part in group if part.tokens <= seq_len]:
+        notify(f"{first_of(short)} is shorter than a sample, so it repeats within one")
+
+
+def first_of(names: list[str]) -> str:
+    """One notice stands for all the shards of a folder."""
+    return shown(names[0]) + (f" (and {len(names) - 1:,} more)" if len(names) > 1 else "")
