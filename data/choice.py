@@ -1,10 +1,11 @@
 """Which of an entry's files a run reads. A resumed run keeps those that it began with."""
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from conf.errors import UserError
 from conf.messages import Notify, counted, shown, some
+from conf.progress import progress
 from data.indexed import pair
 from data.progress import Progress
 from data.reading.files import first_release_files, of_split, text_files, token_prefixes
@@ -14,8 +15,10 @@ from data.sources import Source, SourceFinder
 class Chooser:
     """Ask for the validation first: what it reads is held out of the sources."""
 
-    def __init__(self, finder: SourceFinder, resumed: Progress, notify: Notify) -> None:
-        self._finder, self._resumed, self._notify = finder, resumed, notify
+    def __init__(
+        self, finder: SourceFinder, resumed: Progress, notify: Notify, live: Notify
+    ) -> None:
+        self._finder, self._resumed, self._notify, self._live = finder, resumed, notify, live
         self._validated: list[list[Path]] = []  # each entry's files, with links followed
 
     def validation(self, name: str) -> list[Source]:
@@ -23,7 +26,8 @@ class Chooser:
             files = of_split(name, bins, self._notify, validating=True)
             sources = self._finder.shards(name, [file.with_suffix("") for file in files])
         else:
-            files = text_files([name], self._notify, validating=True)
+            with self._listing(name):
+                files = text_files([name], self._notify, validating=True)
             sources = [self._finder.text(name, files)]
         self._validated.append([file.resolve() for file in files])
         return sources
@@ -34,7 +38,11 @@ class Chooser:
         return self._shards(name, bins) if bins else [self._text(name)]
 
     def _bins(self, name: str) -> list[Path]:
-        return [pair(prefix)[0] for prefix in token_prefixes(name, self._notify)]
+        with self._listing(name):
+            return [pair(prefix)[0] for prefix in token_prefixes(name, self._notify)]
+
+    def _listing(self, name: str) -> AbstractContextManager[object]:
+        return progress(f"listing {shown(name)}", notify=self._live)
 
     def _shards(self, name: str, bins: list[Path]) -> list[Source]:
         notices: list[str] = []
@@ -56,7 +64,8 @@ class Chooser:
     def _text(self, name: str) -> Source:
         notices: list[str] = []
         try:
-            files = text_files([name], notices.append)
+            with self._listing(name):
+                files = text_files([name], notices.append)
         except UserError:
             if source := self._earlier_text(name, [], []):
                 return source

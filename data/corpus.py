@@ -10,6 +10,7 @@ from typing import Any
 
 from conf.errors import UserError
 from conf.messages import Notify, counted, shown, silent, to_stderr
+from conf.progress import progress
 from conf.schema import DataConfig
 from data.choice import Chooser
 from data.indexed import TokenFile
@@ -121,16 +122,19 @@ def open_corpus(
     notify: Notify = silent,
     live: Notify = to_stderr,
     resumed: dict[str, Any] | None = None,
+    was_masked: bool = False,
 ) -> Corpus:
     """Prepare and check the data. The result holds no open file yet, and can be pickled.
 
     `notify` gets lasting notices. `live` hears of waits as they go on: one rank should listen.
-    `resumed` is the state of the stream that the run goes on from.
+    `resumed` is the state of the stream that the run goes on from, and `was_masked` that run's
+    data.mask_documents.
     """
     entries = parse_entries(config.sources, "data.sources")
     validation_entries = parse_entries(config.validation, "data.validation")
     finder = SourceFinder(config, tokenizer, vocab_size, notify, live)
-    chooser = Chooser(finder, Progress.from_json(resumed) if resumed else Progress(), notify)
+    saved = Progress.from_json(resumed) if resumed else Progress()
+    chooser = Chooser(finder, saved, notify, live)
     given = [source for name, _ in validation_entries for source in chooser.validation(name)]
     validation = [Part(source, 0, source.contents.tokens) for source in given]
     training: list[Part] = []
@@ -138,7 +142,8 @@ def open_corpus(
         groups = [chooser.training(name) for name, _ in entries] or [[finder.reference()]]
         refuse_doubles([source for group in groups for source in group])
         fraction = 0.0 if given else config.validation_fraction
-        heads = [[Part(s, 0, held_out_start(s, fraction)) for s in group] for group in groups]
+        with progress("choosing the text to hold out", notify=live):
+            heads = [[Part(s, 0, held_out_start(s, fraction)) for s in group] for group in groups]
         for head in (head for group in heads for head in group):
             if head.end < head.source.contents.tokens:
                 validation.append(Part(head.source, head.end, head.source.contents.tokens))
@@ -148,7 +153,11 @@ def open_corpus(
             for group, weight in zip(heads, weights, strict=True):
                 if weight != 0:
                     check_length(group, seq_len, notify)
-    end_id = _end_id([*training, *validation], tokenizer, notify) if config.mask_documents else None
+    end_id = None
+    if config.mask_documents and was_masked and saved.positions and not saved.cut_at_ends:
+        notify("data.mask_documents follows the index alone, as it did when this run began")
+    elif config.mask_documents:
+        end_id = _end_id([*training, *validation], tokenizer, notify)
     corpus = Corpus(tuple(training), tuple(validation), end_id)
     if need_validation:
         _check_validation(corpus, notify)

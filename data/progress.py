@@ -24,11 +24,12 @@ class Position:
 
 @dataclass(frozen=True)
 class Progress:
-    """All three are keyed by a source's fingerprint."""
+    """The tables are keyed by a source's fingerprint."""
 
     positions: dict[str, Position] = field(default_factory=dict)  # of past sources too
     weights: dict[str, float] = field(default_factory=dict)
     drawn: dict[str, int] = field(default_factory=dict)  # samples since these weights were set
+    cut_at_ends: bool = False  # masks followed end tokens; in version 0.1.0, the index alone
 
     def to_json(self) -> dict[str, Any]:
         return {  # asdict takes ten times as long, which tells with thousands of shards
@@ -36,6 +37,7 @@ class Progress:
             "positions": {key: dict(vars(position)) for key, position in self.positions.items()},
             "weights": dict(self.weights),
             "drawn": dict(self.drawn),
+            **({"cut_at_ends": True} if self.cut_at_ends else {}),
         }
 
     @classmethod
@@ -45,7 +47,8 @@ class Progress:
                 raise UserError("the checkpoint is from a later Pipeloom\nUpgrade Pipeloom.")
             positions = {key: Position(**fields) for key, fields in state["positions"].items()}
             weights = dict(state["weights"])
-            return cls(positions, weights, {key: state["drawn"][key] for key in weights})
+            drawn = {key: state["drawn"][key] for key in weights}
+            return cls(positions, weights, drawn, state.get("cut_at_ends", False))
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise UserError(
                 f"the checkpoint's data positions are damaged ({error!r})\n"

@@ -80,7 +80,7 @@ class TrainingStream:
         now, start = self._handed_out, self._start
         moved = {self._keys[source]: self._position(now, source) for source in now.routes}
         drawn = start.drawn | dict(zip(self._keys, now.drawn.tolist(), strict=True))
-        return Progress(start.positions | moved, start.weights, drawn).to_json()
+        return replace(start, positions=start.positions | moved, drawn=drawn).to_json()
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -132,7 +132,7 @@ def _starting_point(corpus: Corpus, seed: int, state: dict[str, Any] | None) -> 
     weights = {part.key: part.weight for part in corpus.training}
     # A new blend holds from now on: it does not make up for the past.
     drawn = saved.drawn if weights == saved.weights else dict.fromkeys(weights, 0)
-    return Progress(positions, weights, drawn)
+    return Progress(positions, weights, drawn, corpus.end_id is not None)
 
 
 def validation_batches(

@@ -29,7 +29,8 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     prefix = _output_prefix(options.output)
-    files = text_files(options.inputs, to_stderr)
+    with progress("listing the files"):
+        files = text_files(options.inputs, to_stderr)
     tokenizer = load_tokenizer(options.tokenizer)
     reader = DocumentReader(files, options.text_key)
     size = sum(file.stat().st_size for file in files)

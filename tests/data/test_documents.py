@@ -89,6 +89,7 @@ def test_json_arrays_and_indented_json_give_their_documents(tmp_path, chunks, na
         ('{\n"text": oops\n}' + " " * 99 + "]", r"line 5: broken JSON \(Expecting value"),
         ("]", r"line 4: broken JSON \(Expecting value"),
         ('{\n"body": "b"\n}]', "line 4: no key 'text'"),
+        ("\n" * 99 + "7]", "line 103: this is not a JSON object"),
         ("7]", "line 4: this is not a JSON object"),
         ('"b"]\n["question", "answer"]', "line 5: this is not a JSON object"),
         ('"b"]\n{"turns": [{"text": "c"}]}', "line 5: no key 'text'"),

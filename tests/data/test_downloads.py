@@ -10,9 +10,19 @@ import pyarrow.parquet as pq
 import pytest
 
 from conf.errors import UserError
+from conf.schema import DataConfig
+from data.corpus import open_corpus
 from data.reading.files import text_files
 from data.stream import TrainingStream, validation_batches
-from tests.data.helpers import EOD, corpus_of, numbered, read_megatron, write_jsonl, write_megatron
+from tests.data.helpers import (
+    BYTES,
+    EOD,
+    corpus_of,
+    numbered,
+    read_megatron,
+    write_jsonl,
+    write_megatron,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -199,3 +209,16 @@ def test_packed_documents_are_cut_at_end_tokens(last, mask, expected):
     with closing(TrainingStream(corpus, 8, 1, 0, 0, 1)) as stream:
         assert stream.next().documents.tolist() == [expected]
     assert next(validation_batches(corpus, 8, 1, 0, 1)).documents.tolist() == [expected]
+
+
+def test_a_masked_run_keeps_the_cuts_that_it_began_with():
+    config = DataConfig([write_megatron("packed", [[1, EOD, 2, 3, EOD] * 9])], mask_documents=True)
+
+    def resume(state, was_masked=True):
+        return open_corpus(config, BYTES, 257, 4, False, resumed=state, was_masked=was_masked)
+
+    _, ours = steps_of(resume(None), 1)
+    released = {key: ours[key] for key in ("version", "positions", "weights", "drawn")}
+    assert resume(ours).end_id == resume(released, was_masked=False).end_id == EOD
+    _, later = steps_of(resume(released), 1, released)
+    assert resume(released).end_id is resume(later).end_id is None

@@ -123,6 +123,7 @@ def _with_data(job: Job, training: bool) -> DataJob:
         notify=notices.append,
         live=silent if job.outer and job.outer.rank else to_stderr,  # every rank gets here
         resumed=resumed,
+        was_masked=bool(state and state.config["data"]["mask_documents"]),
     )
     if training:
         notices += corpus.check_resume(resumed)
