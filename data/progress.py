@@ -1,6 +1,6 @@
 """How far training has read: what a checkpoint stores of the data."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from conf.errors import UserError
@@ -24,14 +24,21 @@ class Position:
 
 @dataclass(frozen=True)
 class Progress:
-    """All three are keyed by a source's fingerprint."""
+    """The tables are keyed by a source's fingerprint."""
 
     positions: dict[str, Position] = field(default_factory=dict)  # of past sources too
     weights: dict[str, float] = field(default_factory=dict)
     drawn: dict[str, int] = field(default_factory=dict)  # samples since these weights were set
+    cut_at_ends: bool = False  # masks followed end tokens; in version 0.1.0, the index alone
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": _VERSION, **asdict(self)}
+        return {  # asdict takes ten times as long, which tells with thousands of shards
+            "version": _VERSION,
+            "positions": {key: dict(vars(position)) for key, position in self.positions.items()},
+            "weights": dict(self.weights),
+            "drawn": dict(self.drawn),
+            **({"cut_at_ends": True} if self.cut_at_ends else {}),
+        }
 
     @classmethod
     def from_json(cls, state: dict[str, Any]) -> "Progress":
@@ -40,7 +47,8 @@ class Progress:
                 raise UserError("the checkpoint is from a later Pipeloom\nUpgrade Pipeloom.")
             positions = {key: Position(**fields) for key, fields in state["positions"].items()}
             weights = dict(state["weights"])
-            return cls(positions, weights, {key: state["drawn"][key] for key in weights})
+            drawn = {key: state["drawn"][key] for key in weights}
+            return cls(positions, weights, drawn, state.get("cut_at_ends", False))
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise UserError(
                 f"the checkpoint's data positions are damaged ({error!r})\n"

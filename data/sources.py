@@ -3,19 +3,22 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from conf.errors import UserError
-from conf.messages import Notify, shown
+from conf.messages import Notify, counted, shown, silent, some, to_stderr
+from conf.progress import progress
 from conf.schema import DataConfig
 from data.cache import Cache
-from data.indexed import Contents, TokenFile
+from data.indexed import Contents, TokenFile, pair
 from data.prepare import Record, read_record
 from data.reading.files import RECORD_SUFFIX, text_files, token_prefixes
 from data.reference import REFERENCE_NAME, reference_paragraphs
 from data.tokenizing.tokenizer import Tokenizer
+from data.watched import Stamp
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,10 @@ class Source:
     name: str  # as the user wrote it
     prefix: Path
     contents: Contents
+    stamps: tuple[Stamp, ...] = field(default=(), compare=False)  # from before it was checked
 
     def open(self) -> TokenFile:
-        return TokenFile(self.prefix, self.contents)
+        return TokenFile(self.prefix, self.contents, self.stamps)
 
 
 def parse_entries(entries: list[Any], key: str) -> list[tuple[str, float | None]]:
@@ -51,11 +55,16 @@ class SourceFinder:
     """Prepares and checks sources for one model."""
 
     def __init__(
-        self, config: DataConfig, tokenizer: Tokenizer, vocab_size: int, notify: Notify
+        self,
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        notify: Notify,
+        live: Notify = to_stderr,
     ) -> None:
         self._config, self._tokenizer, self._vocab_size = config, tokenizer, vocab_size
-        self._notify = notify
-        self._cache = Cache(config.cache_dir, notify)
+        self._notify, self._live = notify, live
+        self._cache = Cache(config.cache_dir, notify, live)
         self._said_no_tokenizer = False
 
     def reference(self) -> Source:
@@ -67,15 +76,51 @@ class SourceFinder:
     def find(self, name: str) -> list[Source]:
         """One source for text, however many files it has; one for each .bin and .idx."""
         if prefixes := token_prefixes(name, self._notify):
-            return [self._check(str(prefix), prefix.absolute()) for prefix in prefixes]
-        files = text_files([name], self._notify)
-        prefix = self._cache.prepare_files(name, files, self._config.text_key, self._tokenizer)
+            return self.shards(name, prefixes)
+        return [self.text(name, text_files([name], self._notify))]
+
+    def text(self, name: str, files: list[Path]) -> Source:
+        prefix = self._prepare(name, files)
         if (record := read_record(prefix)) and (record.empty_documents or record.unknown_tokens):
             self._notify(f"{shown(name)}: {record.describe()}")
-        return [self._check(os.path.normpath(name), prefix)]
+        return self._check(os.path.normpath(name), prefix)
+
+    def fingerprint(self, prefix: Path) -> str:
+        return self._cache.contents(prefix.absolute()).fingerprint
+
+    def prepared(self, name: str, files: list[Path]) -> str:
+        """The fingerprint of these files' tokens."""
+        return self.fingerprint(self._prepare(name, files))
+
+    def cached(self, files: list[Path]) -> str | None:
+        """The same, if it takes no tokenizing."""
+        has = self._cache.has(files, self._config.text_key, self._tokenizer)
+        return self.prepared(str(files[0]), files) if has else None
+
+    def _prepare(self, name: str, files: list[Path]) -> Path:
+        return self._cache.prepare_files(name, files, self._config.text_key, self._tokenizer)
+
+    def shards(self, name: str, prefixes: list[Path]) -> list[Source]:
+        shards = []
+        live = self._live if len(prefixes) > 1 else silent  # one file has its own progress
+        with progress(f"checking the shards of {shown(name)}", len(prefixes), live) as meter:
+            for prefix in prefixes:
+                shards.append(self._check(str(prefix), prefix.absolute()))
+                meter.advance()
+        empty = [shard.name for shard in shards if not shard.contents.tokens]
+        if len(empty) == len(shards):
+            raise UserError(f"{shown(name)} holds no tokens\nCopy or prepare it again.")
+        if empty:
+            self._notify(
+                f"{shown(name)}: left out {counted(len(empty), 'empty shard')}: {some(empty, 4)}"
+            )
+        return [shard for shard in shards if shard.contents.tokens]
 
     def _check(self, name: str, prefix: Path) -> Source:
-        source = Source(name, prefix, self._cache.contents(prefix))
+        stamps: tuple[Stamp, ...] = ()
+        with suppress(OSError):  # the cache names the file
+            stamps = tuple(map(Stamp.of, pair(prefix)))
+        source = Source(name, prefix, self._cache.contents(prefix), stamps)
         if record := read_record(prefix):
             self._check_record(source, record)
         largest = source.contents.largest_id

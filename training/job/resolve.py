@@ -7,6 +7,7 @@ from typing import Literal, TypeVar, overload
 
 from checkpoint.huggingface.config import publish
 from conf.errors import UserError
+from conf.messages import silent, to_stderr
 from conf.schema import Config
 from conf.values import with_keys
 from data.tokenizing.tokenizer import Tokenizer, load_tokenizer
@@ -109,6 +110,8 @@ def _with_data(job: Job, training: bool) -> DataJob:
             f"data.tokenizer={config.data.tokenizer} is not the tokenizer of {origin.name}\n"
             "Leave data.tokenizer unset to use the checkpoint's own."
         )
+    goes_on = origin.kind == "resume" or not config.checkpoint.weights_only
+    resumed = state.data if state and goes_on else None
     notices: list[str] = []
     corpus = open_corpus(
         config.data,
@@ -118,9 +121,12 @@ def _with_data(job: Job, training: bool) -> DataJob:
         need_validation=config.train.eval_every > 0 or not training,
         need_training=training,
         notify=notices.append,
+        live=silent if job.outer and job.outer.rank else to_stderr,  # every rank gets here
+        resumed=resumed,
+        was_masked=bool(state and state.config["data"]["mask_documents"]),
     )
-    if training and state and (origin.kind == "resume" or not config.checkpoint.weights_only):
-        notices += corpus.check_resume(state.data)
+    if training:
+        notices += corpus.check_resume(resumed)
     if job.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
         raise UserError(job.plan.overflow)
     added = {"tokenizer_files": tokenizer.files(), "tokenizer_fingerprint": tokenizer.fingerprint}
