@@ -87,7 +87,10 @@ def test_weights_are_by_size_unless_given_and_shards_share_theirs():
     assert weights("shards/*.idx", {"path": b, "weight": 4}) == pytest.approx([0.05, 0.15, 0.8])
     assert weights({"path": "shards/", "weight": 0}, b) == [1]
     Path("shards/README.md").write_text("About these")
-    with pytest.raises(UserError, match=r"both tokens \(0.bin\) and text \(README.md\)"):
+    Path("shards/stats.json").write_text("{}")
+    assert weights("shards") == [0.25, 0.75]
+    Path("shards/raw.txt").write_text("Text")
+    with pytest.raises(UserError, match=r"both tokens \(0.bin\) and text \(raw.txt\)"):
         weights("shards")
 
 
@@ -95,7 +98,7 @@ def test_raw_files_are_prepared_once_and_known_by_content():
     def opened(name, **settings):
         notices = []
         fingerprint = corpus_of(name, notices=notices, **settings).fingerprint
-        return fingerprint, any(notice.startswith("Preparing") for notice in notices)
+        return fingerprint, any(notice.startswith("Prepared") for notice in notices)
 
     path = write_jsonl(Path("a.jsonl"), TEXTS)
     first, was_prepared = opened("a.jsonl")
@@ -127,7 +130,7 @@ def test_ranks_that_start_together_prepare_once(ranks, tmp_path):
     results = ranks.run(4, open_with_the_others, str(path), str(tmp_path / "shared"))
     assert len({corpus for corpus, _ in results}) == 1
     notices = [notice for _, notices in results for notice in notices]
-    assert sum(notice.startswith("Preparing") for notice in notices) == 1
+    assert sum(notice.startswith("Prepared") for notice in notices) == 1
     assert sum("20,000 documents; skipped 1 empty document" in notice for notice in notices) == 4
 
 
