@@ -22,8 +22,9 @@ from benchmarks.rounds import alternate, paired_ratio
 from conf.messages import silent
 from conf.schema import DataConfig
 from data.corpus import open_corpus
-from data.stream import TrainingStream, validation_batches
+from data.stream import TrainingStream
 from data.tokenizing.tokenizer import load_tokenizer
+from data.validation import validation_batches
 
 
 def write_shards(folder, lengths, shards):

@@ -111,6 +111,8 @@ class ParallelConfig(Group):
 @dataclass
 class TrainConfig(Group):
     steps: int = key(100, "Optimizer steps in all", minimum=1)
+    epochs: float | None = key(None, "In place of steps: passes over the data", above=0)
+    tokens: float | None = key(None, "In place of steps: tokens in all, such as 2e9", above=0)
     exit_at_step: int | None = key(None, "Save and stop after this step", minimum=1)
     exit_after_minutes: float | None = key(None, "Save and stop after this wall time", above=0)
     seq_len: int = key(64, "Tokens a sample", minimum=1)
@@ -122,6 +124,7 @@ class TrainConfig(Group):
     compile: bool = key(False, "Compile the blocks' norm, RoPE, SwiGLU and loss kernels")
     deterministic: bool = key(False, "On GPUs, use only kernels that repeat bit for bit")
     eval_every: int = key(100, "Steps between validations, and the last; 0: never", minimum=0)
+    eval_tokens: float = key(1e7, "The most tokens that a validation reads; 0: all", minimum=0)
     trace_step: int | None = key(None, "Write this step's Perfetto trace", minimum=1)
 
 
@@ -133,9 +136,19 @@ class OptimConfig(Group):
     decay_style: str = key(
         "cosine",
         "Decay after warm-up",
-        choices=("cosine", "linear", "constant", "inverse-square-root"),
+        choices=("cosine", "linear", "constant", "inverse-square-root", "wsd"),
+    )
+    decay_steps: int | None = key(
+        None, "Length of the decay; unset: to the end, or wsd's last tenth", minimum=1
+    )
+    wsd_shape: str = key(
+        "linear", "Of wsd's decay", choices=("linear", "cosine", "exponential", "minus_sqrt")
     )
     weight_decay: float = key(0.1, "On matrices; not on norms and biases", minimum=0)
+    no_decay: list[str] = key([], "Matrices without weight decay, by name or wildcard")
+    z_loss: float = key(
+        0.0, "Weight of the logits' squared log-sum-exp in the objective", minimum=0
+    )
     betas: list[float] = key([0.9, 0.95], "Adam's two decay rates", minimum=0, below=1)
     eps: float = key(1e-8, "Adam's epsilon", above=0)
     clip_norm: float = key(1.0, "Limit of the global gradient norm; 0: none", minimum=0)

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import resource
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,15 @@ from conf.progress import progress
 from conf.schema import DataConfig
 from data.choice import Chooser
 from data.indexed import TokenFile
-from data.parts import Part, check_length, first_of, held_out_start, refuse_doubles, weigh
+from data.parts import (
+    Part,
+    check_length,
+    first_of,
+    held_out_start,
+    labels_of,
+    refuse_doubles,
+    weigh,
+)
 from data.progress import Progress
 from data.reference import REFERENCE_NAME
 from data.sources import SourceFinder, parse_entries
@@ -22,7 +31,6 @@ from data.tokenizing.tokenizer import Tokenizer
 
 __all__ = ["Corpus", "Part", "open_corpus"]
 
-_LONG_VALIDATION_TOKENS = 10**8
 _MOST_HELD_SOURCES = 4096
 
 
@@ -49,6 +57,18 @@ class Corpus:
         return sum(part.tokens for part in self.validation)
 
     @property
+    def training_tokens(self) -> int:
+        return sum(part.tokens for part in self.training)
+
+    def epochs_in(self, tokens: float) -> dict[str, float]:
+        """How often so many more tokens of the blend pass over each source, by its label."""
+        weights, sizes = defaultdict[str, float](float), Counter[str]()
+        for part in self.training:
+            weights[part.label] += part.weight
+            sizes[part.label] += part.tokens
+        return {label: tokens * weights[label] / size for label, size in sizes.items()}
+
+    @property
     def fingerprint(self) -> str:
         facts = [
             [(part.key, part.start, part.end, part.weight) for part in parts]
@@ -65,7 +85,7 @@ class Corpus:
         more = f" and {len(parts) - 3} more" if len(parts) > 3 else ""
         if not self.training:
             return f"{', '.join(names)}{more}: {counted(self.validation_tokens, 'token')}"
-        tokens = counted(sum(part.tokens for part in self.training), "training token")
+        tokens = counted(self.training_tokens, "training token")
         return f"{', '.join(names)}{more}: {tokens}, {self.validation_tokens:,} for validation"
 
     def check_resume(self, state: dict[str, Any] | None) -> list[str]:
@@ -135,18 +155,27 @@ def open_corpus(
     finder = SourceFinder(config, tokenizer, vocab_size, notify, live)
     saved = Progress.from_json(resumed) if resumed else Progress()
     chooser = Chooser(finder, saved, notify, live)
-    given = [source for name, _ in validation_entries for source in chooser.validation(name)]
-    validation = [Part(source, 0, source.contents.tokens) for source in given]
+    names = [name for name, _ in validation_entries]
+    validation = [
+        Part(source, 0, source.contents.tokens, label=label)
+        for name, label in zip(names, labels_of(names), strict=True)
+        for source in chooser.validation(name)
+    ]
+    given = bool(validation)
     training: list[Part] = []
     if need_training or not given:
         groups = [chooser.training(name) for name, _ in entries] or [[finder.reference()]]
         refuse_doubles([source for group in groups for source in group])
+        labels = labels_of([name for name, _ in entries]) or ["reference"]
         fraction = 0.0 if given else config.validation_fraction
         with progress("choosing the text to hold out", notify=live):
-            heads = [[Part(s, 0, held_out_start(s, fraction)) for s in group] for group in groups]
+            heads = [
+                [Part(source, 0, held_out_start(source, fraction), label=label) for source in group]
+                for group, label in zip(groups, labels, strict=True)
+            ]
         for head in (head for group in heads for head in group):
             if head.end < head.source.contents.tokens:
-                validation.append(Part(head.source, head.end, head.source.contents.tokens))
+                validation.append(replace(head, start=head.end, end=head.source.contents.tokens))
         if need_training:
             weights = [weight for _, weight in entries] or [None]
             training = weigh(heads, weights)
@@ -176,11 +205,6 @@ def _check_validation(corpus: Corpus, notify: Notify) -> None:
         raise UserError(
             f"there is nothing to validate on ({counted(corpus.validation_tokens, 'token')})\n"
             "Raise data.validation_fraction, give data.validation, or set train.eval_every=0."
-        )
-    if corpus.validation_tokens > _LONG_VALIDATION_TOKENS:
-        notify(
-            f"Each validation reads {corpus.validation_tokens:,} tokens. "
-            "Lower data.validation_fraction or give a smaller data.validation to make it quicker."
         )
     ends = {part.key: part.end for part in corpus.training}
     if seen := [p.source.name for p in corpus.validation if p.start < ends.get(p.key, 0)]:

@@ -1,7 +1,8 @@
 """Cuts sources into the parts that are trained and validated on, and weighs them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 from conf.errors import UserError
 from conf.messages import Notify, shown
@@ -16,6 +17,7 @@ class Part:
     start: int
     end: int
     weight: float = 0.0  # its share of the training samples
+    label: str = ""  # of the entry that names it, in metrics; a folder's shards share one
 
     @property
     def tokens(self) -> int:
@@ -25,6 +27,12 @@ class Part:
     def key(self) -> str:
         """Content and not path tells sources apart, so they may move."""
         return self.source.contents.fingerprint
+
+
+def labels_of(entries: list[str]) -> list[str]:
+    """Each entry's last name, or all of it where that would not tell them apart."""
+    names = [PurePath(entry).name or entry for entry in entries]
+    return names if len(set(names)) == len(names) else entries
 
 
 def refuse_doubles(sources: list[Source]) -> None:
@@ -59,7 +67,7 @@ def weigh(groups: list[list[Part]], given: list[float | None]) -> list[Part]:
     if not total:
         raise UserError("every weight in data.sources is 0\nGive a source a weight above 0.")
     return [
-        Part(part.source, 0, part.end, weight / total * (part.tokens / size))
+        replace(part, weight=weight / total * (part.tokens / size))
         for group, weight, size in zip(groups, weights, sizes, strict=True)
         for part in group
         if weight and part.tokens

@@ -16,6 +16,7 @@ class Samples:
 
     tokens: NDArray[np.int64]
     documents: NDArray[np.int32]
+    scored: NDArray[np.bool_] | None = None  # the tokens whose prediction counts, if not all
 
     @classmethod
     def padding(cls, rows: int, seq_len: int) -> "Samples":

@@ -1,20 +1,21 @@
-"""The batches that a rank trains and validates on."""
+"""The batches that a rank trains on."""
 
-from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from conf.moves import released_names
 from data.corpus import Corpus
 from data.indexed import Numbers
 from data.order import Route, draw
 from data.progress import Position, Progress
 from data.samples import Samples
+
+__getattr__ = released_names(__name__)
 
 _PREFETCHED_STEPS = 2
 # Slots that are looked up ahead, at 24 bytes each: by all sources, and the bounds for one.
@@ -29,6 +30,20 @@ class _Moment:
     routes: dict[int, Route]  # of those that this stream has drawn from
     passed: Numbers  # tokens of its route that each has behind it
     left: Numbers  # and ahead
+
+
+class _Epochs:
+    def __init__(self, corpus: Corpus, start: Progress, keys: list[str], seq_len: int) -> None:
+        parts = {part.key: part for part in corpus.training}
+        labels = [parts[key].label for key in keys]
+        self._labels, self._groups = np.unique(labels, return_inverse=True)
+        self._sizes = np.bincount(self._groups, [parts[key].tokens for key in keys])
+        self._offsets = [start.positions[key].tokens - start.drawn[key] * seq_len for key in keys]
+        self._seq_len = seq_len
+
+    def after(self, drawn: Numbers) -> dict[str, float]:
+        read = np.bincount(self._groups, drawn * self._seq_len + self._offsets)
+        return dict(zip(self._labels.tolist(), (read / self._sizes).tolist(), strict=True))
 
 
 class TrainingStream:
@@ -59,6 +74,7 @@ class TrainingStream:
         # Unequal, or equal shards would all need a new route in the same step.
         self._spare = (spare * np.linspace(0.6, 1.4, len(spare))).astype(np.int64)
         drawn = np.array([self._start.drawn[key] for key in self._keys], np.int64)
+        self._epochs = _Epochs(corpus, self._start, self._keys, seq_len)
         nothing = np.zeros_like(drawn)
         self._handed_out = self._read_ahead = _Moment(drawn, {}, nothing, nothing)
         self._thread = ThreadPoolExecutor(1, "prefetch")
@@ -81,6 +97,10 @@ class TrainingStream:
         moved = {self._keys[source]: self._position(now, source) for source in now.routes}
         drawn = start.drawn | dict(zip(self._keys, now.drawn.tolist(), strict=True))
         return replace(start, positions=start.positions | moved, drawn=drawn).to_json()
+
+    def epochs(self) -> dict[str, float]:
+        """How often the steps handed out have passed over each source, by its label."""
+        return self._epochs.after(self._handed_out.drawn)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -105,7 +125,7 @@ class TrainingStream:
             first = int(firsts[source])
             starts, lengths = now.routes[source].spans(first, first + len(rows) * seq_len + 1)
             tokens = self._files[source].read(starts, lengths)
-            _fill(samples, rows, tokens, _documents(tokens, lengths, self._end_id))
+            fill_rows(samples, rows, tokens, number_documents(tokens, lengths, self._end_id))
         after = _Moment(now.drawn + counts, now.routes, now.passed + needed, now.left - needed)
         self._read_ahead = after
         return samples, after
@@ -135,31 +155,7 @@ def _starting_point(corpus: Corpus, seed: int, state: dict[str, Any] | None) -> 
     return Progress(positions, weights, drawn, corpus.end_id is not None)
 
 
-def validation_batches(
-    corpus: Corpus, seq_len: int, batch_size: int, dp_rank: int, dp: int
-) -> Iterator[Samples]:
-    """Equally many padded batches for each dp rank: every token but the first is a target once."""
-    parts, span = corpus.validation, batch_size * seq_len
-    begins = [0, *accumulate(part.tokens for part in parts)]
-    for step_start in range(0, begins[-1] - 1, span * dp):
-        start = step_start + dp_rank * span
-        stop = min(start + span + 1, begins[-1])
-        samples = Samples.padding(batch_size, seq_len)
-        tokens, lengths = [], []
-        while start < stop:
-            at = bisect_right(begins, start) - 1
-            file, count = corpus.files[parts[at].key], min(stop, begins[at + 1]) - start
-            first = parts[at].start + start - begins[at]
-            tokens.append(file.read(np.array([first]), np.array([count])))
-            lengths.append(np.diff(file.edges(first, first + count).clip(first, first + count)))
-            start += count
-        if tokens:
-            run, spans = np.concatenate(tokens), np.concatenate(lengths)
-            _fill(samples, range(batch_size), run, _documents(run, spans[spans > 0], corpus.end_id))
-        yield samples
-
-
-def _documents(tokens: Numbers, lengths: Numbers, end_id: int | None) -> Numbers:
+def number_documents(tokens: Numbers, lengths: Numbers, end_id: int | None) -> Numbers:
     """The number of each token's document, in a run of index entries of these lengths."""
     if end_id is not None:
         ends = np.union1d(np.cumsum(lengths), np.flatnonzero(tokens == end_id) + 1)
@@ -167,7 +163,7 @@ def _documents(tokens: Numbers, lengths: Numbers, end_id: int | None) -> Numbers
     return np.arange(len(lengths)).repeat(lengths)
 
 
-def _fill(samples: Samples, rows: Sequence[int], tokens: Numbers, documents: Numbers) -> None:
+def fill_rows(samples: Samples, rows: Sequence[int], tokens: Numbers, documents: Numbers) -> None:
     """Cut a run of tokens into rows, each of which starts on the last token of the one before."""
     seq_len = samples.tokens.shape[1] - 1
     for row, start in zip(rows, range(0, len(tokens) - 1, seq_len), strict=False):

@@ -15,3 +15,4 @@ class Context:
     tp: TensorGroup = field(default_factory=TensorGroup)
     kernels: Kernels = field(default_factory=Kernels)
     weight_gradients: WeightGradients = field(default_factory=WeightGradients)
+    z_loss: float = 0.0

@@ -64,7 +64,10 @@ class Batcher:
         }
 
     def shift(
-        self, tokens: NDArray[np.int64], documents: NDArray[np.int32]
+        self,
+        tokens: NDArray[np.int64],
+        documents: NDArray[np.int32],
+        scored: NDArray[np.bool_] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Inputs and targets [depths, samples, seq_len] from [samples, seq_len + 1]."""
         if not self.mask_documents:
@@ -76,7 +79,12 @@ class Batcher:
             reachable = (later == documents[:, :width]) & (later >= 0)
             np.copyto(shifted[:, :width], tokens[:, distance:][:, :width], where=reachable)
         on_device = self._to_device(ahead)
-        return on_device[:-1].clamp(min=0), on_device[1:]
+        inputs, targets = on_device[:-1].clamp(min=0), on_device[1:]
+        if scored is None:
+            return inputs, targets
+        padded = np.pad(scored, ((0, 0), (0, self.depths)))
+        counts = [padded[:, depth + 1 :][:, : ahead.shape[2]] for depth in range(self.depths)]
+        return inputs, targets.where(self._to_device(np.stack(counts)), NO_TARGET)
 
     def split(
         self, inputs: Tensor, targets: Tensor, documents: NDArray[np.int32], loss_weights: Tensor
@@ -109,7 +117,7 @@ class Batcher:
             lengths.tolist(), self._to_device(edges.astype(np.int32)), self._to_device(positions)
         )
 
-    def _to_device(self, array: NDArray[np.integer]) -> Tensor:
+    def _to_device(self, array: NDArray[np.generic]) -> Tensor:
         tensor = torch.from_numpy(array)
         if self.device.type not in ("cpu", "meta"):  # from pageable memory, the host would wait
             tensor = tensor.pin_memory()

@@ -18,11 +18,17 @@ class WholeModel:
     """In fp32. Fill `pieces`; `weights` and `gradients` name views of the model's own tensors."""
 
     def __init__(
-        self, architecture: Architecture, device: torch.device, kernels: Kernels | None = None
+        self,
+        architecture: Architecture,
+        device: torch.device,
+        kernels: Kernels | None = None,
+        z_loss: float = 0.0,
     ) -> None:
         self.architecture, self.device = architecture, device
         layout = even_layout(architecture.num_layers, architecture.mtp_layers, 1)
-        self.stage = Stage(Context(architecture, kernels=kernels or Kernels()), layout, 0)
+        self.stage = Stage(
+            Context(architecture, kernels=kernels or Kernels(), z_loss=z_loss), layout, 0
+        )
         self.pieces: list[Piece] = []
         self.gradients: dict[str, Tensor] = {}
         parameters: dict[str, nn.Parameter] = {}

@@ -53,6 +53,7 @@ class Engine:
         device: torch.device,
         mtp_loss_weight: float,
         activity: ActivityLog | None = None,
+        z_loss: float = 0.0,
     ) -> None:
         self.setup, self.program, self.device = setup, program, device
         self.activity = activity or ActivityLog(device)
@@ -67,7 +68,9 @@ class Engine:
 
         tp = TensorParallelGroup(mesh["tp"], setup.sequence_parallel) if setup.tp > 1 else None
         kernels = platform.kernels(setup.compile)
-        context = Context(architecture, setup.recompute, tp or TensorGroup(), kernels)
+        context = Context(
+            architecture, setup.recompute, tp or TensorGroup(), kernels, z_loss=z_loss
+        )
         own = program.stages_of(mesh["pp"].rank())
         self.stages = {index: Stage(context, layout, index) for index in own}
         self.weights = _allocate(self.stages, setup, mesh, self.activity)
@@ -142,7 +145,7 @@ class Engine:
         """Also each depth's number of targets, which on the ranks with `L` is over all of dp."""
         if samples is None:
             return self._batcher.without_tokens(count), torch.ones_like(self._depth_weights)
-        inputs, targets = self._batcher.shift(samples.tokens, samples.documents)
+        inputs, targets = self._batcher.shift(samples.tokens, samples.documents, samples.scored)
         counts = (targets != NO_TARGET).sum((1, 2))
         loss_weights = torch.empty_like(self._depth_weights)
 

@@ -23,8 +23,8 @@ def random_samples(count, seq_len, vocab_size, seed=0):
 
 
 class OneProcess(WholeModel):
-    def __init__(self, architecture, seed=0, std=0.3):
-        super().__init__(architecture, torch.device("cpu"))
+    def __init__(self, architecture, seed=0, std=0.3, z_loss=0.0):
+        super().__init__(architecture, torch.device("cpu"), z_loss=z_loss)
         initialize(self.pieces, architecture, seed, std)
 
     def logits(self, tokens):

@@ -126,7 +126,7 @@ def test_a_command_has_real_flags_and_settings_that_can_be_planned(command, user
     assert flags <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
     if name == "plan":
         assert run(command) == 0
-    elif name in ("train", "verify", "eval") and "--cfg" not in flags:
+    elif name in ("train", "verify", "eval") and not flags & {"--cfg", "--config-path"}:
         for config, _ in load_requests(arguments, name):
             if not (config.model.init_from or config.data.tokenizer):  # those download
                 plan_job(config)
@@ -218,6 +218,7 @@ def test_the_listed_metrics_and_files_are_those_of_a_run(cli, tmp_path):
         return {Path(name).as_posix() for name in re.findall(r"`([^`]+)`", " ".join(cells))}
 
     (line,) = map(yaml.safe_load, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
-    assert {key.replace("0", "N") for key in line} == first_column("Metric") - {"skipped"}
+    names = {key.replace("0", "N").replace("/reference", "/SOURCE") for key in line}
+    assert names == first_column("Metric") - {"skipped"}
     files = {path.name.replace("1", "N") for path in tmp_path.glob("run/[!.]*")}
     assert files == first_column("Entry") - {"wandb"}

@@ -1,12 +1,15 @@
-"""Validation loss."""
+"""Validation loss, of the whole and of each source."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from checkpoint.agreement import Gather
 from conf.errors import UserError
 from conf.messages import Notify, silent
 from conf.progress import progress
-from data.stream import validation_batches
+from data.samples import Samples
+from data.validation import Stretch, choose_rows, validation_batches
 from parallel.engine import Engine
 from training.job.job import DataJob
 
@@ -15,45 +18,69 @@ class UnreadableValidation(UserError):
     """Some rank could not read a batch. All ranks raise it, between two batches."""
 
 
+@dataclass
+class Scores:
+    """The summed next-token loss and the number of its tokens, by source."""
+
+    sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    tokens: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def loss(self) -> float:
+        return sum(self.sums.values()) / max(self.tokens.total(), 1)
+
+    @property
+    def by_source(self) -> dict[str, float]:
+        return {label: self.sums[label] / count for label, count in self.tokens.items() if count}
+
+
 def _alone(value: object) -> list[object]:
     return [value]
 
 
-def validation_tokens(job: DataJob) -> int:
-    return sum(part.tokens for part in job.corpus.validation)
+def validation_loss(job: DataJob, engine: Engine) -> tuple[float, int]:
+    """The mean next-token loss over the validation tokens, and their number."""
+    scores = validate(job, engine)
+    assert scores
+    return scores.loss, scores.tokens.total()
 
 
-def validation_loss(
-    job: DataJob, engine: Engine, gather: Gather = _alone, notify: Notify = silent
-) -> tuple[float, int]:
-    """The mean next-token loss over all validation tokens, and their number."""
-    with progress("validating", validation_tokens(job), notify) as meter:
-        for whole in running_losses(job, engine, gather):
-            meter.done = whole[1]
-    return whole
+def validate(
+    job: DataJob,
+    engine: Engine,
+    gather: Gather = _alone,
+    notify: Notify = silent,
+    gives_up: Callable[[], bool] = lambda: False,
+) -> Scores | None:
+    """None if `gives_up` says so on any rank, which is asked after each batch."""
+    seq_len, scores = job.setup.seq_len, Scores()
+    stretches = choose_rows(job.corpus, seq_len, job.config.train.eval_tokens)
+    batches = _batches(job, stretches, engine.mesh["dp"].rank())
+    total = seq_len * sum(len(stretch.rows) for stretch in stretches)
+    with progress("validating", total, notify) as meter:
+        while True:
+            engine.activity.restart("wait", "the validation data")
+            try:
+                batch, problem = next(batches, None), ""
+            except UserError as error:
+                batch, problem = None, str(error)
+            problems, quitting = zip(*gather([problem, gives_up()]), strict=True)
+            if any(problems):
+                raise UnreadableValidation(max(problems))
+            if batch is None:
+                return scores
+            if any(quitting) and scores.tokens:
+                return None
+            engine.activity.restart("compute", "the validation loss")
+            loss, tokens = engine.sum_loss(batch[1])
+            scores.sums[batch[0]] += loss
+            scores.tokens[batch[0]] += tokens
+            meter.advance(tokens)
 
 
-def running_losses(
-    job: DataJob, engine: Engine, gather: Gather = _alone
-) -> Iterator[tuple[float, int]]:
-    """The same after each batch, for the tokens so far."""
-    setup = job.setup
-    rows = setup.microbatches * setup.micro_batch_size
-    batches = validation_batches(
-        job.corpus, setup.seq_len, rows, engine.mesh["dp"].rank(), setup.dp
-    )
-    total, tokens = 0.0, 0
-    while True:
-        engine.activity.restart("wait", "the validation data")
-        try:
-            samples, problem = next(batches, None), ""
-        except UserError as error:
-            samples, problem = None, str(error)
-        if problem := max(gather(problem)):
-            raise UnreadableValidation(problem)
-        if samples is None:
-            return
-        engine.activity.restart("compute", "the validation loss")
-        batch_total, batch_tokens = engine.sum_loss(samples)
-        total, tokens = total + batch_total, tokens + batch_tokens
-        yield total / max(tokens, 1), tokens
+def _batches(job: DataJob, stretches: list[Stretch], dp_rank: int) -> Iterator[tuple[str, Samples]]:
+    setup, size = job.setup, job.setup.micro_batch_size
+    shape = setup.seq_len, setup.microbatches * size, dp_rank, setup.dp
+    for stretch in stretches:
+        for samples in validation_batches(job.corpus, *shape, stretch, size):
+            yield stretch.label, samples

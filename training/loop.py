@@ -6,8 +6,7 @@ from pathlib import Path
 
 from conf.errors import UserError
 from conf.moves import released_names
-from conf.progress import progress
-from training.evaluate import UnreadableValidation, running_losses, validation_tokens
+from training.evaluate import UnreadableValidation, validate
 from training.job.job import TrainingJob
 from training.job.plugins import describe_error
 from training.launch.failure import RunFailure
@@ -118,13 +117,16 @@ class _Loop:
     def _validate(self) -> Metrics:
         """It gives way to a request to stop, as the kill may follow within seconds."""
         trainer, deadline = self.trainer, time.monotonic() + _VALIDATION_GRACE_S
-        metrics = {}
-        with progress("validating", validation_tokens(self.job), self.notify) as meter:
-            for loss, tokens in running_losses(self.job, trainer.engine, self.rank.host.gather):
-                metrics, meter.done = {"val_loss": loss}, tokens
-                late = trainer.wants_to_stop() and time.monotonic() > deadline
-                if any(self.rank.host.gather(late)):
-                    trainer.stop_agreed = True
-                    self.notify(f"step {trainer.steps_done}: validation left out, to save in time")
-                    return {}
-        return metrics
+        scores = validate(
+            self.job,
+            trainer.engine,
+            self.rank.host.gather,
+            self.notify,
+            gives_up=lambda: trainer.wants_to_stop() and time.monotonic() > deadline,
+        )
+        if scores is None:
+            trainer.stop_agreed = True
+            self.notify(f"step {trainer.steps_done}: validation left out, to save in time")
+            return {}
+        by_source = {f"val_loss/{label}": loss for label, loss in scores.by_source.items()}
+        return {"val_loss": scores.loss, **by_source}

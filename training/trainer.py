@@ -4,9 +4,9 @@ import json
 import time
 from collections.abc import Callable
 from copy import copy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
-from checkpoint.load import load, load_newest
+from checkpoint.load import load_newest
 from checkpoint.manifest import RunState
 from conf.errors import UserError
 from conf.limits import flatten
@@ -14,6 +14,7 @@ from conf.messages import Notify
 from conf.progress import progress
 from data.samples import Samples
 from data.stream import TrainingStream
+from model.names import select_parameters
 from model.pieces import Piece
 from parallel import device
 from parallel.engine import StepResult
@@ -21,10 +22,11 @@ from training.job.job import TrainingJob
 from training.job.origin import differences
 from training.launch.rank import Rank
 from training.optimizer import Optimizer
+from training.rates import jump_notice
 from training.tracking.labels import new_run_id
 from training.tracking.speeds import Speeds
 from training.tracking.trace import trace_events
-from training.weights import build_engine, fill_weights
+from training.weights import build_engine, fill_state, fill_weights
 
 Metrics = dict[str, float]
 
@@ -38,7 +40,10 @@ class Trainer:
         self.job, self.rank, self._notify = job, rank, notify
         config, setup = job.config, job.setup
         self.engine = build_engine(job, rank)
-        self.optimizer = Optimizer(self.engine.weights.trained, config.optim, config.train.steps)
+        spared = select_parameters(setup.architecture, config.optim.no_decay, "optim.no_decay")
+        self.optimizer = Optimizer(
+            self.engine.weights.trained, config.optim, config.train.steps, spared
+        )
         self.steps_done = self.tokens = 0
         self.skipped_in_a_row = 0
         self.stop_agreed = False  # some rank was asked to stop, and all know it
@@ -64,7 +69,7 @@ class Trainer:
         self._speeds = Speeds(job, rank)
 
     def step(self) -> Metrics:
-        """One whole step. Only rank 0's metrics have the speeds.
+        """One whole step. Only rank 0's metrics have the epochs and speeds.
 
         The host waits for a GPU once, for the gradient norm. The update is only queued, so logging
         and the next step's data are done behind it, and its time counts in the next step.
@@ -146,22 +151,27 @@ class Trainer:
         self.rank.activity.restart("storage", "loading weights")
         tensors = self.tensors(owned_only=False)
         if manifest := load_newest(job.run_dir, tensors, self.rank.number, gather, notify):
-            self.run_id = manifest.state.run_id
-        elif origin.folder and origin.state and not job.config.checkpoint.weights_only:
-            manifest = load(origin.folder, tensors, gather)
+            state, folder = manifest.state, manifest.folder
+            self.run_id = state.run_id
+        elif origin.folder and (loaded := origin.goes_on_from(job.config)):
+            fill_state(job, tensors, gather)
+            state, folder = (
+                replace(loaded, data={} if origin.new_tokenizer else loaded.data),
+                origin.folder,
+            )
         else:
             fill_weights(job, tensors["weight"], gather)
             if origin.folder:
                 notify(f"Starting from the weights of {origin.name}.")
             return None
-
-        state = manifest.state
         self.steps_done, self.tokens = state.step, state.tokens
         self.optimizer.steps = state.optimizer_steps
-        notify(f"Resuming from step {state.step}: {manifest.folder}")
+        notify(f"Resuming from step {state.step}: {folder}")
         now = flatten(json.loads(json.dumps(asdict(job.config))))
         if changes := differences(now, flatten(state.config), "  {key}: {theirs} -> {ours}"):
             notify("\n".join(["Settings that changed since then:", *changes]))
+        if jump := jump_notice(job.config, state.config, state.step):
+            notify(jump)
         return state
 
     def _exchange_status(self, problem: str) -> list[list[float]]:
@@ -196,7 +206,10 @@ class Trainer:
             metrics["mtp_loss"] = result.mtp_loss
         if not result.finite:
             metrics["skipped"] = 1
-        return metrics | (self._speeds.metrics(ranks, seconds) if self.rank.number == 0 else {})
+        if self.rank.number == 0:
+            metrics |= {f"epochs/{label}": n for label, n in self.stream.epochs().items()}
+            metrics |= self._speeds.metrics(ranks, seconds)
+        return metrics
 
     def _synchronize(self) -> None:
         self.engine.weights.finish_publishing()  # so that a hang in it has its own name

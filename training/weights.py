@@ -1,32 +1,97 @@
 """Gives a rank its first weights, from wherever the job's origin says."""
 
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
 from checkpoint.agreement import Gather, together
 from checkpoint.huggingface.weights import import_weights
 from checkpoint.load import load
+from checkpoint.manifest import read_manifest_only, tensor_shapes
+from checkpoint.shards import ShardReader
 from model.init import initialize
 from model.pieces import Piece
 from parallel.engine import Engine
 from training.job.resolve import Job
 from training.launch.rank import Rank
 
+_BLOCK_ELEMENTS = 1 << 23
+_NEW_ROW_SPREAD = 0.01  # of the old rows'; enough to tell new tokens apart
+
 
 def build_engine(job: Job, rank: Rank) -> Engine:
-    plan, weight = job.plan, job.config.model.mtp_loss_weight
+    plan, weight, z_loss = job.plan, job.config.model.mtp_loss_weight, job.config.optim.z_loss
     # A link that cannot be opened is a hang like any other; loading may take any time.
     rank.activity.restart("wait", "its links to the other ranks to open")
-    engine = Engine(job.setup, plan.layout, plan.program, rank.device, weight, rank.activity)
+    engine = Engine(
+        job.setup, plan.layout, plan.program, rank.device, weight, rank.activity, z_loss
+    )
     rank.groups.extend(engine.mesh.groups)
     rank.activity.restart("storage", "loading weights")
     return engine
 
 
 def fill_weights(job: Job, pieces: list[Piece], gather: Gather) -> None:
-    folder, config = job.origin.folder, job.config
-    if folder and job.origin.kind != "pretrained":
-        load(folder, {"weight": pieces}, gather)
+    fill_state(job, {"weight": pieces}, gather)
+
+
+def fill_state(job: Job, tensors: dict[str, list[Piece]], gather: Gather) -> None:
+    """What the origin lacks starts afresh: weights as usual, and any other kind as it is."""
+    origin, folder = job.origin, job.origin.folder
+    shapes = tensor_shapes(origin.architecture) if folder and origin.architecture else {}
+    old = {kind: _by_age(pieces, shapes)[0] for kind, pieces in tensors.items()}
+    new = _by_age(tensors["weight"], shapes)[1]
+    initialize(new, job.setup.architecture, job.config.train.seed, job.config.model.init_std)
+    if not folder:
         return
-    if folder:
-        family = job.plugins.catalog.family(job.setup.architecture)
-        together(gather, lambda: import_weights(folder, pieces, family))
-        pieces = [piece for piece in pieces if piece.name.startswith("mtp.")]
-    initialize(pieces, job.setup.architecture, config.train.seed, config.model.init_std)
+    read: Callable[[list[Piece]], None]
+    if origin.kind == "pretrained":
+        read = partial(
+            import_weights, folder, family=job.plugins.catalog.family(job.setup.architecture)
+        )
+        together(gather, lambda: read(old["weight"]))
+    else:
+        load(folder, old, gather)
+        reader = ShardReader(read_manifest_only(folder))
+        read = lambda pieces: reader.fill({"weight": pieces})  # noqa: E731
+    added_rows = [piece for piece in new if piece.name in shapes]
+    together(gather, lambda: _center(added_rows, shapes, read, job.config.model.init_std))
+
+
+def _by_age(
+    pieces: list[Piece], shapes: dict[str, tuple[int, ...]]
+) -> tuple[list[Piece], list[Piece]]:
+    """The parts that lie inside the origin's tensors, and the rest. Only rows are ever added."""
+    old, new = [], []
+    for name, (first, *others), tensor in pieces:
+        count = max(shapes.get(name, (0,))[0] - first, 0)
+        old.append(Piece(name, (first, *others), tensor[:count]))
+        new.append(Piece(name, (first + count, *others), tensor[count:]))
+    return [p for p in old if p.tensor.numel()], [p for p in new if p.tensor.numel()]
+
+
+def _center(
+    pieces: list[Piece],
+    shapes: dict[str, tuple[int, ...]],
+    read: Callable[[list[Piece]], None],
+    std: float,
+) -> None:
+    """Move fresh rows to the old ones' mean, where they take no probability from any old token."""
+    moments = {name: _moments(name, shapes[name], read) for name in {p.name for p in pieces}}
+    for name, (_, left), tensor in pieces:
+        mean, spread = (each[left : left + tensor.shape[1]].to(tensor) for each in moments[name])
+        tensor.mul_(spread * (_NEW_ROW_SPREAD / std)).add_(mean)
+
+
+def _moments(name: str, shape: tuple[int, ...], read: Callable[[list[Piece]], None]) -> Tensor:
+    """Each column's mean and standard deviation, read in the same blocks under every layout."""
+    rows, width = shape
+    sums, step = torch.zeros(2, width, dtype=torch.float64), max(_BLOCK_ELEMENTS // width, 1)
+    for start in range(0, rows, step):
+        block = torch.empty(min(step, rows - start), width)
+        read([Piece(name, (start, 0), block)])
+        sums += torch.stack([block.double().sum(0), block.double().square().sum(0)])
+    mean, square = sums / rows
+    return torch.stack([mean, (square - mean**2).clamp(min=0).sqrt()])

@@ -33,7 +33,7 @@ class Head(nn.Module):
     def forward(self, batch: Microbatch, *hiddens: Tensor) -> Tensor:
         """Each depth's summed loss; a tp rank's covers the targets in its vocabulary.
 
-        Backward gives the gradient of the sums weighted by `batch.loss_weights`.
+        Backward gives the gradient of the sums and their z-loss, weighted by `batch.loss_weights`.
         """
         if torch.is_grad_enabled():
             sums: Tensor = _Losses.apply(self.weight, self, batch, *hiddens)
@@ -84,6 +84,8 @@ def _losses(
             normalizer = _log_normalizer(top, total, context)
             torch.add(top - right, normalizer, out=loss)
             if weight_grad is not None:
+                if context.z_loss:  # the slope of log Z is the softmax, too
+                    scale = scale * (1 + 2 * context.z_loss * (top + normalizer))
                 scale = scale / normalizer.exp_()
                 kernels.logit_gradient(logits, exponentials, top, scale, columns, target_weights)
                 if slopes is not None:

@@ -48,7 +48,7 @@ def _choose_weights(config: Config) -> tuple[Config, list[str]]:
 
 
 def _evaluate(job: DataJob, rank: "Rank") -> int:
-    from training.evaluate import validation_loss
+    from training.evaluate import validate
     from training.weights import build_engine, fill_weights
 
     display = Display(rank.number == 0)
@@ -61,7 +61,12 @@ def _evaluate(job: DataJob, rank: "Rank") -> int:
         fill_weights(job, engine.weight_pieces(), rank.host.gather)
     rank.activity.restart("wait", "the weights of the other ranks")
     engine.weights.publish()
-    loss, tokens = validation_loss(job, engine, rank.host.gather, display.notify)
+    scores = validate(job, engine, rank.host.gather, display.notify)
+    assert scores
+    if len(scores.by_source) > 1:
+        for label, own in scores.by_source.items():
+            display.notify(f"{label}: loss {own:.4f} over {scores.tokens[label]:,} tokens")
+    loss, tokens = scores.loss, scores.tokens.total()
     result = {"loss": loss, "perplexity": math.exp(loss) if loss < 700 else math.inf}
     finite = {key: value if math.isfinite(value) else None for key, value in result.items()}
     display.notify(json.dumps({**finite, "tokens": tokens}))

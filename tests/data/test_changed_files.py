@@ -12,7 +12,8 @@ import pytest
 from conf.errors import UserError
 from data import corpus as corpus_module
 from data import watched
-from data.stream import TrainingStream, validation_batches
+from data.stream import TrainingStream
+from data.validation import validation_batches
 from tests.data.helpers import corpus_of, numbered, write_megatron
 
 DOCUMENTS = numbered(2000)  # several pages

@@ -13,7 +13,8 @@ from conf.errors import UserError
 from conf.schema import DataConfig
 from data.corpus import open_corpus
 from data.reading.files import text_files
-from data.stream import TrainingStream, validation_batches
+from data.stream import TrainingStream
+from data.validation import validation_batches
 from tests.data.helpers import (
     BYTES,
     EOD,

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from data import stream as stream_module
 from data.indexed import TokenFile
 from data.order import draw
-from data.stream import TrainingStream, validation_batches
+from data.stream import TrainingStream
+from data.validation import validation_batches
 from tests.data.helpers import corpus_of, numbered, write_megatron
 
 

@@ -15,7 +15,8 @@ from conf.errors import UserError
 from data.indexed import Contents, TokenFile
 from data.order import advance, blend, shuffled, slot_count
 from data.progress import Position
-from data.stream import TrainingStream, validation_batches
+from data.stream import TrainingStream
+from data.validation import validation_batches
 from tests.data.helpers import corpus_of, numbered, write_megatron
 
 DOCUMENTS = {"a": numbered(40), "b": numbered(25, 1000), "c": numbered(1, 2000, longest=300)}

@@ -15,7 +15,8 @@ MTP_WEIGHT = 0.3
 class Reference:
     """transformers' layers, and DeepSeek-V3's equations 21 to 25 in plain autograd."""
 
-    def __init__(self, ours):
+    def __init__(self, ours, z_loss=0.0):
+        self.z_loss = z_loss
         shape = self.shape = ours.architecture
         self.weights = {name: w.clone().requires_grad_() for name, w in ours.weights.items()}
         config = LlamaConfig(
@@ -48,7 +49,9 @@ class Reference:
                 joined = torch.cat([ahead, self.norm(f"{block}.hidden_norm", x[:, :-1])], -1)
                 x = self.layer(f"{block}.layer", joined @ self.weights[f"{block}.proj.weight"].T)
             logits = self.norm("norm", x[0]) @ head.T
-            yield depth, cross_entropy(logits, tokens[depth + 1 :], reduction="none")
+            penalty = self.z_loss * logits.logsumexp(-1).square()  # in the gradient, not the loss
+            losses = cross_entropy(logits, tokens[depth + 1 :], reduction="none")
+            yield depth, losses + (penalty - penalty.detach())
 
     def backward(self, documents):
         found = [[] for _ in range(1 + self.shape.mtp_layers)]
@@ -60,8 +63,8 @@ class Reference:
         return [loss.item() for loss in losses]
 
 
-def assert_equal(architecture, tokens, numbers=None, std=0.3):
-    ours, generator = OneProcess(architecture, std=std), torch.Generator().manual_seed(0)
+def assert_equal(architecture, tokens, numbers=None, std=0.3, z_loss=0.0):
+    ours, generator = OneProcess(architecture, 0, std, z_loss), torch.Generator().manual_seed(0)
     for weight in (weight for weight in ours.weights.values() if weight.dim() == 1):
         weight.uniform_(0.5, 1.5, generator=generator)
     documents = list(tokens)
@@ -69,7 +72,7 @@ def assert_equal(architecture, tokens, numbers=None, std=0.3):
         documents = [
             row[own == n] for row, own in zip(tokens, numbers, strict=True) for n in {*own}
         ]
-    theirs = Reference(ours)
+    theirs = Reference(ours, z_loss)
     losses = ours.backward(tokens, numbers, MTP_WEIGHT)
     assert losses == pytest.approx(theirs.backward(documents), rel=1e-5)
     for name, weight in theirs.weights.items():
@@ -82,6 +85,10 @@ def assert_equal(architecture, tokens, numbers=None, std=0.3):
 @pytest.mark.parametrize("depths", [0, 1, 2])
 def test_multi_token_layers(depths, tied):
     assert_equal(tiny(mtp_layers=depths, tie_embeddings=tied), random_samples(3, 9, 101)[0])
+
+
+def test_z_loss():
+    assert_equal(tiny(mtp_layers=1), *random_samples(3, 9, 101), z_loss=0.3)
 
 
 def test_documents_of_three_and_five_tokens_are_as_if_alone():

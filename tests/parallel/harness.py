@@ -12,7 +12,6 @@ from model.init import initialize
 from model.layout import parse_layout
 from parallel.engine import Engine
 from parallel.planner import make_plan
-from parallel.schedule.schedules import BUILT_IN
 from parallel.setup import Setup
 from parallel.weights.fsdp_units import choose_units
 from tests.one_process import OneProcess, random_samples, tiny
@@ -27,7 +26,7 @@ class Case:
     model: dict = field(default_factory=dict)
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     settings: dict = field(default_factory=dict)
-    schedules: tuple = BUILT_IN
+    z_loss: float = 0.0
 
     def __post_init__(self):
         self.layout = parse_layout(self.layout_text, self.settings.get("pp", 1))
@@ -48,11 +47,18 @@ class Case:
 
     def program(self):
         """By the route that a run takes."""
-        return make_plan(self.setup, self.layout, self.schedule, None, None, self.schedules).program
+        return make_plan(self.setup, self.layout, self.schedule, None, None).program
 
     def engine(self):
         """Inside a rank: its engine, with fresh weights."""
-        engine = Engine(self.setup, self.layout, self.program(), torch.device("cpu"), MTP_WEIGHT)
+        engine = Engine(
+            self.setup,
+            self.layout,
+            self.program(),
+            torch.device("cpu"),
+            MTP_WEIGHT,
+            z_loss=self.z_loss,
+        )
         initialize(engine.weight_pieces(), self.setup.architecture, SEED, STD)
         engine.weights.publish()
         return engine
@@ -86,7 +92,7 @@ def region(offsets, values):
 
 def assert_equals_one_process(ranks, case, tolerance=2e-5, step=one_step):
     setup = case.setup
-    reference = OneProcess(setup.architecture, SEED, STD)
+    reference = OneProcess(setup.architecture, SEED, STD, case.z_loss)
     tokens, documents = case.samples()
     losses = reference.backward(tokens, documents if setup.mask_documents else None, MTP_WEIGHT)
     norm = torch.cat([grad.flatten() for grad in reference.gradients.values()]).norm().item()

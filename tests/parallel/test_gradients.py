@@ -1,5 +1,7 @@
 """The promise: every layout, schedule and mix of parallelism equals one process."""
 
+from dataclasses import replace
+
 import pytest
 
 from conf.schema import FsdpConfig
@@ -154,3 +156,8 @@ def test_long_sequences_under_the_memory_levers(ranks, precision, tolerance):
 def test_compiled_with_split_backward(ranks):
     settings = {"compile": True, "recompute": "selective", "shard": "optimizer"}
     assert_equals_one_process(ranks, case("Et|t|m|L", "zbv", TIED, dp=2, **settings))
+
+
+def test_z_loss_over_a_split_vocabulary(ranks):
+    split = case("Et|mL", "zero_bubble", TIED, pp=2, tp=2, mask_documents=True)
+    assert_equals_one_process(ranks, replace(split, z_loss=0.2))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from conf.schema import OptimConfig
+from model.names import select_parameters
 from tests.one_process import OneProcess
 from tests.parallel.harness import MTP_WEIGHT, SEED, STD, case, region, report
 from training.optimizer import Optimizer
@@ -22,7 +23,8 @@ def config(clip_norm=1.0, **changes):
 
 def train_on_ranks(case, config):
     engine = case.engine()
-    optimizer = Optimizer(engine.weights.shards, config, STEPS)
+    spared = select_parameters(case.setup.architecture, config.no_decay, "optim.no_decay")
+    optimizer = Optimizer(engine.weights.shards, config, STEPS, spared)
     for step in range(1, STEPS + 1):
         result = engine.compute_gradients(case.own_samples(engine, step))
         optimizer.step(optimizer.learning_rate(step), result.grad_norm)
@@ -35,9 +37,11 @@ def train_with_torch(case, config):
     for name, weight in model.weights.items():
         weight.grad = model.gradients[name]
     weights = list(model.weights.values())
+    spared = ("embedding", "k_proj") if config.no_decay else ()
     groups = [
-        {"params": [weight for weight in weights if weight.dim() == dim], "weight_decay": decay}
-        for dim, decay in ((1, 0), (2, config.weight_decay))
+        {"params": [weight], "weight_decay": config.weight_decay * decays}
+        for name, weight in model.weights.items()
+        for decays in [weight.dim() == 2 and not any(word in name for word in spared)]
     ]
     optimizer = torch.optim.AdamW(groups, betas=tuple(config.betas), eps=config.eps)
     for step in range(1, STEPS + 1):
@@ -51,12 +55,17 @@ def train_with_torch(case, config):
 
 
 @pytest.mark.parametrize(
-    ("shard", "clip_norm"), [("none", 0), ("none", 0.5), ("optimizer", 0.5), ("full", 0.5)]
+    ("shard", "clip_norm", "no_decay"),
+    [
+        ("none", 0, []),
+        ("optimizer", 0.5, ["embed_tokens", "*.k_proj"]),
+        ("full", 0.5, ["embedding.weight", "k_proj"]),
+    ],
 )
-def test_ten_steps_equal_torchs_and_tied_copies_stay_bit_equal(ranks, shard, clip_norm):
+def test_ten_steps_equal_torchs_and_tied_copies_stay_bit_equal(ranks, shard, clip_norm, no_decay):
     job = case("Et|mL", model={"tie_embeddings": True}, pp=2, dp=2, shard=shard, microbatches=2)
-    expected = train_with_torch(job, config(clip_norm))
-    reports = ranks.run(4, train_on_ranks, job, config(clip_norm))
+    expected = train_with_torch(job, config(clip_norm, no_decay=no_decay))
+    reports = ranks.run(4, train_on_ranks, job, config(clip_norm, no_decay=no_decay))
     for name, offsets, values, _ in (piece for pieces in reports for piece in pieces):
         np.testing.assert_allclose(values, expected[name][region(offsets, values)], atol=1e-5)
     copies = [

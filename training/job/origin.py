@@ -1,7 +1,7 @@
-"""Where a run's first weights come from, and the architecture that follows."""
+"""Where a run's first weights come from."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,10 @@ from checkpoint.manifest import (
 )
 from checkpoint.plugged_in import with_catalog
 from conf.errors import UserError
-from conf.limits import flatten
-from conf.messages import Notify
-from conf.schema import Config, ModelConfig
-from conf.values import with_keys
+from conf.schema import Config
 from model.architecture import Architecture
-from model.families import Catalog, catalog_of
+from model.families import Catalog
 from training.run_folder import explained
-
-_DEPTH = ("num_layers", "mtp_layers")
 
 
 @dataclass(frozen=True)
@@ -40,6 +35,11 @@ class Origin:
     state: RunState | None = None
     notices: tuple[str, ...] = ()
     source: str = ""  # of a pretrained model: its folder, or its Hub name with the commit
+    new_tokenizer: bool = False  # a checkpoint's has got more tokens, which voids its positions
+
+    def goes_on_from(self, config: Config) -> RunState | None:
+        """The state that a run continues, unless it takes only weights."""
+        return self.state if self.kind == "resume" or not config.checkpoint.weights_only else None
 
 
 def find_origin(config: Config, catalog: Catalog | None = None, leads: bool = True) -> Origin:
@@ -69,52 +69,6 @@ def find_origin(config: Config, catalog: Catalog | None = None, leads: bool = Tr
         origin = Origin("pretrained", name, model.architecture, model.max_positions, source)
         return replace(origin, notices=model.notices, source=source)
     return Origin()
-
-
-def adopt_architecture(config: Config, origin: Origin, notify: Notify) -> Config:
-    """With the `model` keys that loaded weights decide, except those typed."""
-    if origin.architecture is None:
-        return config
-    ours, theirs = flatten(asdict(config.model)), _keys(origin.architecture)
-    if origin.kind == "pretrained":
-        del theirs["mtp_layers"]  # these start fresh
-    elif origin.kind == "resume" and not (config.model.init_from or config.checkpoint.load):
-        theirs = {key: theirs[key] for key in _DEPTH}
-
-    def is_fixed(key: str) -> bool:
-        if key in _DEPTH or (key.startswith("options.") and "model.options" in config.typed):
-            return ours.get(key) is not None
-        return f"model.{key}" in config.typed
-
-    adopted = {key: value for key, value in theirs.items() if not is_fixed(key)}
-    defaults = flatten(asdict(ModelConfig()))
-    if overruled := [
-        f"model.{key}={value} (not {ours[key]})"
-        for key, value in adopted.items()
-        if ours.get(key) not in (defaults.get(key), value)
-    ]:
-        notify(f"{origin.name} sets {', '.join(overruled)}.")
-    adopted["max_positions"] = config.model.max_positions or origin.max_positions
-    return with_keys(config, {f"model.{key}": value for key, value in adopted.items()})
-
-
-def check_architecture(architecture: Architecture, origin: Origin) -> None:
-    if origin.architecture is None:
-        return
-    ours, theirs = _keys(architecture), _keys(origin.architecture)
-    if origin.kind == "pretrained":
-        del ours["mtp_layers"]
-    if lines := differences(ours, theirs, "  model.{key} is {ours} here, and {theirs} there"):
-        other = {"resume": "run.dir", "checkpoint": "checkpoint.load"}.get(origin.kind)
-        raise UserError(
-            f"the model differs from that of {origin.name}\n" + "\n".join(lines) + "\n"
-            f"Give these keys its values, or choose another {other or 'model.init_from'}."
-        )
-
-
-def _keys(architecture: Architecture) -> dict[str, Any]:
-    options = catalog_of(architecture).default_options(architecture) | architecture.options
-    return flatten(architecture.to_dict() | {"options": options})
 
 
 def differences(ours: dict[str, Any], theirs: dict[str, Any], line: str) -> list[str]:

@@ -7,14 +7,16 @@ from typing import Literal, TypeVar, overload
 
 from checkpoint.huggingface.config import publish
 from conf.errors import UserError
-from conf.messages import silent, to_stderr
 from conf.schema import Config
 from conf.values import with_keys
-from data.tokenizing.tokenizer import Tokenizer, load_tokenizer
+from model.architecture import Architecture
 from model.layout import Layout, parse_layout
+from model.names import select_parameters
 from parallel.planner import make_plan
 from training import run_folder
+from training.job.adoption import adopt_architecture, check_architecture
 from training.job.architecture import build_architecture, complete_model
+from training.job.data import epoch_notices, job_tokenizer, with_data
 from training.job.degrees import build_setup, check_launch, choose_ranks
 from training.job.devices import (
     check_host_memory,
@@ -24,9 +26,10 @@ from training.job.devices import (
     ranks_per_gpu,
 )
 from training.job.job import DataJob, Job, TrainingJob
-from training.job.origin import Origin, adopt_architecture, check_architecture, find_origin
+from training.job.origin import Origin, find_origin
 from training.job.placement import outer_placement
 from training.job.plugins import load_plugins
+from training.job.recipe import choose_length, complete_recipe
 from training.tracking.labels import check_labels
 
 __all__ = ["Job", "fetch_origin", "plan_job", "resolve_job"]
@@ -40,15 +43,17 @@ def plan_job(config: Config) -> Job:
     outer = outer_placement(config.launch)
     origin = find_origin(config, plugins.catalog, leads=not (outer and outer.rank))
     notices = list(origin.notices)
-    config = adopt_architecture(config, origin, notices.append)
+    asked, config = config, adopt_architecture(config, origin, notices.append)
     config, layout = _read_layout(config)
-    vocab_size = config.model.vocab_size or _tokenizer(config, origin).vocab_size
+    vocab_size = config.model.vocab_size or job_tokenizer(config, origin).vocab_size
     config = complete_model(config, vocab_size, plugins.catalog)
     architecture = build_architecture(config.model, plugins.catalog)
-    check_architecture(architecture, origin)
-    config = _complete_optim(config)
-    if "model.mtp_loss_weight" in config.typed and not architecture.mtp_layers:
-        notices.append("model.mtp_loss_weight has no effect: the model has no m layer.")
+    check_architecture(architecture, origin, notices.append)
+    select_parameters(architecture, config.optim.no_decay, "optim.no_decay")
+    config = choose_length(config)
+    if not config.train.epochs:  # those need the data
+        config = complete_recipe(config, origin)
+    notices += _idle_settings(asked, architecture, origin)
 
     config = choose_ranks(config, outer, notices.append)
     setup = build_setup(config, architecture, ranks_per_gpu(config, outer))
@@ -76,15 +81,20 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
     if config.launch.rendezvous and config.launch.nnodes == 1 and not job.outer:
         job = job.noting("launch.rendezvous has no effect with launch.nnodes=1.")
     if not training:
-        return fetch_origin(_with_data(job, training=False))
+        return fetch_origin(with_data(job, training=False))
 
-    _check_steps(config, job.origin)
+    if not config.train.epochs:
+        _check_steps(config, job.origin)
     check_labels(config)
     _check_load_applies(config, job.origin)
     run_dir = Path(config.run.dir or new_dir or run_folder.new_name()).expanduser().absolute()
     if config.launch.node_rank == 0 and not job.outer:
         run_folder.check_usable(run_dir)
-    job = _with_data(job, training=True).noting(*_export_notices(job))
+    job = with_data(job, training=True).noting(*_export_notices(job))
+    if config.train.epochs:
+        job = replace(job, config=complete_recipe(config, job.origin, job.corpus.training_tokens))
+        _check_steps(job.config, job.origin)
+    job = job.noting(*epoch_notices(job))
     check_host_memory(job.setup, job.plan, local_ranks(config, job.outer))
     return fetch_origin(TrainingJob(**{**vars(job), "run_dir": run_dir}))
 
@@ -94,43 +104,29 @@ def fetch_origin(job: AnyJob) -> AnyJob:
         return job
     from checkpoint.huggingface.weights import fetch_weights
 
-    if count := job.setup.architecture.mtp_layers:
-        job = job.noting(f"{job.origin.name} has no multi-token layers: {count} start fresh.")
-    folder = fetch_weights(job.origin.source, job.setup.architecture)
+    assert job.origin.architecture
+    folder = fetch_weights(job.origin.source, job.origin.architecture)
     return replace(job, origin=replace(job.origin, folder=folder))
 
 
-def _with_data(job: Job, training: bool) -> DataJob:
-    from data.corpus import open_corpus
-
-    config, origin, state = job.config, job.origin, job.origin.state
-    tokenizer = _tokenizer(config, origin)
-    if state and state.tokenizer_fingerprint != tokenizer.fingerprint:
-        raise UserError(
-            f"data.tokenizer={config.data.tokenizer} is not the tokenizer of {origin.name}\n"
-            "Leave data.tokenizer unset to use the checkpoint's own."
-        )
-    goes_on = origin.kind == "resume" or not config.checkpoint.weights_only
-    resumed = state.data if state and goes_on else None
-    notices: list[str] = []
-    corpus = open_corpus(
-        config.data,
-        tokenizer,
-        job.setup.architecture.vocab_size,
-        config.train.seq_len,
-        need_validation=config.train.eval_every > 0 or not training,
-        need_training=training,
-        notify=notices.append,
-        live=silent if job.outer and job.outer.rank else to_stderr,  # every rank gets here
-        resumed=resumed,
-        was_masked=bool(state and state.config["data"]["mask_documents"]),
-    )
-    if training:
-        notices += corpus.check_resume(resumed)
-    if job.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
-        raise UserError(job.plan.overflow)
-    added = {"tokenizer_files": tokenizer.files(), "tokenizer_fingerprint": tokenizer.fingerprint}
-    return DataJob(**{**vars(job), **added, "corpus": corpus}).noting(*notices)
+def _idle_settings(asked: Config, architecture: Architecture, origin: Origin) -> list[str]:
+    model, train, state = asked.model, asked.train, origin.goes_on_from(asked)
+    fresh_layers = architecture.mtp_layers > getattr(origin.architecture, "mtp_layers", 0)
+    reasons = {
+        "model.mtp_loss_weight": "model.mtp_loss_weight" in asked.typed
+        and not architecture.mtp_layers
+        and "the model has no m layer",
+        "model.init_std": "model.init_std" in asked.typed
+        and origin.kind in ("pretrained", "checkpoint")
+        and not fresh_layers
+        and "the weights are loaded",
+        "model.max_positions": (model.max_positions or train.seq_len) < train.seq_len
+        and f"an export states train.seq_len={train.seq_len}, which is longer",
+        "train.trace_step": state
+        and (train.trace_step or state.step + 1) <= state.step
+        and f"the run is at step {state.step} already",
+    }
+    return [f"{key} has no effect: {reason}." for key, reason in reasons.items() if reason]
 
 
 def _export_notices(job: Job) -> list[str]:
@@ -159,24 +155,6 @@ def _read_layout(config: Config) -> tuple[Config, Layout | Literal["even", "auto
         )
     depth = {"model.num_layers": layout.num_layers, "model.mtp_layers": layout.mtp_layers}
     return with_keys(config, depth), layout
-
-
-def _tokenizer(config: Config, origin: Origin) -> Tokenizer:
-    name = config.data.tokenizer
-    if origin.kind == "pretrained" and name == origin.name:  # the same commit as the weights
-        name = None
-    return load_tokenizer(name or origin.tokenizer)
-
-
-def _complete_optim(config: Config) -> Config:
-    optim = config.optim
-    min_lr = optim.lr / 10 if optim.min_lr is None else optim.min_lr
-    warmup = config.train.steps // 10 if optim.warmup_steps is None else optim.warmup_steps
-    if min_lr > optim.lr:
-        raise UserError(f"optim.min_lr={min_lr} is above optim.lr={optim.lr}\nLower it.")
-    if len(optim.betas) != 2:
-        raise UserError(f"optim.betas is {optim.betas}\nGive two numbers, such as [0.9,0.95].")
-    return with_keys(config, {"optim.min_lr": min_lr, "optim.warmup_steps": warmup})
 
 
 def _check_steps(config: Config, origin: Origin) -> None:

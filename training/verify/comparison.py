@@ -91,7 +91,9 @@ def _random_samples(job: Job) -> Samples:
 
 def _one_process(job: Job, samples: Samples, on: torch.device) -> tuple[WholeModel, list[float]]:
     setup, weight = job.setup, job.config.model.mtp_loss_weight
-    whole = WholeModel(setup.architecture, on, platform_of(on.type).kernels())
+    whole = WholeModel(
+        setup.architecture, on, platform_of(on.type).kernels(), job.config.optim.z_loss
+    )
     fill_weights(job, whole.pieces, lambda value: [value])
     documents = samples.documents if setup.mask_documents else None
     return whole, whole.backward(samples.tokens, documents, weight, setup.micro_batch_size)

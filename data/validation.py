@@ -1,0 +1,87 @@
+"""The batches that a rank validates on.
+
+All validation text is laid end to end and cut into rows of seq_len targets. Which rows are read
+depends on nothing else but the limit, so every shape scores the same tokens.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby
+
+import numpy as np
+
+from data.corpus import Corpus
+from data.indexed import Numbers
+from data.samples import Samples
+from data.stream import fill_rows, number_documents
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """One source's share of that text. Its first and last row may hold some of its neighbours'."""
+
+    label: str
+    targets: range
+    rows: Numbers  # the numbers of those that are read
+
+
+def choose_rows(corpus: Corpus, seq_len: int, limit: float = 0) -> list[Stretch]:
+    """Under a limit, each source keeps its share of the rows, evenly spread, and at least one."""
+    kept = min(limit / max(corpus.validation_tokens - 1, 1), 1) if limit else 1
+    stretches, end = [], 0
+    for label, parts in groupby(corpus.validation, lambda part: part.label):
+        start, end = max(end, 1), end + sum(part.tokens for part in parts)
+        if start < end:
+            first, last = (start - 1) // seq_len, (end - 2) // seq_len
+            every = last - first + 1
+            count = every if kept == 1 else max(int((end - start) * kept / seq_len), 1)
+            rows = first + (2 * np.arange(count) + 1) * every // (2 * count)
+            stretches.append(Stretch(label, range(start, end), rows))
+    return stretches
+
+
+def validation_batches(
+    corpus: Corpus,
+    seq_len: int,
+    batch_size: int,
+    dp_rank: int,
+    dp: int,
+    stretch: Stretch | None = None,
+    micro_batch_size: int | None = None,
+) -> Iterator[Samples]:
+    """Equally many padded batches for each dp rank. Without a `stretch`, they hold all the text.
+
+    The last may have fewer micro-batches.
+    """
+    begins = [0, *accumulate(part.tokens for part in corpus.validation)]
+    rows = stretch.rows if stretch else np.arange(math.ceil((begins[-1] - 1) / seq_len))
+    multiple = micro_batch_size or batch_size
+    for done in range(0, len(rows), batch_size * dp):
+        size = min(batch_size, math.ceil((len(rows) - done) / dp / multiple) * multiple)
+        starts = rows[done + dp_rank * size :][:size] * seq_len
+        samples = Samples.padding(size, seq_len)
+        for row, start in enumerate(starts.tolist()):
+            tokens, lengths = _read(corpus, begins, start, min(start + seq_len + 1, begins[-1]))
+            fill_rows(samples, [row], tokens, number_documents(tokens, lengths, corpus.end_id))
+        if stretch:
+            places = np.pad(starts, (0, size - len(starts)))[:, None] + np.arange(seq_len + 1)
+            scored = (places >= stretch.targets.start) & (places < stretch.targets.stop)
+            samples = replace(samples, scored=scored)
+        yield samples
+
+
+def _read(corpus: Corpus, begins: list[int], start: int, stop: int) -> tuple[Numbers, Numbers]:
+    """These tokens of the text, and the lengths of the documents among them."""
+    tokens, lengths = [], []
+    while start < stop:
+        at = bisect_right(begins, start) - 1
+        part = corpus.validation[at]
+        file, count = corpus.files[part.key], min(stop, begins[at + 1]) - start
+        first = part.start + start - begins[at]
+        tokens.append(file.read(np.array([first]), np.array([count])))
+        lengths.append(np.diff(file.edges(first, first + count).clip(first, first + count)))
+        start += count
+    spans = np.concatenate(lengths)
+    return np.concatenate(tokens), spans[spans > 0]

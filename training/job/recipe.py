@@ -1,0 +1,71 @@
+"""Settles a run's length, and the keys of its learning rate that follow from that."""
+
+import math
+from typing import Any
+
+from conf.errors import UserError
+from conf.schema import Config
+from conf.values import with_keys
+from training.job.origin import Origin
+
+_LENGTHS = ("steps", "epochs", "tokens")
+
+
+def choose_length(config: Config) -> Config:
+    """Of the three keys, one that was typed overrules the files."""
+    values = {name: getattr(config.train, name) for name in _LENGTHS}
+    typed = [name for name in _LENGTHS if values[name] and f"train.{name}" in config.typed]
+    given = typed or [name for name in _LENGTHS[1:] if values[name]]
+    if len(given) > 1:
+        raise UserError(
+            f"train.{given[0]} and train.{given[1]} both say how long the run is\nRemove one."
+        )
+    return with_keys(config, {f"train.{name}": None for name in _LENGTHS[1:] if name not in given})
+
+
+def complete_recipe(config: Config, origin: Origin, data_tokens: int = 0) -> Config:
+    """`data_tokens` are those of one epoch."""
+    _check(config)
+    train, optim, state = config.train, config.optim, origin.goes_on_from(config)
+    done, steps = state.step if state else 0, train.steps
+    if tokens := train.tokens or (train.epochs or 0) * data_tokens:
+        left = tokens - (state.tokens if state else 0)
+        steps = max(done + math.ceil(left / (train.global_batch_size * train.seq_len)), 1)
+    # A run that goes on keeps its warm-up, or a longer one would be back in it.
+    saved = state.config["optim"] if state else {}
+    warmup = optim.warmup_steps
+    warmup = saved.get("warmup_steps", steps // 10) if warmup is None else warmup
+    filled: dict[str, Any] = {
+        "train.steps": steps,
+        "optim.min_lr": optim.lr / 10 if optim.min_lr is None else optim.min_lr,
+        "optim.warmup_steps": warmup,
+    }
+    if optim.decay_style == "wsd":
+        unchanged = (
+            state and saved["decay_style"] == "wsd" and state.config["train"]["steps"] == steps
+        )
+        usual = saved["decay_steps"] if unchanged else max(min(steps // 10, steps - done), 1)
+        decay = filled["optim.decay_steps"] = optim.decay_steps or usual
+        if warmup + decay > steps:
+            raise UserError(
+                f"optim.warmup_steps={warmup} and optim.decay_steps={decay} are more than the "
+                f"run's {steps} steps\nShorten one of them, or make the run longer."
+            )
+    return with_keys(config, filled)
+
+
+def _check(config: Config) -> None:
+    optim = config.optim
+    if optim.min_lr is not None and optim.min_lr > optim.lr:
+        raise UserError(f"optim.min_lr={optim.min_lr} is above optim.lr={optim.lr}\nLower it.")
+    if len(optim.betas) != 2:
+        raise UserError(f"optim.betas is {optim.betas}\nGive two numbers, such as [0.9,0.95].")
+    idle = {
+        "decay_steps": optim.decay_steps and optim.decay_style == "constant",
+        "wsd_shape": "optim.wsd_shape" in config.typed and optim.decay_style != "wsd",
+    }
+    for key in filter(idle.get, idle):
+        raise UserError(
+            f"optim.{key} has no effect with optim.decay_style={optim.decay_style}\n"
+            f"Set optim.decay_style=wsd, or leave optim.{key} unset."
+        )
