@@ -64,6 +64,7 @@ NAMES = {
     "checkpoint.huggingface.source.Source": "checkpoint.huggingface.repository.Repository",
     "checkpoint.manifest.Shard": "checkpoint.manifest.RankFile",
     "checkpoint.manifest.Slice": "checkpoint.version_1.ListedSlice",
+    "data.corpus.Part": "data.parts.Portion",
     "data.stream.validation_batches": "data.validation.validation_batches",
     "model.layout.lists.Stage": "model.layout.lists.ListedStage",
     "model.layout.source.Source": "model.layout.text.LayoutText",

@@ -11,12 +11,13 @@ from typing import Any
 
 from conf.errors import UserError
 from conf.messages import Notify, counted, shown, silent, to_stderr
+from conf.moves import released_names
 from conf.progress import progress
 from conf.schema import DataConfig
 from data.choice import Chooser
 from data.indexed import TokenFile
 from data.parts import (
-    Part,
+    Portion,
     check_length,
     first_of,
     held_out_start,
@@ -29,15 +30,15 @@ from data.reference import REFERENCE_NAME
 from data.sources import SourceFinder, parse_entries
 from data.tokenizing.tokenizer import Tokenizer
 
-__all__ = ["Corpus", "Part", "open_corpus"]
+__getattr__ = released_names(__name__)
 
 _MOST_HELD_SOURCES = 4096
 
 
 @dataclass(frozen=True)
 class Corpus:
-    training: tuple[Part, ...]
-    validation: tuple[Part, ...]
+    training: tuple[Portion, ...]
+    validation: tuple[Portion, ...]
     end_id: int | None = None  # a document also ends after this token, wherever it stands
 
     @cached_property
@@ -157,12 +158,12 @@ def open_corpus(
     chooser = Chooser(finder, saved, notify, live)
     names = [name for name, _ in validation_entries]
     validation = [
-        Part(source, 0, source.contents.tokens, label=label)
+        Portion(source, 0, source.contents.tokens, label=label)
         for name, label in zip(names, labels_of(names), strict=True)
         for source in chooser.validation(name)
     ]
     given = bool(validation)
-    training: list[Part] = []
+    training: list[Portion] = []
     if need_training or not given:
         groups = [chooser.training(name) for name, _ in entries] or [[finder.reference()]]
         refuse_doubles([source for group in groups for source in group])
@@ -170,7 +171,10 @@ def open_corpus(
         fraction = 0.0 if given else config.validation_fraction
         with progress("choosing the text to hold out", notify=live):
             heads = [
-                [Part(source, 0, held_out_start(source, fraction), label=label) for source in group]
+                [
+                    Portion(source, 0, held_out_start(source, fraction), label=label)
+                    for source in group
+                ]
                 for group, label in zip(groups, labels, strict=True)
             ]
         for head in (head for group in heads for head in group):
@@ -193,7 +197,7 @@ def open_corpus(
     return corpus
 
 
-def _end_id(parts: list[Part], tokenizer: Tokenizer, notify: Notify) -> int | None:
+def _end_id(parts: list[Portion], tokenizer: Tokenizer, notify: Notify) -> int | None:
     if all(part.source.contents.largest_id < tokenizer.vocab_size for part in parts):
         return tokenizer.eod_id
     notify("data.mask_documents follows the index alone: set data.tokenizer to cut at end tokens")

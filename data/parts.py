@@ -10,7 +10,7 @@ from data.sources import Source
 
 
 @dataclass(frozen=True)
-class Part:
+class Portion:
     """The tokens of a source from `start` up to `end`."""
 
     source: Source
@@ -58,7 +58,7 @@ def held_out_start(source: Source, fraction: float) -> int:
     return nearest if abs(nearest - cut) <= min(wanted, cut) / 2 else cut
 
 
-def weigh(groups: list[list[Part]], given: list[float | None]) -> list[Part]:
+def weigh(groups: list[list[Portion]], given: list[float | None]) -> list[Portion]:
     """With no weight given, sources count by size; beside weighted ones, a bare path counts 1."""
     by_size = all(weight is None for weight in given)
     sizes = [max(1, sum(part.tokens for part in group)) for group in groups]
@@ -74,7 +74,7 @@ def weigh(groups: list[list[Part]], given: list[float | None]) -> list[Part]:
     ]
 
 
-def check_length(group: list[Part], seq_len: int, notify: Notify) -> None:
+def check_length(group: list[Portion], seq_len: int, notify: Notify) -> None:
     tokens, names = sum(part.tokens for part in group), [part.source.name for part in group]
     if tokens <= seq_len:
         raise UserError(

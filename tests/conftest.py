@@ -5,6 +5,9 @@ from hypothesis import settings
 
 from tests.processes import ROOT, Command, RankPool
 
+# Tests run side by side, and threads that spin at a barrier would starve each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

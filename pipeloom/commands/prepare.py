@@ -1,7 +1,6 @@
 """`pipeloom prepare`: text, JSON, Parquet and Arrow to Megatron's .bin and .idx."""
 
 import argparse
-import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +18,7 @@ from data.prepare import Record, prepare
 from data.reading.documents import DocumentReader
 from data.reading.files import RECORD_SUFFIX, text_files
 from data.tokenizing.tokenizer import load_tokenizer
+from pipeloom.settings.commands import override, shell_line
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,8 +41,8 @@ def main(arguments: list[str]) -> int:
         finally:
             lock.unlink(missing_ok=True)
     print(f"{verb} {shown(prefix)}.bin and .idx: {record.describe()}")
-    overrides = [f"data.sources=[{_quoted(prefix)}]", f"data.tokenizer={_quoted(tokenizer.name)}"]
-    print(f"Train on it with: pipeloom train {shown(shlex.join(overrides))}")
+    overrides = [override("data.sources", [prefix]), override("data.tokenizer", tokenizer.name)]
+    print(f"Train on it with: pipeloom train {shell_line(overrides)}")
     return 0
 
 
@@ -102,11 +102,3 @@ def _progress(reader: DocumentReader, size: int) -> Iterator[Callable[[Record], 
             bar.update(task, completed=meter.done, description=record.describe())
 
         yield report
-
-
-def _quoted(value: object) -> str:
-    """As a value in one of Hydra's overrides."""
-    text = str(value)
-    if text.isascii() and all(c.isalnum() or c in "/._-" for c in text) and not text[0].isdigit():
-        return text
-    return '"' + text.replace('"', '\\"').replace("${", "\\${") + '"'
