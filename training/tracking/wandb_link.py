@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from conf.progress import progress
+from conf.shell import shell_line
 from training.tracking.labels import wandb_environment
 
 _PROGRAM = Path(__file__).with_name("wandb_process.py")
@@ -154,7 +154,7 @@ class WandbLink:
         self._warned = True
         if kept:
             flags = ["--include-online"] if self._was_online else []
-            command = shlex.join(["wandb", "sync", *flags, str(self._folder)])
+            command = shell_line(["wandb", "sync", *flags, str(self._folder)])
             unless = "if W&B is not back before the job ends, " if retried else ""
             rest = f"The metrics are kept; {unless}send them later with: {command}"
         else:
