@@ -1,7 +1,17 @@
-"""Makes what was written survive a crash of the machine."""
+"""What file systems differ in: when a write is safe, and when another machine sees it."""
 
+import errno
 import os
+import time
+from contextlib import suppress
 from pathlib import Path
+
+from conf.messages import Notify, shown, to_stderr
+from conf.progress import progress
+
+# How a file system says that it cannot do a thing at all, as opposed to failing at it.
+UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
+VISIBLE_WITHIN_S = 65.0  # an NFS client remembers "no such file" for up to 60 s (acdirmax)
 
 
 def sync_path(path: Path) -> None:
@@ -9,5 +19,31 @@ def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # SMB and some FUSE mounts cannot sync a folder: its entries are their server's to keep.
+        if not (error.errno in {*UNSUPPORTED, errno.EBADF} and path.is_dir()):
+            raise
     finally:
         os.close(descriptor)
+
+
+def wait_until_visible(path: Path, notify: Notify = to_stderr) -> bool:
+    """Wait for a path that another machine has made. False if it never shows here."""
+    if os.access(path, os.F_OK):
+        return True
+    deadline = time.monotonic() + VISIBLE_WITHIN_S
+    with progress(f"waiting for {shown(path)} to show on this node", notify=notify):
+        while not _look_again(path):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.2)
+    return True
+
+
+def _look_again(path: Path) -> bool:
+    """Listing a folder makes an NFS client ask its server, and forget the names it had missed."""
+    for folder in path.absolute().parents:
+        with suppress(OSError), os.scandir(folder) as entries:
+            next(entries, None)
+            break
+    return os.access(path, os.F_OK)

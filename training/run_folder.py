@@ -1,19 +1,23 @@
-"""A run's folder: its name and its lock."""
+"""A run's folder: its name, its lock, and what its file system must be able to do."""
 
+import errno
 import os
 import secrets
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from checkpoint.folders import MANIFEST, step_folders
+from checkpoint.agreement import Gather
+from checkpoint.folders import MANIFEST, step_folder, step_folders, write_durably
+from conf import disk
 from conf.errors import UserError
+from conf.messages import shown, silent, to_stderr
+from conf.progress import progress
+from training.run_lock import LOCK, RunLock
 
 LOG = "train.log"
-_LOCK = ".lock"
 
 
 def new_name() -> Path:
@@ -32,12 +36,41 @@ def check_writable(run_dir: Path) -> Path:
     return nearest
 
 
-def check_shared(seen_by_rank: list[bool], run_dir: Path) -> None:
-    if not all(seen_by_rank):
+def check_shared(made: Path, run_dir: Path, gather: Gather, leads: bool) -> None:
+    """All ranks call this, once rank 0 has made the path `made`."""
+    seen = gather(os.access(made, os.F_OK))
+    if not all(seen):
+        doing = f"waiting for rank {seen.index(False)} to see {shown(run_dir)}"
+        with progress(doing, notify=to_stderr if leads else silent):
+            seen = gather(disk.wait_until_visible(made, silent))
+    if not all(seen):
         raise UserError(
-            f"rank {seen_by_rank.index(False)} does not see rank 0's run folder {run_dir}\n"
+            f"rank {seen.index(False)} does not see rank 0's run folder {run_dir}, even after "
+            f"{disk.VISIBLE_WITHIN_S:g} s\n"
             "Put run.dir on a file system that all nodes share, under the same path."
         )
+
+
+def check_file_system(run_dir: Path) -> None:
+    """Do now what a save does hours later. A mounted bucket, for one, cannot do all of it."""
+    checkpoints = step_folder(run_dir, 0).parent  # it may be a link to another file system
+    home = checkpoints if checkpoints.is_dir() else run_dir
+    trial = home / f".scratch_trial_{secrets.token_hex(4)}"
+    draft = trial / "draft"
+    try:
+        with _needing("write a file through to its disk", run_dir):
+            draft.mkdir(parents=True)
+            write_durably(draft / "old", [b"old"])
+            write_durably(draft / "new", [b"new"])
+            disk.sync_path(draft)
+        with _needing("append to a file", run_dir), (draft / "new").open("ab") as file:
+            file.write(b"er")
+        with _needing("rename a file", run_dir):
+            (draft / "new").replace(draft / "old")
+        with _needing("rename a folder", run_dir):
+            draft.rename(trial / "published")
+    finally:
+        shutil.rmtree(trial, ignore_errors=True)
 
 
 def check_usable(run_dir: Path) -> None:
@@ -45,22 +78,16 @@ def check_usable(run_dir: Path) -> None:
     check_writable(run_dir)
     with explained(run_dir):
         _check_is_ours(run_dir)
-        if (run_dir / _LOCK).exists():
+        if (run_dir / LOCK).exists():
             lock(run_dir).release()
 
 
-def lock(run_dir: Path) -> FileLock:
-    """The kernel drops it with its process, so a dead job's lock blocks nothing."""
+def lock(run_dir: Path) -> RunLock:
     with explained(run_dir):
         _check_is_ours(run_dir)
         run_dir.mkdir(parents=True, exist_ok=True)
-        held = FileLock(run_dir / _LOCK)
-        try:
-            held.acquire(timeout=3)  # the ranks of a job that was just killed need a moment to go
-        except Timeout:
-            raise UserError(
-                f"another job is running in {run_dir}\nStop it, or choose another run.dir."
-            ) from None
+        with _needing("rewrite a file", run_dir):
+            held = RunLock(run_dir)
         (run_dir / LOG).touch()
         return held
 
@@ -80,6 +107,20 @@ def _check_is_ours(run_dir: Path) -> None:
                     f"run.dir {run_dir} is not a run's folder, and its {name} would be overwritten"
                     "\nChoose a new or empty folder."
                 )
+
+
+@contextmanager
+def _needing(ability: str, run_dir: Path) -> Iterator[None]:
+    with explained(run_dir):
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in {*disk.UNSUPPORTED, errno.EPERM, errno.EXDEV}:
+                raise
+            raise UserError(
+                f"the file system of run.dir {run_dir} cannot {ability}: {error.strerror}\n"
+                "Put run.dir on a disk, or on a shared file system such as NFS or Lustre."
+            ) from error
 
 
 @contextmanager

@@ -11,7 +11,6 @@ import psutil
 
 from checkpoint.agreement import together
 from checkpoint.folders import write_durably
-from conf.disk import sync_path
 from training import run_folder
 from training.launch.rank import Rank
 
@@ -44,20 +43,19 @@ def check_storage(run_dir: Path, rank: Rank) -> Storage:
             write_durably(trial / "draft" / str(rank.number), [content])
         return time.perf_counter() - start
 
-    def publish() -> list[str | int] | None:
+    def try_abilities() -> list[str | int] | None:
         if not leads:
             return None
         with run_folder.explained(run_dir):
             run_folder.lock(trial / "run").release()
-            (trial / "draft").rename(trial / "published")
-            sync_path(trial)
+            run_folder.check_file_system(trial / "run")
             return [_file_system(trial), shutil.disk_usage(trial).free]
 
     trial = Path(together(gather, make_trial)[0])
     try:
-        run_folder.check_shared(gather((trial / "draft").is_dir()), run_dir)
+        run_folder.check_shared(trial / "draft", run_dir, gather, leads)
         seconds = together(gather, write)
-        kind, free = together(gather, publish)[0]
+        kind, free = together(gather, try_abilities)[0]
     finally:
         if leads:
             shutil.rmtree(trial, ignore_errors=True)

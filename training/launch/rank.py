@@ -109,11 +109,13 @@ def _work_in_folder(work: Work[AnyJob], job: AnyJob, rank: Rank, watchdog: Watch
     def claim() -> None:
         if rank.number == 0:
             locks.append(run_folder.lock(run_dir))
+            run_folder.check_file_system(run_dir)
             shutil.rmtree(notes.parent, ignore_errors=True)
-            notes.mkdir(parents=True)
+            with run_folder.explained(run_dir):
+                notes.mkdir(parents=True)
 
     together(rank.host.gather, claim)
-    run_folder.check_shared(rank.host.gather(notes.is_dir()), run_dir)
+    run_folder.check_shared(notes, run_dir, rank.host.gather, leads=rank.number == 0)
     watchdog.watch(notes, range(job.setup.world_size))
     config = with_keys(job.config, {"run.dir": str(run_dir)})
     status = work(replace(job, config=config, run_dir=run_dir), rank)
