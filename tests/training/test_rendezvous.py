@@ -1,17 +1,13 @@
-"""Ranks that must find each other: two nodes, torchrun and srun, all on loopback."""
+"""Ranks that must find each other: two nodes, pods and srun, all on loopback."""
 
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from functools import partial
 
 import pytest
 
-from conf.schema import LaunchConfig
-from tests.processes import ROOT
 from tests.training.jobs import (
     ENDLESS,
     JOB,
@@ -21,7 +17,7 @@ from tests.training.jobs import (
     free_port,
     metrics,
 )
-from training.job.placement import Placement, outer_placement
+from tests.training.launchers import pod_variables, srun_task
 
 
 @pytest.fixture
@@ -121,30 +117,12 @@ def test_a_port_that_another_program_holds_and_never_answers_on(node, port):
         assert_refused(second, "rank 1 could not connect", status=1)
 
 
-def test_the_same_command_under_torchrun(tmp_path, port, job_losses):
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, ROOT / "train.py", *JOB]
-    env = os.environ | {"TMPDIR": str(tmp_path)}
-    done = subprocess.run(
-        command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200
-    )
-    assert done.returncode == 0 and done.stdout.count("Results:") == 1, done.stdout + done.stderr
+def test_each_pod_of_a_pytorchjob_starts_its_ranks(start, tmp_path, port, job_losses):
+    pods = [pod_variables(number, 2, "127.0.0.1", port, each=2) for number in (0, 1)]
+    ends = [command.finish() for command in [start("train", *JOB, env=env) for env in pods]]
+    assert [(end.status, end.stderr) for end in ends] == [(0, ""), (0, "")]
+    assert "on 4 cpu rank(s)" in ends[0].stdout
     assert_one_run_with(job_losses, tmp_path)
-
-
-def srun_task(rank, tasks, **others):
-    variables = {
-        "JOB_ID": 7,
-        "STEP_ID": 0,
-        "STEP_NUM_TASKS": tasks,
-        "STEP_TASKS_PER_NODE": tasks,
-        "STEP_NODELIST": "localhost",
-        "NODEID": 0,
-        "PROCID": rank,
-        "LOCALID": rank,
-        **others,
-    }
-    return {f"SLURM_{name}": str(value) for name, value in variables.items()}
 
 
 @pytest.fixture
@@ -167,15 +145,3 @@ def test_a_world_of_the_wrong_size_is_refused_once(srun):
     tasks = srun(3)
     assert [task.status for task in tasks] == [2, 2, 2]
     assert_one_error("".join(task.output for task in tasks), "srun started 3 rank(s)")
-
-
-def test_srun_s_variables_place_a_rank_and_sbatch_s_do_not(monkeypatch):
-    monkeypatch.setenv("SLURM_PROCID", "0")
-    monkeypatch.setenv("SLURM_NTASKS", "28")
-    assert outer_placement(LaunchConfig()) is None
-    step = {"STEP_TASKS_PER_NODE": "8(x3),4", "STEP_NODELIST": "gpu[07-09,12],cpu3"}
-    for name, value in srun_task(25, 28, NODEID=3, LOCALID=1, **step).items():
-        monkeypatch.setenv(name, value)
-    assert outer_placement(LaunchConfig()) == Placement(25, 28, 1, 4, "srun", ("gpu07", 20056))
-    # As in slurm/train.sbatch: srun starts one task a node, and that starts the ranks.
-    assert outer_placement(LaunchConfig(nnodes=4)) is None

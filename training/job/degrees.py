@@ -16,7 +16,7 @@ from training.job.devices import (
     memory_limit_bytes,
     visible_gpus,
 )
-from training.job.placement import Placement, parse_address
+from training.job.placement import Placement, check_not_elastic, parse_address
 
 __all__ = ["build_setup", "check_launch", "choose_ranks", "gpus_needed", "memory_limit_bytes"]
 
@@ -76,6 +76,7 @@ def check_launch(config: Config, setup: Setup, outer: Placement | None) -> None:
     check_devices(config, setup, outer)
     if outer:
         return
+    check_not_elastic(launch)
     if launch.node_rank >= launch.nnodes:
         raise UserError(
             f"launch.node_rank={launch.node_rank} is not below launch.nnodes={launch.nnodes}\n"

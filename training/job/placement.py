@@ -1,11 +1,12 @@
-"""Where a rank stands in its job, and whether torchrun or srun put it there."""
+"""Where a rank stands in its job, and what torchrun, srun or Kubernetes say about that."""
 
 import os
 import re
 from dataclasses import dataclass
 
 from conf.errors import UserError
-from conf.schema import LaunchConfig
+from conf.schema import Config, LaunchConfig
+from conf.values import with_keys
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Placement:
     world_size: int
     local_rank: int
     local_size: int
-    launcher: str  # pipeloom, torchrun or srun
+    launcher: str  # pipeloom, torchrun, srun, or "your launcher" for variables set by hand
     address: tuple[str, int] | None  # of the rendezvous; one node of our own needs none
     hosted: bool = False  # torchrun listens at that address already
 
@@ -30,18 +31,44 @@ class Placement:
 
 def outer_placement(launch: LaunchConfig) -> Placement | None:
     """None if this process has to start the ranks itself."""
+    if _pod(launch):
+        return None
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        rank, size = _number("RANK"), _number("WORLD_SIZE")
-        local_rank = _number("LOCAL_RANK") if "LOCAL_RANK" in os.environ else 0
-        local_size = _number("LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in os.environ else 1
-        hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and not launch.rendezvous
-        return Placement(rank, size, local_rank, local_size, "torchrun", _address(launch), hosted)
+        return _by_torchs_variables(launch)
     # sbatch sets SLURM_PROCID too; only srun makes a step.
     if launch.nnodes == 1 and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         rank, size = _number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS")
-        local_size = _slurm_tasks_on(_number("SLURM_NODEID"))
-        return Placement(rank, size, _number("SLURM_LOCALID"), local_size, "srun", _address(launch))
+        return Placement(rank, size, *_place_on_slurm_node(), "srun", _address(launch))
     return None
+
+
+def adopt_pod(config: Config) -> Config:
+    """In a pod of a PyTorchJob, with the `launch` keys of its node, except those typed."""
+    if not (pod := _pod(config.launch)):
+        return config
+    node_rank, nodes = pod
+    if "launch.nnodes" in config.typed and config.launch.nnodes != nodes:
+        return config  # another job than the pods', such as a plan or a trial in one of them
+    keys: dict[str, int | str] = {"launch.nnodes": nodes, "launch.node_rank": node_rank}
+    for prefix in ("", "PET_"):
+        host, port = (os.environ.get(f"{prefix}MASTER_{part}") for part in ("ADDR", "PORT"))
+        if host and port and nodes > 1:
+            keys["launch.rendezvous"] = f"{host}:{port}"
+    keys = {key: value for key, value in keys.items() if key not in config.typed}
+    # It may also be a word, such as auto: then the GPUs decide, as on any node.
+    if (each := os.environ.get("PET_NPROC_PER_NODE", "")).isdecimal():
+        keys["parallel.dp"] = _pods_dp(config, nodes, int(each))
+    return with_keys(config, keys)
+
+
+def check_not_elastic(launch: LaunchConfig) -> None:
+    """Its pods have no numbers, so each would train alone."""
+    elastic = "PET_RDZV_ENDPOINT" in os.environ and os.environ.get("PET_NNODES", "1") != "1"
+    if elastic and launch.nnodes == 1:
+        raise UserError(
+            "this is a pod of an elastic PyTorchJob, whose nodes only torchrun can number\n"
+            "Remove the job's elasticPolicy, or start it with `torchrun --no-python pipeloom`."
+        )
 
 
 def parse_address(text: str) -> tuple[str, int]:
@@ -52,6 +79,52 @@ def parse_address(text: str) -> tuple[str, int]:
             "Set launch.rendezvous to node 0's name and a free port, such as node0:29500."
         )
     return host.strip("[]"), int(port)
+
+
+def _pod(launch: LaunchConfig) -> tuple[int, int] | None:
+    """The node's number and the count of nodes, if the variables stand for nodes, not for ranks."""
+    if "LOCAL_RANK" in os.environ:  # a launcher inside the pod has started this rank
+        return None
+    if "PET_NODE_RANK" in os.environ and os.environ.get("PET_NNODES", "").isdecimal():
+        return _number("PET_NODE_RANK"), _number("PET_NNODES")
+    # Older operators set only these two, as people do for each rank; launch.nnodes tells which.
+    if "RANK" in os.environ and os.environ.get("WORLD_SIZE") == str(launch.nnodes) != "1":
+        return _number("RANK"), launch.nnodes
+    return None
+
+
+def _pods_dp(config: Config, nodes: int, each: int) -> int:
+    parallel = config.parallel
+    dp, left_over = divmod(nodes * each, parallel.pp * parallel.tp)
+    if left_over or not dp or parallel.dp not in (None, dp):
+        raise UserError(
+            f"{nodes} pod(s) with nprocPerNode={each} make {nodes * each} rank(s), which is not "
+            f"parallel.pp={parallel.pp} × parallel.dp={parallel.dp or 'any'} × "
+            f"parallel.tp={parallel.tp}\nSet the job's nprocPerNode to auto, or change these keys."
+        )
+    return dp
+
+
+def _by_torchs_variables(launch: LaunchConfig) -> Placement:
+    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    if rank >= size:
+        raise UserError(
+            f"the environment's RANK={rank} is not below its WORLD_SIZE={size}\n"
+            "Number the ranks from 0."
+        )
+    launcher, local_rank, local_size = "your launcher", 0, 1
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        launcher = "torchrun"
+    elif os.environ.get("SLURM_STEP_NUM_TASKS") == str(size):  # a script passes srun's numbers on
+        launcher = "srun"
+        if not re.fullmatch("[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")):  # nor picks a GPU
+            local_rank, local_size = _place_on_slurm_node()
+    if "LOCAL_RANK" in os.environ:
+        local_rank = _number("LOCAL_RANK")
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        local_size = _number("LOCAL_WORLD_SIZE")
+    hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and not launch.rendezvous
+    return Placement(rank, size, local_rank, local_size, launcher, _address(launch), hosted)
 
 
 def _address(launch: LaunchConfig) -> tuple[str, int]:
@@ -69,10 +142,11 @@ def _first_host(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
-def _slurm_tasks_on(node: int) -> int:
-    """Slurm writes 8, 8, 8, 4 as 8(x3),4."""
+def _place_on_slurm_node() -> tuple[int, int]:
+    """The local rank and size. Slurm writes the sizes 8, 8, 8, 4 as 8(x3),4."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
-    return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))][node]
+    sizes = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    return _number("SLURM_LOCALID"), sizes[_number("SLURM_NODEID")]
 
 
 def _number(name: str) -> int:

@@ -24,7 +24,7 @@ from training.job.devices import (
 )
 from training.job.job import DataJob, Job, TrainingJob
 from training.job.origin import Origin, adopt_architecture, check_architecture, find_origin
-from training.job.placement import outer_placement
+from training.job.placement import adopt_pod, outer_placement
 from training.job.plugins import load_plugins
 from training.tracking.labels import check_labels
 
@@ -35,6 +35,7 @@ AnyJob = TypeVar("AnyJob", bound=Job)
 
 def plan_job(config: Config) -> Job:
     """A job without data or weights. It imports no torch on a machine without GPUs."""
+    config = adopt_pod(config)
     plugins = load_plugins(config.plugins)
     origin = find_origin(config, plugins.catalog)
     notices = list(origin.notices)
