@@ -1,14 +1,56 @@
 """Imports from megatron-core, which takes seconds, so only where it is needed."""
 
 import importlib
+import importlib.util
 import logging
+import re
+import sys
 import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+from typing import Any, NoReturn
 
 
 def import_megatron(module: str) -> ModuleType:
     """Import `megatron.core.<module>` without its notices about GPU extras that we don't use."""
     logging.getLogger("megatron").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if "megatron.core" not in sys.modules and not importlib.util.find_spec("triton"):
+            sys.meta_path.insert(0, finder := _TritonKernelFinder())
+            stack.callback(sys.meta_path.remove, finder)
         return importlib.import_module(f"megatron.core.{module}")
+
+
+class _TritonKernelFinder:
+    """Newer releases import their Triton kernels at once, but do not depend on Triton.
+
+    torch's builds for CPUs and macOS lack it. We call none of those kernels, so they are left out.
+    """
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith("megatron.core.") else None
+        if spec and isinstance(loader := spec.loader, SourceFileLoader):
+            if re.search(rb"^import triton\b", loader.get_data(loader.path), re.MULTILINE):
+                spec.loader = _LeftOut(name, loader.path)
+            return spec
+        return None
+
+
+class _LeftOut(SourceFileLoader):
+    """Any name can be imported from such a module, and says what it lacks if it is called."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        def needs_triton(*_: Any, **__: Any) -> NoReturn:
+            raise ModuleNotFoundError(f"{self.name} needs triton", name="triton")
+
+        def attribute(name: str) -> Any:
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return needs_triton
+
+        vars(module)["__getattr__"] = attribute
