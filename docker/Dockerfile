@@ -1,4 +1,5 @@
 # One image for GPU and CPU hosts: torch's wheels bring their own CUDA and NCCL.
+# That is CUDA 13, so a GPU host needs NVIDIA's driver 580 or newer.
 #
 #   docker build -f docker/Dockerfile -t pipeloom .
 #
@@ -6,10 +7,12 @@
 ARG BASE_IMAGE=debian:bookworm-slim
 FROM ${BASE_IMAGE}
 
-# train.compile=true needs the compiler and Python's headers.
+# train.compile=true needs the compiler and Python's headers. Without libibverbs and its providers,
+# NCCL passes over InfiniBand and RoCE, and uses TCP.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         ca-certificates g++ python3 python3-dev python3-venv tini \
+        ibverbs-providers ibverbs-utils libibverbs1 \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv \
     && groupadd --gid 10001 pipeloom \

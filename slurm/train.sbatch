@@ -7,7 +7,9 @@
 # the warning must leave time for one step and one save.
 #SBATCH --job-name=pipeloom
 #SBATCH --ntasks-per-node=1
+# --exclusive gives a node's cores and GPUs, but only the cluster's default share of its memory.
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -35,9 +37,12 @@ trap 'warned=true; scancel --signal=USR1 "$SLURM_JOB_ID" || true' USR1
 trap 'warned=false' TERM
 
 # One task a node, which starts that node's ranks. In the background, so that the traps can run.
+# --wait=0 lets no WaitTime kill node 0 while it finishes. Tasks inherit the login node's limit on
+# locked memory, of which InfiniBand needs much.
 # shellcheck disable=SC2016  # each task expands its own node number
-srun --ntasks="${#nodes[@]}" --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=1 \
-    bash -c 'exec "$0" train "launch.node_rank=$SLURM_NODEID" "$@"' "$pipeloom" "${job[@]}" "$@" &
+task='ulimit -l "$(ulimit -H -l)"; exec "$0" train "launch.node_rank=$SLURM_NODEID" "$@"'
+srun --ntasks="${#nodes[@]}" --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=1 --wait=0 \
+    --export=ALL bash -c "$task" "$pipeloom" "${job[@]}" "$@" &
 step=$!
 while kill -0 "$step" 2>/dev/null; do
     wait "$step" || true # a trap ends the wait early

@@ -23,10 +23,11 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
-NodeName=node[0-1] CPUs=4
+NodeName=node[0-1] CPUs=4 RealMemory=8000
 PartitionName=all Nodes=ALL Default=YES
 """
 # cred_expire is also how long a requeued job is held back.

@@ -20,6 +20,7 @@ from tests.system.small_run import (
     metrics_on_one_node,
     saved_steps,
 )
+from tests.training.launchers import pod_variables
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
 
@@ -154,6 +155,25 @@ def test_the_compose_file_s_commands_train_on_two_hosts(image, runs, hosts, refe
     for job in jobs:
         job.finish()
     assert_same_losses(runs / "pair", reference)
+
+
+def test_the_pytorchjob_s_arguments_train_in_two_pods(image, runs, hosts, reference):
+    job = yaml.safe_load((ROOT / "kubernetes/pytorchjob.yaml").read_text())
+    roles = job["spec"]["pytorchReplicaSpecs"]
+    pods = []
+    for number, role in enumerate(("Master", "Worker")):
+        (container,) = roles[role]["template"]["spec"]["containers"]
+        own = [word for word in container["args"] if not word.startswith("+experiment=")]
+        env = pod_variables(number, 2, "node0", 23456)
+        pods.append(hosts[number].start(*image.enter(runs, *own, *IMAGE_RUN, env=env)))
+    for pod in pods:
+        pod.finish()
+    assert_same_losses(runs / "first", reference)
+
+
+def test_the_image_has_what_nccl_loads_for_infiniband(image, runs):
+    loading = "from ctypes import CDLL; CDLL('libibverbs.so.1'); CDLL('libmlx5.so.1')"
+    call(*image.run(runs, "python", "-c", loading))
 
 
 def test_a_change_of_code_does_not_install_the_dependencies_again(image):

@@ -15,6 +15,7 @@ from tests.system.small_run import (
     assert_same_losses,
     saved_steps,
 )
+from tests.training.launchers import pod_variables
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
 
@@ -45,7 +46,7 @@ def only_run(folder):
 
 
 def assert_refused(job, *words):
-    output = job.finish(status=2, timeout=90)
+    output = job.finish(status=2, timeout=180)
     assert output.count("error:") == 1 and "Traceback" not in output, output
     assert all(word in output for word in words), output
 
@@ -78,6 +79,13 @@ def test_plain_torchrun(hosts, tmp_path, reference, rendezvous):
         }
         jobs.append(host.start(*torchrun("--nnodes=2", "--nproc-per-node=2", *meeting[rendezvous])))
     for job in jobs:
+        job.finish()
+    assert_same_losses(only_run(tmp_path), reference)
+
+
+def test_torchrun_in_a_pytorchjob_s_pods(hosts, tmp_path, reference):
+    pods = [os.environ | pod_variables(number, 2, "node0", 23456, each=2) for number in (0, 1)]
+    for job in [host.start(*torchrun(), env=env) for host, env in zip(hosts, pods, strict=True)]:
         job.finish()
     assert_same_losses(only_run(tmp_path), reference)
 
@@ -139,7 +147,8 @@ def test_a_run_folder_that_one_node_cannot_see_is_named(hosts, tmp_path):
     first = hosts[0].start(*node(0, "run.dir=disk/run"))
     second = hosts[1].start(*own_disk, *node(1, "run.dir=disk/run"))
     for job in (first, second):
-        assert_refused(job, "disk/run")
+        assert_refused(job, "disk/run", "even after 65 s")
+    assert "Still waiting for rank 2 to see" in first.output
 
 
 @pytest.mark.parametrize("number", [0, 1])

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.system.hosts import ROOT, TRAIN, call, read_metrics, two_hosts
-from tests.system.slurm_cluster import Slurm
+from tests.system.slurm_cluster import BatchJob, Slurm
 from tests.system.small_run import SMALL_RUN, assert_same_losses, saved_steps
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
@@ -43,6 +43,7 @@ def test_the_script_trains_on_its_allocation(slurm, tmp_path, reference, nodes):
     job = slurm.submit(tmp_path, f"--nodes={nodes}", SCRIPT, *own, *SMALL_RUN)
     job.finish()
     assert job.field("Restarts") == "0"
+    assert f"mem={8000 * nodes}M" in job.field("TRES")
     assert_same_losses(tmp_path / "my run", reference)
 
 
@@ -77,6 +78,26 @@ def test_ranks_started_by_srun_join(slurm, tmp_path, reference, nodes):
     slurm.call("srun", *tasks, *TRAIN, *SMALL_RUN, cwd=tmp_path, timeout=180)
     (run_dir,) = (tmp_path / "outputs").iterdir()
     assert_same_losses(run_dir, reference)
+
+
+def test_srun_s_tasks_that_are_given_rank_and_world_size_join(slurm, tmp_path, reference):
+    script = 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS exec "$@"'
+    tasks = ["--nodes=2", "--ntasks-per-node=2", "sh", "-c", script, "sh"]
+    slurm.call("srun", *tasks, *TRAIN, *SMALL_RUN, "run.dir=run", cwd=tmp_path, timeout=180)
+    assert_same_losses(tmp_path / "run", reference)
+
+
+def test_the_script_hands_all_lockable_memory_to_the_nodes_even_with_no_environment(
+    slurm, tmp_path
+):
+    stand_in = tmp_path / ".venv/bin/pipeloom"
+    stand_in.parent.mkdir(parents=True)
+    stand_in.write_text('#!/bin/bash\necho "$(ulimit -l) of $(ulimit -H -l)"\n')
+    stand_in.chmod(0o755)
+    low = ["bash", "-c", 'ulimit -S -l 32 && exec "$@"', "bash"]
+    number = slurm.call(*low, "sbatch", "--parsable", "--export=NONE", SCRIPT, cwd=tmp_path)
+    soft, _, hard = BatchJob(slurm, tmp_path, number).finish().split()
+    assert soft == hard != "32"
 
 
 def test_a_batch_script_without_srun_starts_its_own_ranks(slurm, tmp_path, reference):
