@@ -12,16 +12,28 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any, NoReturn
 
+from conf.errors import UserError
+
 
 def import_megatron(module: str) -> ModuleType:
     """Import `megatron.core.<module>` without its notices about GPU extras that we don't use."""
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+    for name in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         if "megatron.core" not in sys.modules and not importlib.util.find_spec("triton"):
             sys.meta_path.insert(0, finder := _TritonKernelFinder())
             stack.callback(sys.meta_path.remove, finder)
-        return importlib.import_module(f"megatron.core.{module}")
+        try:
+            return importlib.import_module(f"megatron.core.{module}")
+        except AttributeError as error:
+            if error.name != "script" or error.obj is not sys.modules.get("torch.jit"):
+                raise
+            raise UserError(
+                "this megatron-core needs torch.jit.script, which torch 2.16 removed\n"
+                "Run `pip install 'torch<2.16'`, or on Python 3.12 or newer "
+                "`pip install 'megatron-core>=0.21'`."
+            ) from error
 
 
 class _TritonKernelFinder:
