@@ -84,7 +84,10 @@ def test_typed_keys_win_over_a_pod_s_variables(under):
     assert alone.outer is None and alone.config.launch.node_rank == 0
 
 
-@pytest.mark.parametrize("variables", [BY_HAND, POD | {"LOCAL_RANK": "0"}], ids=["hand", "pod"])
+@pytest.mark.parametrize(
+    "variables",
+    [BY_HAND, POD | {"LOCAL_RANK": "0"}, pod_variables(0, 1, "master", 23456) | BY_HAND],
+)
 def test_a_process_that_was_started_as_a_rank_stays_one(under, variables):
     job = under(variables)
     assert job.outer == Placement(1, 2, 0, 1, "your launcher", ("master", 23456))

@@ -55,9 +55,8 @@ def adopt_pod(config: Config) -> Config:
         if host and port and nodes > 1:
             keys["launch.rendezvous"] = f"{host}:{port}"
     keys = {key: value for key, value in keys.items() if key not in config.typed}
-    # It may also be a word, such as auto: then the GPUs decide, as on any node.
-    if (each := os.environ.get("PET_NPROC_PER_NODE", "")).isdecimal():
-        keys["parallel.dp"] = _pods_dp(config, nodes, int(each))
+    if each := _ranks_a_pod():
+        keys["parallel.dp"] = _pods_dp(config, nodes, each)
     return with_keys(config, keys)
 
 
@@ -86,17 +85,26 @@ def _pod(launch: LaunchConfig) -> tuple[int, int] | None:
     if "LOCAL_RANK" in os.environ:  # a launcher inside the pod has started this rank
         return None
     if "PET_NODE_RANK" in os.environ and os.environ.get("PET_NNODES", "").isdecimal():
-        return _number("PET_NODE_RANK"), _number("PET_NNODES")
+        nodes = _number("PET_NNODES")
+        # The operator's own WORLD_SIZE counts one rank a pod unless nprocPerNode is a number.
+        by_hand = os.environ.get("WORLD_SIZE", str(nodes)) != str(nodes) and not _ranks_a_pod()
+        return None if by_hand else (_number("PET_NODE_RANK"), nodes)
     # Older operators set only these two, as people do for each rank; launch.nnodes tells which.
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE") == str(launch.nnodes) != "1":
         return _number("RANK"), launch.nnodes
     return None
 
 
+def _ranks_a_pod() -> int | None:
+    """None for a word, such as auto: then the GPUs decide, as on any node."""
+    text = os.environ.get("PET_NPROC_PER_NODE", "")
+    return int(text) if text.isdecimal() else None
+
+
 def _pods_dp(config: Config, nodes: int, each: int) -> int:
     parallel = config.parallel
     dp, left_over = divmod(nodes * each, parallel.pp * parallel.tp)
-    if left_over or not dp or parallel.dp not in (None, dp):
+    if left_over or parallel.dp not in (None, dp):
         raise UserError(
             f"{nodes} pod(s) with nprocPerNode={each} make {nodes * each} rank(s), which is not "
             f"parallel.pp={parallel.pp} × parallel.dp={parallel.dp or 'any'} × "
