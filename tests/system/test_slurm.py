@@ -96,7 +96,7 @@ def test_the_script_hands_all_lockable_memory_to_the_nodes_even_with_no_environm
     stand_in.chmod(0o755)
     low = ["bash", "-c", 'ulimit -S -l 32 && exec "$@"', "bash"]
     number = slurm.call(*low, "sbatch", "--parsable", "--export=NONE", SCRIPT, cwd=tmp_path)
-    soft, _, hard = BatchJob(slurm, tmp_path, number).finish().split()
+    *_, soft, _, hard = BatchJob(slurm, tmp_path, number).finish().split()
     assert soft == hard != "32"
 
 
