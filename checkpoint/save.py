@@ -25,8 +25,9 @@ from checkpoint.pruning import Pruner
 from checkpoint.rank_file import slices_in
 from checkpoint.shards import Chunked, Tensors, cut_into_chunks, write_shard
 from checkpoint.snapshot import Snapshot
-from conf.disk import sync_path
+from conf.disk import sync_path, wait_until_visible
 from conf.errors import UserError
+from conf.messages import silent
 
 
 class IndexWriter:
@@ -154,6 +155,8 @@ class Saver:
     def _write(self, scratch: Path, parts: Sequence[Chunked] | Exception) -> tuple[Any, ...]:
         if isinstance(parts, Exception):
             raise parts
+        if not self._published:  # this node may remember that there was no such folder
+            wait_until_visible(scratch.parent, silent)
         return astuple(write_shard(scratch / folders.rank_file_name(self._rank), parts))
 
     def _publish(self, scratch: Path, folder: Path, state: RunState, written: list[Any]) -> None:

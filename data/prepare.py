@@ -159,7 +159,7 @@ def _draft_of(prefix: Path) -> Iterator[Path]:
         Path(f"{prefix}.idx").unlink(missing_ok=True)
         for suffix in suffixes:
             Path(f"{draft}{suffix}").replace(f"{prefix}{suffix}")
-        _sync_folder(prefix.parent)
+        sync_path(prefix.parent)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         action = "rename files beside" if error.filename2 else "write"
@@ -169,12 +169,3 @@ def _draft_of(prefix: Path) -> Iterator[Path]:
         ) from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _sync_folder(folder: Path) -> None:
-    """Some file systems cannot. What a crash then loses is noticed, and can be prepared again."""
-    try:
-        sync_path(folder)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF):
-            raise

@@ -27,7 +27,7 @@ from training.job.devices import (
 )
 from training.job.job import DataJob, Job, TrainingJob
 from training.job.origin import Origin, find_origin
-from training.job.placement import outer_placement
+from training.job.placement import adopt_pod, outer_placement
 from training.job.plugins import load_plugins
 from training.job.recipe import choose_length, complete_recipe
 from training.tracking.labels import check_labels
@@ -39,6 +39,7 @@ AnyJob = TypeVar("AnyJob", bound=Job)
 
 def plan_job(config: Config) -> Job:
     """A job without data or weights. It imports no torch on a machine without GPUs."""
+    config = adopt_pod(config)
     plugins = load_plugins(config.plugins)
     outer = outer_placement(config.launch)
     origin = find_origin(config, plugins.catalog, leads=not (outer and outer.rank))

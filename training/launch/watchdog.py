@@ -72,6 +72,7 @@ class Watchdog:
             activity, moment = self._activity.current()
             last, ticks = moment, ticks + 1 if moment is last else 0
             own = {"kind": activity.kind, "text": self._describe(activity), "ticks": ticks}
+            self._refresh()
             if ticks >= _ASK_FROM:
                 self._write(_QUESTION, {})
             if (question := self._read(_QUESTION)) != answered:
@@ -113,6 +114,11 @@ class Watchdog:
         verb = "send" if what.op == Op.RECV else "receive"
         tensor = "gradient" if what.gradient else "output"
         return f"waits for rank {peer} to {verb} the {tensor} of {where}"
+
+    def _refresh(self) -> None:
+        """Listing the folder makes an NFS client forget the notes that it has missed."""
+        with suppress(OSError):
+            next(self._folder.iterdir(), None)
 
     def _write(self, name: str, note: dict[str, Any]) -> None:
         draft = self._folder / f"draft_{self._rank}"
