@@ -13,14 +13,19 @@ static ncclResult_t collective(const char* name, size_t count, ncclComm_t commun
   return ncclSuccess;
 }
 
-// NCCL names each connection's transport in its debug file. Unlike hosts get sockets here.
-static void report_transport() {
+static void debug(const char* line) {
   const char* path = getenv("NCCL_DEBUG_FILE");
   if (FILE* file = path ? fopen(path, "a") : nullptr) {
-    const char* transport = getenv("NCCL_HOSTID") ? "[send] via NET/Socket/0" : "via P2P/CUMEM";
-    fprintf(file, "NCCL INFO Channel 00/0 : 0[0] -> 1[0] %s\n", transport);
+    fprintf(file, "%s\n", line);
     fclose(file);
   }
+}
+
+// NCCL names each connection's transport in its debug file. Unlike hosts get sockets here.
+static void report_transport() {
+  debug(getenv("NCCL_HOSTID") ? "NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0"
+                              : "NCCL INFO Channel 00/0 : 0[0] -> 1[0] via P2P/CUMEM");
+  if (getenv("NULL_CUDA_NCCL_WARNS")) debug("NCCL WARN a warning of the null runtime");
 }
 
 extern "C" {
@@ -48,6 +53,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int ranks, ncclUni
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) {
   *error = fault_began(NCCL_ERROR) ? ncclRemoteError : ncclSuccess;
+  if (*error) debug("NCCL WARN the null runtime has lost a peer");
   return ncclSuccess;
 }
 

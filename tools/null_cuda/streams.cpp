@@ -1,13 +1,24 @@
-// Streams and events. All work is over as soon as it is queued, unless the GPU is made to hang.
+// Streams and events. All work is over as soon as it is queued, unless the GPU is made to hang or
+// to lag. One that lags reaches no event until the host waits for it: the host is furthest ahead.
 #include <cuda_runtime_api.h>
+
+#include <cstdlib>
+#include <mutex>
+#include <unordered_set>
 
 #include "null.h"
 
 static size_t id(const void* handle) { return reinterpret_cast<size_t>(handle); }
 
+static const bool lags = getenv("NULL_CUDA_LAGS");
+static std::mutex unreached_lock;
+static auto& unreached = *new std::unordered_set<cudaEvent_t>;  // never destroyed: threads ask
+
 static cudaError_t synchronize(const char* on) {
   note("sync on=%s", on);
   wait_for_gpu();
+  std::lock_guard guard(unreached_lock);
+  unreached.clear();
   return cudaSuccess;
 }
 
@@ -54,7 +65,14 @@ cudaError_t cudaEventCreate(cudaEvent_t* event) { return cudaEventCreateWithFlag
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   note("record stream=%zu event=%zu", id(stream), id(event));
   if (fault_began(HANG)) wait_for_gpu();
+  std::lock_guard guard(unreached_lock);
+  if (lags) unreached.insert(event);
   return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  std::lock_guard guard(unreached_lock);
+  return unreached.count(event) ? cudaErrorNotReady : cudaSuccess;
 }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
