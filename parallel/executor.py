@@ -81,7 +81,8 @@ class Executor:
         actions = program.ranks[self.links.rank]
         self._moves = offload_moves(actions) if self.copies else {}
         for action in actions:
-            self.links.release_sent()
+            if action.peer is None:
+                self.links.release_sent(self._note_wait_for_send)
             if moves := self._moves.get(action):
                 self._move_activations(moves)
             match action.op:
@@ -170,6 +171,9 @@ class Executor:
                 self.links.send_and_release(tensor.contiguous(), action.peer)
             else:
                 self.links.send(tensor.contiguous(), action.peer).wait()
+
+    def _note_wait_for_send(self) -> None:
+        self.activity.begin("wait", "an earlier send to be received")
 
     def _put(self, action: Action, tensors: list[Tensor], gradient: bool) -> None:
         """Leave a compute's result for its send, or for the neighbouring stage on this rank."""

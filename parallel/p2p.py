@@ -1,6 +1,7 @@
 """Transfers between pipeline ranks: one channel per direction, matched by order, without tags."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from parallel.device import platform_of
 from parallel.mesh import NO_TIMEOUT, Mesh
+from parallel.schedule.program import SEND_PASSES
 
 
 class Links:
@@ -20,10 +22,12 @@ class Links:
         self._upward, self._downward = (
             mesh.across_pipeline(everyone, platform.link_options(NO_TIMEOUT)) for _ in range(2)
         )
-        # Gloo tells that a send has ended only to a thread that waits for it. NCCL can be asked.
+        # Gloo tells that a send has ended only to a thread that waits for it.
         self._waiters: dict[int, ThreadPoolExecutor] = {}
         self._waited: list[Future[bool]] = []
-        self._in_flight: list[tuple[dist.Work, Tensor]] = []
+        # On an accelerator: each send, with the number of the pass that waits for it.
+        self._in_flight: deque[tuple[int, dist.Work, Tensor]] = deque()
+        self._next_pass = 0
 
         # NCCL connects a pair on first use and blocks meanwhile, so all connect now, in one order.
         pairs = {(a, b) for a, b in pairwise(stage_ranks) if a != b}
@@ -51,17 +55,25 @@ class Links:
         if peer in self._waiters:
             self._waited.append(self._waiters[peer].submit(work.wait))
         else:
-            self._in_flight.append((work, tensor))
+            self._in_flight.append((self._next_pass + SEND_PASSES, work, tensor))
 
-    def release_sent(self) -> None:
-        self._in_flight = [sent for sent in self._in_flight if not sent[0].is_completed()]
+    def release_sent(self, before_waiting: Callable[[], None] = lambda: None) -> None:
+        """Call it before each pass: the device then waits for the sends that have had their time.
+
+        The host runs far ahead, and would see them end much later than the plan counts on. A
+        program that runs with blocking transfers cannot deadlock on this later wait.
+        """
+        while self._in_flight and self._in_flight[0][0] <= self._next_pass:
+            before_waiting()
+            self._in_flight.popleft()[1].wait()
+        self._next_pass += 1
 
     def finish_sends(self) -> None:
         for future in self._waited:
             future.result()
-        for work, _ in self._in_flight:
-            work.wait()
-        self._waited, self._in_flight = [], []
+        self._waited = []
+        while self._in_flight:
+            self._in_flight.popleft()[1].wait()
 
     def _channel(self, source: int, target: int) -> dist.ProcessGroup:
         return self._upward if source < target else self._downward

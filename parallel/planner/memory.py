@@ -8,6 +8,7 @@ from typing import NamedTuple
 from parallel.planner.costs import Pipeline
 from parallel.schedule import Action, Op, Program, Timeline
 from parallel.schedule.offloading import offload_moves
+from parallel.schedule.program import SEND_PASSES
 
 _CUBLAS_WORKSPACE = 32 << 20  # an H100's
 
@@ -31,6 +32,9 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
     size, receive = pipeline.boundary_bytes, Op.RECV
     activations = buffers = 0
     peak = (0, 0, 0)
+    state, setup = pipeline.states[rank], pipeline.model.setup
+    # A sent tensor is freed when its send ends, or on a GPU after a number of passes.
+    by_passes, passes = setup.device != "cpu" and setup.overlap_p2p, 0
     sending: list[tuple[float, int]] = []
     moved = {action: on_device for action, on_device, _ in _offloading(pipeline, program, rank)}
     for action, (start, end) in zip(program.ranks[rank], timeline.spans[rank], strict=True):
@@ -38,10 +42,11 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
         if op is receive:
             buffers += size[stage - gradient]
         elif peer is not None:
-            heappush(sending, (end, size[stage - gradient]))
+            heappush(sending, (passes + SEND_PASSES if by_passes else end, size[stage - gradient]))
         else:
-            while sending and sending[0][0] <= start:
+            while sending and sending[0][0] <= (passes if by_passes else start):
                 buffers -= heappop(sending)[1]
+            passes += 1
             change = changes[stage][op]
             buffers -= change.consumed
             activations += moved.get(action, 0)
@@ -49,7 +54,6 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
             peak = max(peak, (sum(highest), *highest))
             activations += change.kept
             buffers += change.produced
-    state, setup = pipeline.states[rank], pipeline.model.setup
     if setup.device == "cpu" and setup.shard == "optimizer" and setup.dp > 1:
         peak = max(peak, (state.gradients, 0, state.gradients))  # gloo scatters from a copy
     data = _step_data(pipeline, rank)

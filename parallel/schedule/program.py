@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+# On a GPU, a send has so many passes to end in. The next one waits for it, and frees its tensor.
+SEND_PASSES = 2
+
 
 class Op(StrEnum):
     FORWARD = "forward"

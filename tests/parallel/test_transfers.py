@@ -13,12 +13,21 @@ from parallel.grid import Grid
 from parallel.mesh import Mesh
 from parallel.p2p import Links
 from parallel.schedule import Op
+from parallel.schedule.program import SEND_PASSES
 from tests.parallel.harness import assert_equals_one_process, case, one_step
 
 
 class Queued:
     def __init__(self, future):
-        self.wait, self.is_completed = future.result, future.done
+        self.wait = future.result
+
+
+class LinksOfAGpu(Links):
+    """No thread waits for a send. A later pass does."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._waiters.clear()
 
 
 def step_on_one_stream(case):
@@ -35,6 +44,7 @@ def step_on_one_stream(case):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "isend", partial(queue, dist.isend))
         patch.setattr(dist, "irecv", partial(queue, dist.irecv))
+        patch.setattr("parallel.engine.Links", LinksOfAGpu)
         return one_step(case)
 
 
@@ -69,6 +79,28 @@ def life_of_a_send():
 
 def test_a_buffer_lives_until_its_send_ends_and_no_longer(ranks):
     assert ranks.run(2, life_of_a_send) == [(False, True), 1000]
+
+
+def passes_that_hold_a_send():
+    links = LinksOfAGpu(Mesh(Grid({"pp": 2}), torch.device("cpu")), (0, 1))
+    if dist.get_rank() == 1:
+        links.receive(torch.empty(1000), 0).wait()
+        dist.barrier()
+        return None
+    tensor = torch.ones(1000)
+    memory = StorageWeakRef(tensor.untyped_storage())
+    links.send_and_release(tensor, 1)
+    del tensor
+    dist.barrier()
+    held = []
+    for _ in range(SEND_PASSES + 1):
+        links.release_sent()
+        held.append(not memory.expired())
+    return held
+
+
+def test_on_a_gpu_a_buffer_lives_for_a_fixed_number_of_passes(ranks):
+    assert ranks.run(2, passes_that_hold_a_send)[0] == [True] * SEND_PASSES + [False]
 
 
 def computes_before_each_reduction(case):
