@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from parallel.device import CopyStream
 
-# torch rounds pinned buffers up to a power of two, and reuses one only for its own size.
+# A pinned buffer is rounded up to a power of two, and is reused only for its own size.
 _CHUNK_BYTES = 1 << 23
 
 
@@ -32,7 +32,15 @@ class _Block:
         length = sum(map(len, self.on_host))
         self.on_device = self.on_host[0].new_empty(length, device=self.device)
         self.wait = self.stream.copy_all(_chunks(self.on_device), self.on_host)
+        if not self.stream.beside_compute:  # the copy has ended, and a CPU would hold both
+            self.on_host = []
+
+    def arrived(self) -> Tensor:
+        self.wait()
+        self.stream.recycle(self.on_host)
         self.on_host = []
+        assert self.on_device is not None
+        return self.on_device
 
 
 def _chunks(flat: Tensor) -> Sequence[Tensor]:
@@ -81,6 +89,4 @@ class Offloaded:
 def _unpack(saved: Tensor | _View) -> Tensor:
     if isinstance(saved, Tensor):
         return saved
-    saved.block.wait()
-    assert saved.block.on_device is not None
-    return saved.block.on_device.as_strided(saved.shape, saved.strides, saved.offset)
+    return saved.block.arrived().as_strided(saved.shape, saved.strides, saved.offset)

@@ -1,5 +1,6 @@
 """Copies between host and device."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,9 +15,25 @@ class CopyStream:
         if self.beside_compute:
             self._streams = torch.get_device_module(device)
             self._out, self._back = self._streams.Stream(device), self._streams.Stream(device)
+        # torch reuses a pinned buffer only once the host has seen its copy end. A host that runs
+        # ahead would so pin all that a step offloads.
+        self._free: defaultdict[tuple[torch.dtype, int], list[Tensor]] = defaultdict(list)
 
     def host_buffer(self, like: Tensor) -> Tensor:
-        return torch.empty_like(like, device="cpu", pin_memory=self.beside_compute)
+        if not self.beside_compute:
+            return torch.empty_like(like)
+        if free := self._free[_size_class(like)]:
+            buffer = free.pop()
+        else:
+            room = like.new_empty(_size_class(like)[1], device="meta")
+            buffer = torch.empty_like(room, device="cpu", pin_memory=True)
+        return buffer.as_strided([like.numel()], [1]).view(like.shape)
+
+    def recycle(self, buffers: Sequence[Tensor]) -> None:
+        """Compute must have waited for their last copies. Every new copy queues behind compute."""
+        if self.beside_compute:
+            for buffer in buffers:
+                self._free[_size_class(buffer)].append(buffer)
 
     def copy(self, target: Tensor, source: Tensor) -> Callable[[], None]:
         return self.copy_all([target], [source])
@@ -37,3 +54,8 @@ class CopyStream:
                 target.copy_(source, non_blocking=True)
         wait: Callable[[], None] = stream.record_event().wait
         return wait
+
+
+def _size_class(tensor: Tensor) -> tuple[torch.dtype, int]:
+    """A power of two, to which torch rounds a pinned buffer anyway."""
+    return tensor.dtype, 1 << (tensor.numel() - 1).bit_length()
