@@ -7,7 +7,6 @@ import resource
 import sys
 from contextlib import suppress
 
-import psutil
 import torch
 
 from parallel.device.platform import Platform
@@ -25,9 +24,6 @@ class Cpu(Platform):
     def name(self, device: torch.device) -> str:
         instructions = torch.backends.cpu.get_cpu_capability()
         return f"{platform.machine()} {instructions}, {torch.get_num_threads()} thread(s)"
-
-    def memory_bytes(self) -> int:
-        return psutil.virtual_memory().total
 
     def peak_memory_bytes(self, device: torch.device) -> int:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -82,12 +82,26 @@ class Cuda(Accelerator):
         backend: Any = group._get_backend(device)
         return bool(backend.get_error().name != "SUCCESS")
 
-    def log_transports(self, log: Path) -> None:
-        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(log))
+    def start_log(self, default: Path) -> Path:
+        name = os.environ.get("NCCL_DEBUG_FILE") or str(default)
+        # NCCL would fill these in itself.
+        name = name.replace("%h", socket.gethostname().partition(".")[0])
+        name = name.replace("%p", str(os.getpid()))
+        level = "TRACE" if os.environ.get("NCCL_DEBUG", "").upper() == "TRACE" else "INFO"
+        os.environ.update(NCCL_DEBUG=level, NCCL_DEBUG_FILE=name)
         os.environ.pop("NCCL_DEBUG_SUBSYS", None)
+        return Path(name)
+
+    def warnings_in(self, log: Path) -> list[str]:
+        return [line for line in _read(log).splitlines() if "NCCL WARN" in line]
 
     def uses_tcp(self, log: Path) -> bool:
-        return log.exists() and b"via NET/Socket" in log.read_bytes()
+        return "via NET/Socket" in _read(log)
+
+
+def _read(log: Path) -> str:
+    """A user's may be a terminal or a pipe."""
+    return log.read_text(errors="replace") if log.is_file() else ""
 
 
 def _driver() -> ctypes.CDLL:

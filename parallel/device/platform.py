@@ -31,10 +31,11 @@ class Platform(ABC):
     def name(self, device: torch.device) -> str: ...
 
     @abstractmethod
-    def memory_bytes(self) -> int: ...
-
-    @abstractmethod
     def peak_memory_bytes(self, device: torch.device) -> int: ...
+
+    def memory_bytes(self) -> int:
+        """Of one accelerator. A CPU's depends on its container; see training/job/machine.py."""
+        raise NotImplementedError
 
     def has_fast_bf16(self) -> bool:
         return False
@@ -59,8 +60,12 @@ class Platform(ABC):
         """Whether the group has met an error that no call will raise. Any thread may ask."""
         return False
 
-    def log_transports(self, log: Path) -> None:  # noqa: B027
-        """Before any process group: have the backend tell what its connections go over."""
+    def start_log(self, default: Path) -> Path:
+        """Before any process group: have the backend log its connections. Gives the file."""
+        return default
+
+    def warnings_in(self, log: Path) -> list[str]:
+        return []
 
     def uses_tcp(self, log: Path) -> bool:
         """Whether that log shows sockets, where the backend could have had better."""

@@ -62,24 +62,32 @@ def _summarize(job: Job, precision: str) -> _Asked:
 
 
 def _doctor(asked: _Asked, job: Job, rank: "Rank") -> int:
+    from parallel.device import platform_of
+    from training.doctor.backend_log import showing_warnings
     from training.doctor.examine import examine, warnings_of
 
     display = Display(rank.number == 0)
     display.notify(f"Measuring {job.setup.world_size} {job.setup.device} rank(s).")
+    platform = platform_of(rank.device.type)
     with tempfile.TemporaryDirectory(prefix="pipeloom-") as scratch:
-        findings = examine(job, rank, asked.precision, asked.run_dir, Path(scratch))
-    display.notify("\n".join(["", *_report(findings, asked.precision), ""]))
+        log = platform.start_log(Path(scratch, "log"))
+        with showing_warnings(platform, log) as logged:
+            findings = examine(job, rank, asked.precision, asked.run_dir, log)
+            display.notify("\n".join(["", *_report(findings, asked.precision), ""]))
+            equal = show_comparison(job, rank)
 
     faults = [*asked.faults]
     if isinstance(findings.storage, UserError):
         faults.append(str(findings.storage))
-    if not show_comparison(job, rank):
+    if not equal:
         faults.append(
             "the ranks do not compute what one process does; see above\n"
             "Run `pipeloom verify` with fewer ranks, or on each machine, to find where."
         )
     faults = list(dict.fromkeys(fault for own in rank.host.gather(faults) for fault in own))
     warnings = warnings_of(findings, asked.checkpoint_bytes)
+    if warned := [str(number) for number, own in enumerate(rank.host.gather(bool(logged))) if own]:
+        warnings.append(f"NCCL warned at rank(s) {some(warned)}, in their nodes' output above.")
     lines = [*(f"warning: {text}" for text in warnings), *(f"fault: {text}" for text in faults)]
     verdict = f"{len(faults)} fault(s), {len(warnings)} warning(s). For plans with these speeds:"
     display.notify("\n".join(["", *lines, verdict, " ".join(findings.planner_keys())]))

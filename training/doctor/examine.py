@@ -56,11 +56,10 @@ class Findings:
         return [f"parallel.{key}={float(f'{value:.3g}'):g}" for key, value in values.items()]
 
 
-def examine(job: Job, rank: Rank, precision: str, run_dir: Path, scratch: Path) -> Findings:
-    """Before the rank's first collective on its device. `scratch` is a folder on its node."""
+def examine(job: Job, rank: Rank, precision: str, run_dir: Path, log: Path) -> Findings:
+    """Before the rank's first collective on its device. `log` is the backend's."""
     setup, device = job.setup, rank.device
-    own, log = platform_of(device.type), scratch / f"transports_{rank.number}"
-    own.log_transports(log)
+    own = platform_of(device.type)
     rank.activity.restart("compute", "matrix products")
     tflops = matmul_tflops(device, precision)
 
