@@ -18,6 +18,7 @@ from tools.null_cuda.build import has_real_gpu
 from tools.pack_wheels import ROOT, WHEELS
 
 _GRACE_S = 10  # for an interrupted command to say what it has done
+_MOST_WORKERS = 3  # their jobs share one GPU's memory, with up to eight ranks each
 
 
 class Part(NamedTuple):
@@ -36,13 +37,16 @@ def main() -> int:
 
     real = has_real_gpu()
     runtime = [] if real else ["-m", "tools.null_cuda", "--"]
-    workers = max(2, min(6, len(os.sched_getaffinity(0)) // 3))
+    workers = max(2, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // 3))
+    tests = [
+        *("-m", "pytest", "tests/cuda", f"--numprocesses={workers}"),
+        *("-q", "-rfEp", "--tb=short", "--timeout=400", "-p", "no:cacheprovider"),
+    ]
     commands = {  # the benchmark has the GPU to itself
         "Benchmark": [*runtime, "-m", "benchmarks.gpu", f"--rounds={2 if real else 1}"],
-        "Tests": [
-            *("-m", "pytest", "tests/cuda", "-m", "not null_runtime", f"--numprocesses={workers}"),
-            *("-q", "-rfEp", "--tb=short", "--timeout=400", "-p", "no:cacheprovider"),
-        ],
+        # If time runs out, what only a real GPU can show has come first.
+        "Tests of values": [*tests, "-m", "real_gpu"],
+        "Other tests": [*tests, "-m", "not real_gpu and not null_runtime"],
     }
     report = ["# GPU report", "On a real GPU." if real else "On the null runtime: no GPU ran."]
     passed = True
