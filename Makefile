@@ -3,8 +3,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 
 CUDA_BIN := .venv-cuda/bin
-CUDA_READY := .venv-cuda/.ready
 CUDA_TORCH ?= 2.14.1
+CUDA_READY := .venv-cuda/.ready-$(CUDA_TORCH)
 
 .PHONY: setup setup-cuda train test test-system test-cuda bench wheels
 
@@ -18,6 +18,7 @@ $(READY): pyproject.toml constraints.txt
 setup-cuda: $(CUDA_READY)
 
 $(CUDA_READY): pyproject.toml constraints.txt
+	rm -f .venv-cuda/.ready*
 	$(PYTHON) -m venv .venv-cuda
 	grep -v '^torch==' constraints.txt > .venv-cuda/constraints.txt
 	$(CUDA_BIN)/pip install --quiet --constraint .venv-cuda/constraints.txt \
