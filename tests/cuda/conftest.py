@@ -15,6 +15,7 @@ from tests.training.jobs import metrics
 from tools.null_cuda import build, log
 
 REAL_GPU = build.has_real_gpu()
+HOST_FAR_AHEAD = {"NULL_CUDA_LAGS": "1"}  # as on a real GPU, and the worst case for memory
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -94,7 +95,8 @@ def trained(tmp_path_factory):
         folder = shared / f"{name}-{'null' if null or not REAL_GPU else 'real'}"
         with FileLock(f"{folder}.lock"):
             if not folder.exists():
-                run_python(folder, [ROOT / "train.py", *JOBS[name], "run.dir=run"], null)
+                command = [ROOT / "train.py", *JOBS[name], "run.dir=run"]
+                run_python(folder, command, null, env=HOST_FAR_AHEAD)
                 (folder / "done").touch()
         assert (folder / "done").exists(), Run(folder).stderr
         return Run(folder)

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from tests.cuda.conftest import HOST_FAR_AHEAD
 from tests.cuda.jobs import JOBS, STEPS, merged
 from tools.null_cuda import log
 from tools.null_cuda.log import of_kind
@@ -97,15 +98,16 @@ def test_offload_copies_each_way_on_its_own_stream_beside_compute(trained):
         assert 0 < max(beside for _, beside in out) <= 4 + 3 * 16 + 4
 
 
-def test_offload_pins_what_the_plan_says(pipeloom):
-    job = merged(*JOBS["1f1b"], "parallel.schedule=gpipe", "parallel.offload=true")
-    run = pipeloom("train", *job, "checkpoint.async_save=false", null=True)
+def test_a_host_far_ahead_pins_and_holds_only_what_the_plan_says(pipeloom):
+    """Of many micro-batches, 1F1B has only a few in flight."""
+    job = merged(*JOBS["1f1b"], "parallel.offload=true", "train.global_batch_size=384")
+    quick = ["train.steps=2", "train.eval_every=0", "checkpoint.async_save=false", "run.dir=run"]
+    run = pipeloom("train", *merged(*job, *quick), null=True, env=HOST_FAR_AHEAD)
     pinned = [sum(call.bytes for call in of_kind(calls, "pin")) for calls in run.ranks]
     plan = json.loads(pipeloom("plan", *job, "--json", null=True).stdout)["ranks"]
-    # Copies take no time here, so a pass's buffers are free a pass sooner than planned.
-    assert all(
-        0.8 < size / rank["offloaded_bytes"] < 1.03 for size, rank in zip(pinned, plan, strict=True)
-    )
+    assert pinned == pytest.approx([rank["offloaded_bytes"] for rank in plan], rel=0.03)
+    peaks = [size * 2**30 for key, size in run.metrics[-1].items() if key.endswith("memory_gib")]
+    assert peaks == pytest.approx([rank["peak_bytes"] for rank in plan], rel=0.03)
 
 
 def test_masks_take_the_flash_kernel_once_a_layer(trained):
@@ -130,3 +132,13 @@ def test_doctor_warns_of_tcp_only_where_nccl_takes_it(pipeloom):
         (0, "own"),
         (1, "own"),
     ]
+    assert "NCCL warned" not in own.stdout and own.stderr == ""
+
+
+def test_doctor_shows_nccls_warnings_and_keeps_the_users_log(pipeloom, tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    env = {"NULL_CUDA_NCCL_WARNS": "1", "NCCL_DEBUG_FILE": f"{logs}/%h.%p"}
+    run = pipeloom("doctor", "parallel.pp=2", "model.num_layers=2", null=True, env=env)
+    assert run.stderr.count("NCCL WARN a warning of the null runtime\n") == 2
+    assert "warning: NCCL warned at rank(s) 0, 1" in run.stdout and "on TCP" in run.stdout
+    assert ["NCCL INFO" in path.read_text() for path in logs.iterdir()] == [True, True]

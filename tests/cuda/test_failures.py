@@ -32,6 +32,13 @@ def test_an_error_of_nccl_is_named_before_torch_aborts(pipeloom):
     assert time.time() - (run.folder / "run/config.yaml").stat().st_mtime < 50  # torch takes 60
 
 
+def test_doctor_shows_what_nccl_said_of_its_error(pipeloom):
+    error = {"NULL_CUDA_NCCL_ERROR_AT": "FillFunctor"}
+    job = ["doctor", "parallel.dp=2", "model.num_layers=1"]
+    run = pipeloom(*job, null=True, gpus=2, env=error, status=1)
+    assert "NCCL WARN the null runtime has lost a peer" in run.stderr
+
+
 def test_memory_that_runs_out_is_named(pipeloom):
     too_much = ["train.seq_len=16384", "train.micro_batch_size=512", "train.global_batch_size=1024"]
     job = [*JOB, *too_much, "model.ffn_size=8192", "parallel.memory_limit_gib=9999"]

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import torch
 
 from tools.null_cuda import log
 
@@ -40,13 +41,14 @@ def test_a_preset_takes_the_planned_memory_and_leaves_room_for_nccl(alone, overr
         assert rank["retries"] == 0
 
 
-@pytest.mark.parametrize(("compiled", "most"), [(False, 40), (True, 30)])
+# Older versions of torch copy each of the two residuals to where the product then adds to it.
+@pytest.mark.parametrize(
+    ("compiled", "most"), [(False, 40 if torch.__version__ >= "2.14" else 41), (True, 30)]
+)
 def test_a_layer_takes_few_launches(alone, compiled, most):
     _, run = alone(*TWO_LAYERS, f"train.compile={compiled}")
     step = log.steps(run.ranks[0])[-1]
-    # Before 2.14, torch copies the residual to where the product then adds to it.
-    residuals = log.of_kind(step, "copy", to="same", bytes=8192 * 4096 * 2)
-    assert log.launches_per_layer(step) - len(residuals) // 4 <= most
+    assert log.launches_per_layer(step) <= most
 
 
 def test_the_compiled_loss_has_one_buffer_of_logits_and_two_passes_over_it(alone):

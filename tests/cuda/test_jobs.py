@@ -82,6 +82,21 @@ def test_it_equals_one_process(pipeloom, name, precision):
 
 
 @pytest.mark.real_gpu
+@pytest.mark.parametrize("name", ["gemma3", "biases"])
+def test_it_equals_the_cpu(pipeloom, name):
+    """`verify` has CUDA's kernels on both sides, and so cannot see a fault of theirs."""
+    job = short(name, "train.micro_batch_size=1", "train.global_batch_size=2", "train.eval_every=0")
+
+    def values(*overrides):
+        run = pipeloom("train", *merged(*job, *overrides), "run.dir=run")
+        return [step[key] for step in run.metrics for key in ("loss", "grad_norm")]
+
+    on_cpu = values("train.device=cpu", "parallel.share_gpus=false", "train.precision=fp32")
+    assert values("train.precision=fp32") == pytest.approx(on_cpu, rel=2e-3)
+    assert values("train.precision=bf16")[:2] == pytest.approx(on_cpu[:2], rel=0.03)
+
+
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("name", ["gpipe-compiled", "zbv-offload-masks", "sharded-optimizer"])
 def test_it_resumes_bit_for_bit(pipeloom, tmp_path, name):
     job = short(name, "train.deterministic=true", "checkpoint.every=1", "checkpoint.keep=0")
