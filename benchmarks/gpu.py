@@ -6,6 +6,7 @@ turn starts one afresh, from the same weights and on the same samples.
 
 import argparse
 import math
+import multiprocessing
 import os
 import statistics
 import sys
@@ -33,9 +34,15 @@ OURS, PEER = "Pipeloom", "plain torch, compiled"
 TARGET_MFU, TARGET_RATIO = 0.5, 1.1  # on an H100
 
 
+def _with_nameless_locks(device, build, *arguments):
+    """The rank ends by a kill, after which a library's named lock would be reported leaked."""
+    multiprocessing.set_start_method("fork", force=True)
+    return build(device, *arguments)
+
+
 def _turn(build, *arguments):
     """A step's median seconds, the first step's loss, and the peak bytes."""
-    with Ranks(1, "cuda", build, *arguments, watch_memory=True) as ranks:
+    with Ranks(1, "cuda", _with_nameless_locks, build, *arguments, watch_memory=True) as ranks:
         times = [ranks.step() for _ in range(WARMUP_STEPS + TIMED_STEPS)]
         return statistics.median(times[WARMUP_STEPS:]), ranks.history[0].loss, *ranks.peak_bytes()
 
