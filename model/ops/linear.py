@@ -59,7 +59,8 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(remake[1])
         x = layer.input_group.gather(x)
         addends = [addend for addend in (bias, residual) if addend is not None]
-        if layer.output_group.size == 1:  # the product adds one, in no pass of its own
+        # The product adds one. torch 2.14 needs no launch for that; 2.11 first copies a residual.
+        if layer.output_group.size == 1:
             output = project(x, weight, addends.pop(0) if addends else None)
         else:
             output = layer.output_group.reduce(project(x, weight))
