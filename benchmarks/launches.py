@@ -7,6 +7,7 @@ nothing but the host takes time.
 """
 
 import argparse
+import multiprocessing
 import os
 import statistics
 import sys
@@ -35,6 +36,8 @@ def _megatron(device, job, workload):
 
 def _logging(device, folder, contender, *arguments):
     os.environ["NULL_CUDA_LOGS"] = folder
+    # The rank ends by a kill, after which the compiler's named lock would be reported leaked.
+    multiprocessing.set_start_method("fork", force=True)
     return contender(device, *arguments)
 
 
