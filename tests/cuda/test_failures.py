@@ -33,7 +33,7 @@ def test_an_error_of_nccl_is_named_before_torch_aborts(pipeloom):
 
 
 def test_doctor_shows_what_nccl_said_of_its_error(pipeloom):
-    error = {"NULL_CUDA_NCCL_ERROR_AT": "FillFunctor"}
+    error = {"NULL_CUDA_NCCL_ERROR_AT": "fmha"}  # attention, in the step that it verifies
     job = ["doctor", "parallel.dp=2", "model.num_layers=1"]
     run = pipeloom(*job, null=True, gpus=2, env=error, status=1)
     assert "NCCL WARN the null runtime has lost a peer" in run.stderr
