@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -10,11 +11,23 @@ from typing import Self
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
 
 from conf.messages import shown
+from pipeloom.printing.trend import Trend
 
 _LINES_A_RUN = 20
 _LONGEST_SILENCE_S = 30
+
+
+class _Bar(Progress):
+    """With a second line, so that all fits in 80 columns."""
+
+    below = ""
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        yield from super().get_renderables()
+        yield Text(self.below, no_wrap=True)
 
 
 class Display:
@@ -29,9 +42,10 @@ class Display:
             BarColumn(),
             TextColumn("{task.description}"),
         )
-        self._bar = Progress(*columns, console=self._console, refresh_per_second=4)
+        self._bar = _Bar(*columns, console=self._console, refresh_per_second=4)
         self._step_s: float | None = None
         self._last_line = -math.inf
+        self._trend = Trend()
 
     def __enter__(self) -> Self:
         return self
@@ -64,8 +78,14 @@ class Display:
         self._step_s = seconds if self._step_s is None else 0.8 * self._step_s + 0.2 * seconds
         left = timedelta(seconds=round(self._step_s * (self._steps - step)))
         status = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s  {left} left"
-        line = f"step {step}/{self._steps}  {status}"
+        self._trend.add(metrics["loss"])
+        health = f"lr {metrics['lr']:.2e}  grad norm {metrics['grad_norm']:.3g}"
+        if (change := self._trend.change()) is not None:
+            health += f"  trend {change:+.4f}"
+        line = f"step {step}/{self._steps}  {status}  {health}"
         if self._console.is_terminal:
+            bars = "" if self._console.options.ascii_only else self._trend.bars()
+            self._bar.below = f"{health}  {bars}"
             self._advance_bar(step, status)
         regular = step % max(self._steps // _LINES_A_RUN, 1) == 0 or step == self._steps
         if regular or time.monotonic() - self._last_line > _LONGEST_SILENCE_S:
@@ -74,7 +94,13 @@ class Display:
         if "skipped" in metrics:
             self.notify(f"step {step}: skipped, because the loss or the gradient is not finite")
         if "val_loss" in metrics:
-            self.notify(f"step {step}: validation loss {metrics['val_loss']:.4f}")
+            own = [
+                f"{name.removeprefix('val_loss/')} {value:.4f}"
+                for name, value in metrics.items()
+                if name.startswith("val_loss/")
+            ]
+            each = f" ({', '.join(own)})" if len(own) > 1 else ""
+            self.notify(f"step {step}: validation loss {metrics['val_loss']:.4f}{each}")
 
     def _advance_bar(self, step: int, status: str) -> None:
         if not self._bar.tasks:
