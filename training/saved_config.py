@@ -54,6 +54,14 @@ def write_config(run_dir: Path, config: Config) -> None:
         scratch.replace(run_dir / "config.yaml")
 
 
+def jobs_of(folder: Path) -> list[Path]:
+    """The runs in a multirun's folder, in order; none for any other folder."""
+    numbered = [path.parent for path in folder.glob("[0-9]*/config.yaml")]
+    is_multirun = numbered and not (folder / "config.yaml").exists()
+    jobs = [path for path in numbered if is_multirun and path.name.isdecimal()]
+    return sorted(jobs, key=lambda path: int(path.name))
+
+
 def read_config(run_dir: Path) -> Config:
     """The config that the run last started with. Keys that it lacks have their defaults."""
     path = run_dir / "config.yaml"

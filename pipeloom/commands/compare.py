@@ -1,0 +1,40 @@
+"""`pipeloom compare`."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from conf.errors import UserError
+from conf.messages import shown
+from pipeloom.cli import COMMANDS
+from pipeloom.printing.comparison import comparison_table
+from pipeloom.printing.curves import curves_svg
+from pipeloom.printing.histories import read_histories
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{shown(message)}\nSee `{self.prog} --help`.")
+
+
+def main(arguments: list[str]) -> int:
+    parser = _Parser("pipeloom compare", description=f"{COMMANDS['compare']}.", allow_abbrev=False)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's or a multirun's folder")
+    parser.add_argument("--plot", metavar="FILE.svg", help="draw loss, validation loss and rate")
+    options = parser.parse_intermixed_args(arguments)
+    plot = None if options.plot is None else Path(options.plot).expanduser()
+    if plot and plot.suffix.lower() != ".svg":
+        raise UserError(f"--plot draws an SVG, and {shown(plot)} is none\nEnd its name with .svg.")
+    runs = read_histories([Path(name).expanduser() for name in options.runs])
+    if plot:
+        try:
+            plot.parent.mkdir(parents=True, exist_ok=True)
+            plot.write_text(curves_svg(runs), encoding="utf-8")
+        except OSError as error:
+            raise UserError(
+                f"cannot write {shown(plot)}: {error.strerror}\nGive --plot another file."
+            ) from error
+    print(comparison_table(runs))
+    if plot:
+        print(f"\nCurves: {shown(plot)}")
+    return 0

@@ -1,0 +1,71 @@
+"""The table of several runs: the settings that differ, and the results."""
+
+import json
+import math
+import statistics
+from typing import Any
+
+from rich.cells import cell_len, set_cell_size
+
+from conf.messages import shown
+from pipeloom.printing.histories import History, differing_keys
+
+_WIDEST = 120
+
+
+def comparison_table(runs: list[History]) -> str:
+    """A column for each run; or a row, if that is too wide and rows are narrower."""
+    settings = [
+        [shown(key), *(setting_text(run.settings.get(key)) for run in runs)]
+        for key in differing_keys(runs)
+    ]
+    results = [_results(run) for run in runs]
+    names = dict.fromkeys(name for own in sorted(results, key=len, reverse=True) for name in own)
+    rows = [["run", *(run.name for run in runs)], *settings]
+    rows += [[shown(name), *(own.get(name, "-") for own in results)] for name in names]
+    lines, turned = _aligned(rows), _aligned([list(row) for row in zip(*rows, strict=True)])
+    if max(map(cell_len, lines)) > max(_WIDEST, *map(cell_len, turned)):
+        lines = turned
+    elif settings:
+        lines.insert(1 + len(settings), "")
+    if len(runs) > 1 and not settings:
+        lines.append("No setting differs.")
+    return "\n".join(lines)
+
+
+def setting_text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(setting_text, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{shown(k)}: {setting_text(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, float):
+        return f"{value:.12g}"  # without the rounding error of a derived one
+    return shown(value) if isinstance(value, str) else json.dumps(value)
+
+
+def _results(run: History) -> dict[str, str]:
+    last = max(run.series.get("loss", {}), default=0)
+
+    def at(name: str, step: int) -> str:
+        value = run.series[name][step]
+        text = f"{value:.4f}" if math.isfinite(value) else "not finite"
+        return text if step == last else f"{text} (step {step})"
+
+    def finite(name: str) -> dict[int, float]:
+        return {step: v for step, v in run.series.get(name, {}).items() if math.isfinite(v)}
+
+    results = {"step": f"{last}/{run.settings['train.steps']}"}
+    if tokens := finite("tokens"):
+        results["tokens"] = f"{tokens[max(tokens)]:,.0f}"
+    losses = sorted(name for name in run.series if name.partition("/")[0] in ("loss", "val_loss"))
+    results |= {name: at(name, max(run.series[name])) for name in losses}
+    if validated := finite("val_loss"):
+        results["best val_loss"] = at("val_loss", min(validated, key=validated.__getitem__))
+    if speeds := finite("tokens_per_s"):
+        results["tokens/s"] = f"{statistics.median(speeds.values()):,.0f}"
+    return results
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,162 @@
+"""An SVG of several runs' loss, validation loss and learning rate."""
+
+import math
+from collections.abc import Iterator
+from html import escape
+from itertools import groupby
+from typing import NamedTuple
+
+from conf.messages import shown
+from pipeloom.printing.comparison import setting_text
+from pipeloom.printing.histories import History, Series, differing_keys
+
+# The picture brings its own background, so it reads the same on light and dark pages.
+_CARD, _GRID, _BRIGHT, _DIM = "#161c28", "#283142", "#eef2f8", "#a3afc2"
+_COLORS = ("#5aa2f7", "#f0a03c", "#34bf8c", "#f2708a", "#b195f5", "#e6dc6a", "#5fd8e6", "#c9ced8")
+_DASHES = ("none", "7 4", "2 4")
+_WIDTH, _MARGIN, _LEFT, _RIGHT, _ROW = 1100, 24, 88, 1060, 22
+_PANELS = (
+    ("loss", "Loss", 260),
+    ("val_loss", "Validation loss", 190),
+    ("lr", "Learning rate", 120),
+)
+_LEGEND_LETTERS = 125
+_MOST_DOTS = 60
+
+
+class _Axis(NamedTuple):
+    low: float
+    high: float
+    start: float  # the pixels of low and high
+    end: float
+    log: bool = False
+
+    def place(self, value: float) -> float:
+        low, high, at = (math.log(v) if self.log else v for v in (self.low, self.high, value))
+        return self.start + (at - low) / (high - low) * (self.end - self.start)
+
+    def ticks(self, most: int, least_gap: float = 0) -> list[float]:
+        if self.log:
+            powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+            for digits in ((1, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
+                every = [digit * 10.0**power for power in powers for digit in digits]
+                if len(inside := [v for v in every if self.low <= v <= self.high]) <= most:
+                    break
+            return inside[:: math.ceil(len(inside) / most)]
+        rough = max((self.high - self.low) / most, least_gap)
+        unit = 10.0 ** math.floor(math.log10(rough))
+        gap = next(unit * digit for digit in (1, 2, 5, 10) if unit * digit >= rough)
+        return [n * gap for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
+
+
+def curves_svg(runs: list[History]) -> str:
+    steps = [step for run in runs for step in run.series.get("loss", {})] or [1]
+    across = _Axis(min(steps) - 1, max(steps), _LEFT, _RIGHT)
+    parts = list(_legend(runs))
+    top = _MARGIN + len(runs) * _ROW + 40
+    for metric, title, height in _PANELS:
+        curves = [run.series.get(metric, {}) for run in runs]
+        parts += _panel(title, curves, across, top, height, from_zero=metric == "lr")
+        top += height + 64
+    parts.append(_text((_LEFT + _RIGHT) / 2, top - 24, "step", anchor="middle"))
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{top}" '
+        f'viewBox="0 0 {_WIDTH} {top}" font-size="13" '
+        'font-family="Helvetica, Arial, DejaVu Sans, sans-serif">\n'
+        f'<rect width="{_WIDTH}" height="{top}" rx="10" fill="{_CARD}"/>\n'
+        + "\n".join(parts)
+        + "\n</svg>\n"
+    )
+
+
+def _legend(runs: list[History]) -> Iterator[str]:
+    keys = differing_keys(runs)
+    for number, run in enumerate(runs):
+        y = _MARGIN + 12 + number * _ROW
+        given = [key for key in keys if run.settings.get(key) is not None]
+        own = ", ".join(f"{shown(key)}={setting_text(run.settings[key])}" for key in given)
+        name = _cut(run.name, _LEGEND_LETTERS - 20)
+        yield f'<path d="M{_MARGIN} {y - 4}h32" stroke-width="3" {_stroke(number)}/>'
+        yield (
+            f'<text x="{_MARGIN + 42}" y="{y}" fill="{_BRIGHT}">{escape(name)}<tspan dx="12" '
+            f'fill="{_DIM}">{escape(_cut(own, _LEGEND_LETTERS - len(name)))}</tspan></text>'
+        )
+
+
+def _panel(
+    title: str, curves: list[Series], across: _Axis, top: int, height: int, from_zero: bool
+) -> Iterator[str]:
+    bottom = top + height
+    values = [value for curve in curves for value in curve.values() if math.isfinite(value)]
+    up = _upward(values, bottom, top, from_zero) if values else None
+    notes = ["log scale"] if up and up.log else []
+    notes += ["× not finite"] if len(values) < sum(map(len, curves)) else []
+    yield _text(_LEFT, top - 12, title, _BRIGHT, size=15)
+    yield _text(_RIGHT, top - 12, ", ".join(notes), anchor="end")
+    yield f'<path d="M{_LEFT} {top}H{_RIGHT}V{bottom}H{_LEFT}z" fill="none" stroke="{_GRID}"/>'
+    for step in across.ticks(10, least_gap=1):
+        yield f'<path d="M{across.place(step):.1f} {top}V{bottom}" stroke="{_GRID}"/>'
+        yield _text(across.place(step), bottom + 18, f"{step:,.0f}", anchor="middle")
+    if up:
+        for value in up.ticks(height // 28):
+            yield f'<path d="M{_LEFT} {up.place(value):.1f}H{_RIGHT}" stroke="{_GRID}"/>'
+            yield _text(_LEFT - 8, up.place(value) + 4, f"{value:g}", anchor="end")
+    else:
+        yield _text((_LEFT + _RIGHT) / 2, top + height / 2, "no values", anchor="middle")
+    for number, curve in enumerate(curves):
+        if up:
+            yield from _curve(curve, number, across, up, dots=not from_zero)
+        for x in sorted({round(across.place(step)) for step in curve if math.isnan(curve[step])}):
+            yield f'<path d="M{x - 4} {top + 4}l8 8m0 -8l-8 8" stroke="{_color(number)}"/>'
+
+
+def _upward(values: list[float], bottom: int, top: int, from_zero: bool) -> _Axis:
+    """It holds every value. A log scale keeps a spike from flattening the rest."""
+    low, high = min(values), max(values)
+    if from_zero:
+        return _Axis(0, high * 1.08 or 1, bottom, top)
+    if 0 < 5 * low < high:
+        room = (high / low) ** 0.04
+        return _Axis(low / room, high * room, bottom, top, log=True)
+    room = (high - low) * 0.06 or abs(high) * 0.01 or 1
+    return _Axis(low - room, high + room, bottom, top)
+
+
+def _curve(curve: Series, number: int, across: _Axis, up: _Axis, dots: bool) -> Iterator[str]:
+    finite = [(step, value) for step, value in curve.items() if math.isfinite(value)]
+    points = [(across.place(step), up.place(value)) for step, value in finite]
+    line = " ".join(f"{x:.1f},{y:.1f}" for x, y in _thinned(points))
+    yield (
+        f'<polyline points="{line}" fill="none" stroke-width="1.5" stroke-linejoin="round" '
+        f'opacity="0.85" {_stroke(number)}/>'
+    )
+    if len(points) <= (_MOST_DOTS if dots else 1):
+        for x, y in points:
+            yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{_color(number)}"/>'
+
+
+def _thinned(points: list[tuple[float, float]]) -> Iterator[tuple[float, float]]:
+    """The highest and the lowest of each column of pixels, so that no spike is lost."""
+    for _, column in groupby(points, key=lambda point: int(point[0])):
+        by_height = sorted(column, key=lambda point: point[1])
+        yield from sorted({by_height[0], by_height[-1]})
+
+
+def _color(number: int) -> str:
+    return _COLORS[number % len(_COLORS)]
+
+
+def _stroke(number: int) -> str:
+    dashes = _DASHES[number // len(_COLORS) % len(_DASHES)]
+    return f'stroke="{_color(number)}" stroke-dasharray="{dashes}"'
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def _text(
+    x: float, y: float, text: str, fill: str = _DIM, anchor: str = "start", size: int = 13
+) -> str:
+    style = f'fill="{fill}" text-anchor="{anchor}" font-size="{size}"'
+    return f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(text)}</text>'
