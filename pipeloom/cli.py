@@ -11,6 +11,8 @@ from conf.version import __version__
 
 COMMANDS = {
     "train": "Train a model",
+    "resume": "Go on with a run, from its own saved settings",
+    "compare": "Show how runs differ, their results and their curves",
     "plan": "Show a run's layout, memory and bubble without starting it",
     "verify": "Compare a parallel set-up with one process",
     "doctor": "Check this machine or cluster, and measure its speeds",
@@ -24,7 +26,7 @@ COMMANDS = {
 def main(arguments: list[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     if sys.stdout is sys.__stdout__:  # else a program has called this, and has streams of its own
-        outlive_readers(any_error=arguments[:1] == ["train"])
+        outlive_readers(any_error=arguments[:1] in (["train"], ["resume"]))
     try:
         status = run(arguments)
     except UserError as error:

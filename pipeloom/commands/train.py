@@ -1,5 +1,6 @@
 """`pipeloom train`."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -8,12 +9,16 @@ from typing import TYPE_CHECKING
 from conf.errors import UserError
 from conf.limits import flatten
 from conf.megatron import import_megatron
+from conf.schema import Config
 from conf.values import with_keys
 from pipeloom.commands.ranks import errors_shown_once
+from pipeloom.printing.comparison import comparison_table
 from pipeloom.printing.display import Display
+from pipeloom.printing.histories import read_histories
 from pipeloom.printing.plan_report import rank_table
-from pipeloom.settings.commands import override, resume_command
-from pipeloom.settings.overrides import Request, load_requests
+from pipeloom.settings.commands import override, resume_command, shell_line
+from pipeloom.settings.derived import write_note
+from pipeloom.settings.overrides import Request, load_config, load_requests
 from training import run_folder
 from training.job.job import Job, TrainingJob
 from training.job.origin import differences
@@ -28,12 +33,26 @@ def main(arguments: list[str]) -> int:
     with errors_shown_once():
         requests = load_requests(arguments, "train")
         runs = _arrange_sweep(requests) if len(requests) > 1 else [(requests[0], None)]
-        for request, folder in runs:
+        reported = []
+        for number, (request, folder) in enumerate(runs):
             job = resolve_job(request.config, new_dir=folder)
-            outcome = launch_training(partial(train_on_rank, request.arguments), job)
+            if len(runs) > 1 and not (job.outer.rank if job.outer else job.config.launch.node_rank):
+                print(_heading(requests, number), flush=True)
+                reported.append(job.run_dir)
+            command = partial(resume_command, request.arguments)
+            outcome = launch_training(partial(run_on_rank, command, request.config), job)
             if outcome.status or outcome.stopped:
                 return outcome.status
+    if reported:
+        print(f"\n{comparison_table(read_histories(reported))}")
     return 0
+
+
+def _heading(requests: list[Request], number: int) -> str:
+    own = requests[number].arguments
+    swept = [word for word in own if any(word not in other.arguments for other in requests)]
+    gap = "\n" if number else ""
+    return f"{gap}Job {number + 1} of {len(requests)}: {shell_line(swept)}"
 
 
 def launch_training(work: "Work[TrainingJob]", job: TrainingJob) -> "Outcome":
@@ -79,8 +98,19 @@ def _check_is_the_same_job(job: Job, swept: list[str]) -> None:
 
 
 def train_on_rank(arguments: list[str], job: TrainingJob, rank: "Rank") -> int:
+    """For a caller that has only the arguments of a Request."""
+    asked = load_config(arguments, "train")
+    return run_on_rank(partial(resume_command, arguments), asked, job, rank)
+
+
+def run_on_rank(
+    command: Callable[[Path], str], asked: Config, job: TrainingJob, rank: "Rank"
+) -> int:
+    """`command` gives the line that resumes a folder, and `job` was resolved from `asked`."""
     from training.loop import train
 
+    if rank.number == 0:
+        write_note(job.run_dir, asked, job.config)
     setup, steps = job.setup, job.config.train.steps
     with Display(rank.number == 0, job.run_dir / run_folder.LOG, steps) as display:
         display.notify(job.headline)
@@ -96,7 +126,6 @@ def train_on_rank(arguments: list[str], job: TrainingJob, rank: "Rank") -> int:
     display.notify(f"Results: {job.run_dir}")
     if ending.checkpoint:
         display.notify(f"Checkpoint: {ending.checkpoint}")
-    command = resume_command(arguments, job.run_dir)
     more = " (with a higher train.steps)" if ending.step >= steps else ""
-    display.notify(f"To resume{more}: {command}")
+    display.notify(f"To resume{more}: {command(job.run_dir)}")
     return 0

@@ -1,8 +1,10 @@
 """From a command line to typed configs, through Hydra."""
 
+import argparse
 import re
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +31,8 @@ from pipeloom.settings.keys import KEY_TYPES, is_option, is_section
 from pipeloom.settings.options import parse_options
 from pipeloom.settings.own_configs import OwnConfigs, search_path
 from pipeloom.settings.sweeps import Setting, combinations
-from training.saved_config import as_yaml
+from pipeloom.settings.usage import GROUPS
+from training.saved_config import as_yaml, escaped
 
 _OVERRIDE = re.compile(r"(?P<sign>\+{0,2})(?P<key>[\w./@-]+)=(?P<value>.*)", re.DOTALL)
 
@@ -66,6 +69,22 @@ def load_requests(arguments: list[str], command: str) -> list[Request]:
     return requests
 
 
+def apply_overrides(base: Config, overrides: list[str], options: argparse.Namespace) -> Config:
+    """`base` takes the place of the defaults."""
+    if options.config_name:
+        raise UserError(
+            "--config-name and --config-path have no effect: the settings are the run's own\n"
+            "Remove them, or start a new run with `pipeloom train`."
+        )
+    # `base` has chosen from no group, so to Hydra each is new.
+    settings = [s._replace(sign="+") if s.key in GROUPS else s for s in map(_split, overrides)]
+    (job,) = combinations(settings, False, options.config_dir)
+    config = _compose([setting.for_hydra() for setting in job], options.config_dir, None, base)
+    config.typed = frozenset(setting.key for setting in job)
+    check_limits(config)
+    return config
+
+
 def _split(override: str) -> Setting:
     match = _OVERRIDE.fullmatch(override)
     if not match:
@@ -86,7 +105,9 @@ def _split(override: str) -> Setting:
     return Setting(sign, key, value)
 
 
-def _compose(overrides: list[str], folder: str | None, name: str | None) -> Config:
+def _compose(
+    overrides: list[str], folder: str | None, name: str | None, base: Config | None = None
+) -> Config:
     ConfigStore.instance().store("schema", Config)
     with _explained(), initialize_config_module("conf", version_base="1.3"):
         if folder:
@@ -95,6 +116,8 @@ def _compose(overrides: list[str], folder: str | None, name: str | None) -> Conf
             own = OwnConfigs("user", search_path(folder)).load_config(name)
             ConfigStore.instance().store("own", own.config)
             name = "own"
+        if base:
+            ConfigStore.instance().store(name := "own", escaped(asdict(base)))
         # Hydra puts the working folder into its own config, where a stray ${ is an error.
         with chdir("/") if "${" in str(Path.cwd()) else nullcontext():
             composed = compose(name or "config", overrides)

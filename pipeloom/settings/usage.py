@@ -8,11 +8,25 @@ from conf.schema import Config
 
 GROUPS = ("experiment", "model", "optim")
 
-_USAGE = """\
-usage: pipeloom {command} [+experiment=NAME] [GROUP=NAME]... [KEY=VALUE]... [OPTION]...
+_RESUME = """\
+usage: pipeloom resume RUN [KEY=VALUE]... [OPTION]...
 
 {summary}. For example:
-  pipeloom {command} +experiment=llama_pp4 parallel.pp=2 parallel.layout='Et*4|t*4L'
+  pipeloom resume outputs/demo parallel.pp=2 train.steps=200
+
+RUN is a run's folder or one of its checkpoints. With run.dir=NEW it is branched, and left as it is.
+
+Options
+  --config-dir DIR    Also look in DIR, for example for DIR/experiment/mine.yaml
+  --cfg job           Print the config and stop
+
+`pipeloom train --help` lists the keys."""
+
+_USAGE = """\
+usage: pipeloom {command} {run}[+experiment=NAME] [GROUP=NAME]... [KEY=VALUE]... [OPTION]...
+
+{summary}. For example:
+{example}  pipeloom {command} +experiment=llama_pp4 parallel.pp=2 parallel.layout='Et*4|t*4L'
 
 Options
 {options}  --config-dir DIR    Also look in DIR, for example for DIR/experiment/mine.yaml
@@ -34,6 +48,9 @@ _OWN_OPTIONS = {
 
 
 def usage(command: str, summary: str) -> str:
+    if command == "resume":
+        return _RESUME.format(summary=summary)
+    of_a_run = "  pipeloom eval outputs/demo   (a run or its checkpoint, with its own settings)\n"
     groups = [f"  {group:<12}{', '.join(group_options(group))}" for group in GROUPS]
     keys = []
     for key, default, field in walk(Config()):
@@ -44,6 +61,8 @@ def usage(command: str, summary: str) -> str:
         keys.append(f"  {f'{key}={shown}':<37}{about}")
     return _USAGE.format(
         command=command,
+        run="[RUN] " if command == "eval" else "",
+        example=of_a_run if command == "eval" else "",
         summary=summary,
         options=_OWN_OPTIONS.get(command, ""),
         groups="\n".join(groups),

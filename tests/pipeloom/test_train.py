@@ -52,6 +52,7 @@ def test_a_terminal_gets_a_progress_bar(cli):
     screen = os.read(ours, 1 << 16).decode(errors="replace")
     os.close(ours), os.close(theirs)
     assert "━" in screen and "tokens/s" in screen and "step 1/4" not in screen
+    assert "grad norm" in screen and "trend" in screen and "█" in screen
 
 
 def test_a_mistake_is_one_message_and_leaves_nothing(cli, tmp_path):
@@ -76,7 +77,9 @@ def test_a_multirun_gives_each_job_a_folder_and_checks_all_first(cli, tmp_path):
     cli(*train("one", "train.global_batch_size=4,3", "parallel.dp=2"), "-m", status=2)
     cli(*train("one", "train.seq_len=8,10000000"), "-m", status=2)
     assert not list(tmp_path.iterdir())
-    cli(*train("one", "parallel.pp=1,2"), "--multirun")
+    lines = cli(*train("one", "parallel.pp=1,2"), "--multirun").stdout.splitlines()
+    assert lines[0] == "Job 1 of 2: parallel.pp=1" and "Job 2 of 2: parallel.pp=2" in lines
+    assert ["parallel.pp", "1", "2"] in map(str.split, lines) and lines[-1].startswith("tokens/s")
     alone, piped = (results(tmp_path / "run" / number) for number in "01")
     assert len(alone) == STEPS and piped == [pytest.approx(row, rel=1e-5) for row in alone]
     refusal = cli(*train("one", "parallel.pp=2,1"), "-m", status=2).stderr
