@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pty
+import select
 import shlex
 import subprocess
 import sys
@@ -43,14 +44,19 @@ def test_the_first_run_from_a_fresh_interpreter(tmp_path):
 
 
 def on_a_terminal(path):
-    sys.stdout = os.fdopen(os.open(path, os.O_WRONLY), "w")
+    os.dup2(os.open(path, os.O_WRONLY), sys.stdout.fileno())
 
 
-def test_a_terminal_gets_a_progress_bar(cli):
+def test_a_terminal_gets_a_progress_bar(start):
     ours, theirs = pty.openpty()
-    cli(*train("pp"), setup=partial(on_a_terminal, os.ttyname(theirs)), env={"TERM": "xterm"})
-    screen = os.read(ours, 1 << 16).decode(errors="replace")
+    setup = partial(on_a_terminal, os.ttyname(theirs))
+    command, screen = start(*train("pp"), setup=setup, env={"TERM": "xterm"}), b""
+    while b"To resume" not in screen:  # a terminal that nobody reads blocks the job
+        assert select.select([ours], [], [], 100)[0], screen
+        screen += os.read(ours, 1 << 16)
+    assert command.finish().status == 0
     os.close(ours), os.close(theirs)
+    screen = screen.decode()
     assert "━" in screen and "tokens/s" in screen and "step 1/4" not in screen
     assert "grad norm" in screen and "trend" in screen and "█" in screen
 
