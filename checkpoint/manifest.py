@@ -32,7 +32,7 @@ TOKENIZER = "tokenizer"
 CHUNK_BYTES = 4 << 20
 _MAX_CHUNK_BYTES = 1 << 30
 _SHARD_NAME = re.compile(r"rank_[0-9]{5,}\.safetensors")
-_PLAIN_NAME = re.compile(r"\w[\w.-]*")
+_PLAIN_NAME = re.compile(r"\w[\w.-]*|additional_chat_templates/[^/\0]*\.jinja")
 
 
 @dataclass(frozen=True)

@@ -173,8 +173,10 @@ class Saver:
         )
         write_manifest(manifest)
         for name, content in self._tokenizer_files.items():
+            (scratch / TOKENIZER / name).parent.mkdir(exist_ok=True)
             folders.write_durably(scratch / TOKENIZER / name, [content])
-        sync_path(scratch / TOKENIZER)
+        for written_to in (scratch / TOKENIZER).glob("**/"):
+            sync_path(written_to)
         folders.publish(scratch, folder)
         self.pruner.note(folder, state)
         self.pruner.prune(self.run_dir, state)

@@ -166,6 +166,14 @@ class DataConfig(Group):
     text_key: str = key("text", "The text's field in JSON Lines and Parquet")
     cache_dir: str | None = key(None, "Where raw files are prepared; unset: ~/.cache/pipeloom")
     mask_documents: bool = key(False, "Keep attention and losses inside each packed document")
+    add_bos: str = key(
+        "auto",
+        "Start each document with BOS; auto: if the tokenizer starts a text so",
+        choices=("auto", "true", "false"),
+    )
+
+    def __post_init__(self) -> None:
+        self.add_bos = str(self.add_bos).lower()  # YAML's true arrives as True
 
 
 @dataclass

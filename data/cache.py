@@ -86,7 +86,8 @@ class Cache:
         return [sums, [file_format(file) for file in files], key]
 
     def _prefix(self, identity: Any, tokenizer: Tokenizer) -> Path:
-        return self._folder / "tokens" / _digest([identity, tokenizer.fingerprint])
+        facts = [identity, tokenizer.identity, *tokenizer.start_ids]
+        return self._folder / "tokens" / _digest(facts)
 
     def _is_whole(self, prefix: Path) -> bool:
         """What is missing from the cache or damaged in it is simply made again."""

@@ -153,6 +153,7 @@ def open_corpus(
     """
     entries = parse_entries(config.sources, "data.sources")
     validation_entries = parse_entries(config.validation, "data.validation")
+    tokenizer = tokenizer.with_bos(config.add_bos)
     finder = SourceFinder(config, tokenizer, vocab_size, notify, live)
     saved = Progress.from_json(resumed) if resumed else Progress()
     chooser = Chooser(finder, saved, notify, live)
@@ -198,6 +199,10 @@ def open_corpus(
 
 
 def _end_id(parts: list[Portion], tokenizer: Tokenizer, notify: Notify) -> int | None:
+    if any(tokenizer.eod_id in part.source.start_ids for part in parts):
+        # A cut after it would part each document from its own start.
+        notify("data.mask_documents follows the index alone: the end token also starts documents")
+        return None
     if all(part.source.contents.largest_id < tokenizer.vocab_size for part in parts):
         return tokenizer.eod_id
     notify("data.mask_documents follows the index alone: set data.tokenizer to cut at end tokens")

@@ -61,6 +61,17 @@ class Snapshot:
             with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
                 return list(pool.map(fetch, names))
 
+    def names(self) -> set[str]:
+        """All files of the commit."""
+        from huggingface_hub import HfApi
+
+        try:
+            return self._listed() or set(
+                HfApi().list_repo_files(self.repository, revision=self.commit)
+            )
+        except Exception as error:  # the client's network errors differ between its versions
+            raise _failure("list of files", error) from error
+
     def is_cached(self, name: str) -> bool:
         return isinstance(_look_up(self.repository, self.commit, name), str)
 

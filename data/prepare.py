@@ -6,7 +6,7 @@ import shutil
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -38,6 +38,9 @@ class Record:
     documents: int = 0
     empty_documents: int = 0
     unknown_tokens: int = 0
+    # Version 0.1.0 wrote neither.
+    tokenizer_identity: str = ""
+    start_ids: list[int] = field(default_factory=list)  # before each document
 
     def describe(self) -> str:
         text = f"{counted(self.tokens, 'token')} in {counted(self.documents, 'document')}"
@@ -74,6 +77,7 @@ def prepare(
 ) -> Record:
     """Tokenize `documents`, which messages call `name`. The caller holds the lock of `prefix`."""
     record = Record(tokenizer.name, tokenizer.fingerprint)
+    record.tokenizer_identity, record.start_ids = tokenizer.identity, list(tokenizer.start_ids)
     with _draft_of(prefix) as draft, draft.with_name("lengths").open("w+b") as lengths:
         writer = _Writer(draft, lengths, tokenizer.vocab_size, name)
         for batch in encode_documents(documents, tokenizer):

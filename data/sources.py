@@ -4,14 +4,18 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from conf.errors import UserError
 from conf.messages import Notify, counted, shown, silent, some, to_stderr
 from conf.progress import progress
 from conf.schema import DataConfig
+from conf.shell import shell_line
 from data.cache import Cache
 from data.indexed import Contents, TokenFile, pair
 from data.prepare import Record, read_record
@@ -27,6 +31,7 @@ class Source:
     prefix: Path
     contents: Contents
     stamps: tuple[Stamp, ...] = field(default=(), compare=False)  # from before it was checked
+    start_ids: tuple[int, ...] = ()  # before each document, as far as its record says
 
     def open(self) -> TokenFile:
         return TokenFile(self.prefix, self.contents, self.stamps)
@@ -66,6 +71,9 @@ class SourceFinder:
         self._notify, self._live = notify, live
         self._cache = Cache(config.cache_dir, notify, live)
         self._said_no_tokenizer = False
+        self._otherwise: dict[
+            str, list[str]
+        ] = {}  # the shards that differ in some way, by that way
 
     def reference(self) -> Source:
         paragraphs = reference_paragraphs()
@@ -110,6 +118,12 @@ class SourceFinder:
         empty = [shard.name for shard in shards if not shard.contents.tokens]
         if len(empty) == len(shards):
             raise UserError(f"{shown(name)} holds no tokens\nCopy or prepare it again.")
+        first = next(shard for shard in shards if shard.contents.tokens)
+        if not read_record(first.prefix):
+            self._check_foreign_start(first)
+        for way, names in self._otherwise.items():
+            self._notify(f"Used as it is, though prepared {way}: {some(names, 3)}")
+        self._otherwise.clear()
         if empty:
             self._notify(
                 f"{shown(name)}: left out {counted(len(empty), 'empty shard')}: {some(empty, 4)}"
@@ -123,6 +137,7 @@ class SourceFinder:
         source = Source(name, prefix, self._cache.contents(prefix), stamps)
         if record := read_record(prefix):
             self._check_record(source, record)
+            source = replace(source, start_ids=tuple(record.start_ids))
         largest = source.contents.largest_id
         if largest >= self._vocab_size:
             raise UserError(
@@ -141,13 +156,43 @@ class SourceFinder:
                 "Delete both and prepare them anew. If another tool was meant to replace them, "
                 f"delete only {shown(source.prefix.name)}{RECORD_SUFFIX}."
             )
-        if record.tokenizer_fingerprint != self._tokenizer.fingerprint:
-            made_with = shown(record.tokenizer)
+        ours, made_by = self._tokenizer, record.tokenizer_fingerprint
+        same = made_by == ours.fingerprint
+        if not same and (record.tokenizer_identity or made_by != self._released_fingerprint):
+            setting = shell_line([f"data.tokenizer={record.tokenizer}"])
             raise UserError(
-                f"{shown(source.name)} was prepared with the tokenizer {made_with}, which differs "
-                f"from this run's, {shown(self._tokenizer.name)}\n"
-                f"Set data.tokenizer={made_with}, or prepare the data again."
+                f"{shown(source.name)} was prepared with the tokenizer {shown(record.tokenizer)}, "
+                f"which differs from this run's, {shown(ours.name)}\n"
+                f"Prepare the data again, or set {setting}"
             )
+        if not same:
+            self._note("without the tokens that only the tokenizer's settings list", source)
+        # A tokenizer that is known by its fingerprint alone has nothing finer to compare.
+        elif record.tokenizer_identity not in ("", ours.identity) and ours.identity != made_by:
+            self._note("with other settings of the tokenizer", source)
+        self._check_start(source, tuple(record.start_ids))
+
+    @cached_property
+    def _released_fingerprint(self) -> str | None:
+        with suppress(UserError):  # then that version could not use it
+            return self._tokenizer.as_released().fingerprint
+        return None
+
+    def _check_foreign_start(self, source: Source) -> None:
+        """Other tools' files have no record, so their first token must tell."""
+        wanted, bos = self._tokenizer.start_ids, self._tokenizer.named_ids.get("bos_token")
+        if wanted or bos not in (None, self._tokenizer.eod_id):
+            first = int(source.open().read(np.array([0]), np.array([1]))[0])
+            found = wanted if first in wanted[:1] else (first,) if first == bos else ()
+            self._check_start(source, found)
+
+    def _check_start(self, source: Source, found: tuple[int, ...]) -> None:
+        if found != (wanted := self._tokenizer.start_ids):
+            way = "without the" if not found else "with another" if wanted else "with a"
+            self._note(f"{way} start token (see data.add_bos)", source)
+
+    def _note(self, way: str, source: Source) -> None:
+        self._otherwise.setdefault(way, []).append(source.name)
 
     def _check_foreign_ids(self, source: Source) -> None:
         """Other tools' files name no tokenizer, but ids that ours lacks show that it is another."""

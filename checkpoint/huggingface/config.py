@@ -1,5 +1,6 @@
 """Between a Hugging Face config.json and an Architecture, by way of the model's family."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from model.architecture import Architecture
 from model.families import Catalog, catalog_of
 from model.families.family import Family
 from model.families.settings import Settings, Unsupported
+
+_ROPE = ("rope_theta", "rope_scaling", "rope_parameters")
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,28 @@ def publish(architecture: Architecture, max_positions: int) -> Published:
 
 def published_config(architecture: Architecture, max_positions: int) -> dict[str, Any]:
     return publish(architecture, max_positions).config
+
+
+def over_source(published: Published, source: dict[str, Any], model: Architecture) -> Published:
+    """With the config.json that the model came with, but for what has changed since."""
+    family, ours, catalog = published.family, published.config, model.catalog
+    before: dict[str, Any] = {}
+    with suppress(Unsupported):  # as when a stand-in is written: then all of ours holds
+        came = _parse(source, family, catalog)
+        before = _written(family, came.architecture, came.max_positions)
+    kept = {key: value for key, value in source.items() if key in ours or key not in before}
+    # Readers differ in which spelling of RoPE they prefer, so none may be left stale.
+    rope = {key: ours.get(key) for key in _ROPE if key in ours or key in source}
+    if any(before.get(key) != ours.get(key) for key in _ROPE):
+        kept.pop("original_max_position_embeddings", None)
+    changed = {
+        key: value for key, value in ours.items() if key not in before or value != before[key]
+    }
+    config = kept | changed | rope
+    if _parse(config, family, catalog).architecture.specs != replace(model, mtp_layers=0).specs:
+        notice = f"Left out: the source's {CONFIG}, which would describe another model."
+        return published._replace(notices=[*published.notices, notice])
+    return published._replace(config=config)
 
 
 def _parse(document: dict[str, Any], family: Family, catalog: Catalog | None) -> Pretrained:

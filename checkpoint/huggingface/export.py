@@ -11,18 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
 
 from checkpoint.folders import write_durably
-from checkpoint.huggingface.config import publish
+from checkpoint.huggingface import carried
+from checkpoint.huggingface.config import Published, over_source, publish
 from checkpoint.huggingface.repository import CONFIG, INDEX, is_published
 from checkpoint.manifest import TOKENIZER, Manifest
 from checkpoint.shards import ShardReader
 from checkpoint.tensor_file import bytes_of, encode_header
 from conf.disk import sync_path
 from conf.errors import UserError
-from data.tokenizing.tokenizer import load_tokenizer
+from data.tokenizing.tokenizer import tokenizer_from
+from data.tokenizing.tokenizer_files import DEFINITION, Files, as_json
 from model.architecture import Architecture
+from model.families.settings import Settings
 from model.pieces import Piece
 
 Shapes = dict[str, tuple[int, ...]]
@@ -47,7 +49,7 @@ def export(
 ) -> Exported:
     """Write into `out`, which must be new or empty. `progress` hears each further share done."""
     architecture = manifest.state.architecture
-    family, config, notices = publish(architecture, manifest.state.config["model"]["max_positions"])
+    (family, _, notices), settings = _settings(manifest, dtype)
     published_name = family.published_name
     shapes = {name: shape for name, shape in manifest.shapes.items() if is_published(name)}
     parameters = sum(map(math.prod, shapes.values()))
@@ -56,8 +58,6 @@ def export(
         "metadata": {"total_parameters": parameters, "total_size": parameters * dtype.itemsize},
         "weight_map": {published_name(name): file for file in shards for name in shards[file]},
     }
-    tokenizer_files = manifest.tokenizer_files()
-    config |= _own_config(manifest, dtype, tokenizer_files)
     reader = ShardReader(manifest)
 
     def contents(shard: Shapes) -> Iterator[bytes | memoryview]:
@@ -70,10 +70,10 @@ def export(
     with _filling(out) as scratch:
         for name, shard in shards.items():
             write_durably(scratch / name, contents(shard))
-        small = {**tokenizer_files, INDEX: _json(index), CONFIG: _json(config)}
-        for name, content in small.items():
+        for name, content in {**settings, INDEX: as_json(index)}.items():
+            (scratch / name).parent.mkdir(exist_ok=True)
             write_durably(scratch / name, [content])
-    notices += family.export_notices(tokenizer_files["tokenizer.json"])
+    notices += family.export_notices(settings[DEFINITION])
     return Exported(parameters, len(shards), _left_out(architecture) + notices)
 
 
@@ -119,24 +119,22 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _own_config(manifest: Manifest, dtype: torch.dtype, files: dict[str, bytes]) -> dict[str, Any]:
-    """The keys that do not depend on the family."""
-    named = _named_token_ids(files)
-    # A chat model ends a turn with its eos_token, and a document with the one that we trained on.
-    end = load_tokenizer(str(manifest.folder / TOKENIZER)).eod_id
-    eos = named.get("eos_token", end)
-    return {
-        "dtype": _name(dtype),
-        "torch_dtype": _name(dtype),
-        "bos_token_id": named.get("bos_token"),  # also when None: the default would be wrong
-        "eos_token_id": end if eos == end else [eos, end],
-    }
-
-
-def _named_token_ids(files: dict[str, bytes]) -> dict[str, int]:
-    settings = json.loads(files["tokenizer_config.json"])
-    vocabulary = Tokenizer.from_buffer(files["tokenizer.json"]).get_vocab()
-    return {key: vocabulary[settings[key]] for key in ("bos_token", "eos_token") if key in settings}
+def _settings(manifest: Manifest, dtype: torch.dtype) -> tuple[Published, Files]:
+    """All files but the weights and their index."""
+    architecture, files = manifest.state.architecture, manifest.tokenizer_files()
+    context = came_with = manifest.state.config["model"]["max_positions"]
+    published = publish(architecture, context)
+    files.pop(carried.DATA_RULES, None)
+    own: dict[str, Any] = {"dtype": _name(dtype), "torch_dtype": _name(dtype)}
+    if source := json.loads(files.pop(carried.SOURCE_CONFIG, b"{}")):
+        published = over_source(published, source, architecture)
+        came_with = Settings(published.family.defaults | source).count("max_position_embeddings")
+    else:
+        tokenizer = tokenizer_from(files, str(manifest.folder / TOKENIZER))
+        own["bos_token_id"] = tokenizer.named_ids.get("bos_token")  # a default would be wrong
+        own["eos_token_id"] = carried.one_or_all(carried.stop_ids(tokenizer))
+    files[CONFIG] = as_json(published.config | own)
+    return published, carried.with_context(files, came_with, context)
 
 
 def _left_out(architecture: Architecture) -> list[str]:
@@ -147,10 +145,6 @@ def _left_out(architecture: Architecture) -> list[str]:
             "transformers has no place for. Next-token logits do not depend on them."
         )
     return notices
-
-
-def _json(document: dict[str, Any]) -> bytes:
-    return (json.dumps(document, indent=2) + "\n").encode()
 
 
 @contextmanager

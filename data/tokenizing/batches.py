@@ -21,7 +21,7 @@ _CONTEXT_CHARACTERS = 128
 
 @dataclass
 class Encoded:
-    tokens: Ids  # with an end-of-document token after each document
+    tokens: Ids  # each document with its start and end tokens
     ends: NDArray[np.int64]  # where documents end in `tokens`; the last may go on in the next batch
     empty_documents: int
     unknown_tokens: int
@@ -31,6 +31,7 @@ class Encoded:
 class _Batch:
     texts: list[str] = field(default_factory=list)
     context_tokens: dict[int, int] = field(default_factory=dict)  # leading ids to drop, by text
+    first_texts: list[int] = field(default_factory=list)  # those that begin a document
     last_texts: list[int] = field(default_factory=list)  # those that end a document
     characters: int = 0
     empty_documents: int = 0
@@ -59,6 +60,8 @@ def _batches(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[_B
                 batch = _Batch()
             if context_tokens:
                 batch.context_tokens[len(batch.texts)] = context_tokens
+            if empty:
+                batch.first_texts.append(len(batch.texts))
             batch.texts.append(text)
             batch.characters += len(text)
             empty = False
@@ -118,7 +121,11 @@ def _encode(batch: _Batch, tokenizer: Tokenizer) -> Encoded:
             keep[starts[index] : starts[index] + count] = False
             lengths[index] -= count
         tokens = tokens[keep]
-    ends = np.cumsum(lengths)[batch.last_texts]
     unknown = 0 if tokenizer.unknown_id is None else int((tokens == tokenizer.unknown_id).sum())
+    if start := tokenizer.start_ids:
+        firsts = (np.cumsum(lengths) - lengths)[batch.first_texts]
+        tokens = np.insert(tokens, firsts.repeat(len(start)), np.tile(start, len(firsts)))
+        lengths[batch.first_texts] += len(start)
+    ends = np.cumsum(lengths)[batch.last_texts]
     tokens = np.insert(tokens, ends, tokenizer.eod_id)
     return Encoded(tokens, ends + np.arange(1, len(ends) + 1), batch.empty_documents, unknown)

@@ -8,22 +8,49 @@ from conf.errors import UserError
 from conf.messages import shown, to_stderr
 from data.hub import HubError, NotCached, open_snapshot
 
-_DEFINITION = "tokenizer.json"
-_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
+Files = dict[str, bytes]
+
+DEFINITION = "tokenizer.json"
+SETTINGS = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
 _TEMPLATE = "chat_template.jinja"
+_MORE_TEMPLATES = "additional_chat_templates"
+# Only files of these names are taken, so never code or a pickle.
+_TEXTS = (SPECIAL_TOKENS, SETTINGS, ADDED_TOKENS, _TEMPLATE, "chat_template.json")
+_OTHER_FORMATS = (
+    "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model",
+    "sentencepiece.bpe.model", "tekken.json",
+)  # fmt: skip
 _CHOICES = "Give bytes, a Hugging Face name, a folder or a tokenizer.json."
 
 
-def read_tokenizer_files(name: str) -> tuple[str, dict[str, Any]]:
-    """The text of tokenizer.json, and the settings that transformers keeps beside it."""
+def read_tokenizer_files(name: str) -> Files:
+    """By their paths in a model's folder. Text is made UTF-8, which transformers needs."""
     path = _locate(name)
-    settings: dict[str, Any] = {}
-    for file in _SETTINGS:
-        if path.with_name(file).is_file():
-            settings |= _read_settings(path.with_name(file))
-    if path.with_name(_TEMPLATE).is_file():
-        settings["chat_template"] = _read_text(path.with_name(_TEMPLATE))
-    return _read_text(path), settings
+    folder = path.parent
+    texts = [*map(folder.joinpath, _TEXTS), *sorted(folder.glob(f"{_MORE_TEMPLATES}/*.jinja"))]
+    files = {DEFINITION: _read(path, text=True)}
+    for file in filter(Path.is_file, texts):
+        files[file.relative_to(folder).as_posix()] = _read(file, text=True)
+    if path.name == DEFINITION:  # beside a file of another name, they may be another tokenizer's
+        for file in filter(Path.is_file, map(folder.joinpath, _OTHER_FORMATS)):
+            files[file.name] = _read(file, text=False)
+    return files
+
+
+def json_in(files: Files, file: str, name: str) -> dict[str, Any]:
+    """Empty if the tokenizer, which messages call `name`, has no such file."""
+    try:
+        return dict(json.loads(files.get(file, b"{}")).items())
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise UserError(
+            f"{file} of {shown(name)} is not a JSON object: {error}\nMend it, or download it again."
+        ) from None
+
+
+def as_json(document: dict[str, Any]) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()
 
 
 def _locate(name: str) -> Path:
@@ -31,12 +58,12 @@ def _locate(name: str) -> Path:
     if path.is_file():
         return path
     if path.is_dir():
-        if not (path / _DEFINITION).is_file():
+        if not (path / DEFINITION).is_file():
             raise UserError(
-                f"{shown(name)} holds no {_DEFINITION}\n"
+                f"{shown(name)} holds no {DEFINITION}\n"
                 "Write one with transformers: AutoTokenizer.from_pretrained(F).save_pretrained(F)."
             )
-        return path / _DEFINITION
+        return path / DEFINITION
     repository = name.partition("@")[0]  # a revision may have slashes, as refs/pr/1 does
     if name.startswith((".", "/", "~")) or name.endswith(".json") or repository.count("/") > 1:
         raise UserError(f"tokenizer {shown(name)} does not exist\n{_CHOICES}")
@@ -49,13 +76,11 @@ def _locate(name: str) -> Path:
 
 def _download(name: str) -> Path:
     """The files of one commit lie in one folder."""
-    snapshot = open_snapshot(name, _DEFINITION)
-    if not (snapshot and (path := snapshot.file(_DEFINITION))):
-        raise HubError(
-            f"it is no file or folder, and the Hub has no {_DEFINITION} for it", _CHOICES
-        )
+    snapshot = open_snapshot(name, DEFINITION)
+    if not (snapshot and (path := snapshot.file(DEFINITION))):
+        raise HubError(f"it is no file or folder, and the Hub has no {DEFINITION} for it", _CHOICES)
     unknown = []
-    for file in (*_SETTINGS, _TEMPLATE):
+    for file in (*_TEXTS, *_OTHER_FORMATS):
         try:
             snapshot.file(file)
         except NotCached:  # also where an older client has downloaded all that there is
@@ -65,21 +90,23 @@ def _download(name: str) -> Path:
             f"Offline, so the tokenizer {shown(name)} is read without {', '.join(unknown)}. "
             "If it has such files, run once without HF_HUB_OFFLINE."
         )
+    if path.with_name(_TEMPLATE).is_file():  # transformers saves further ones only beside it
+        try:
+            listed = snapshot.names()
+        except HubError as error:  # a mirror may serve files and no lists
+            to_stderr(
+                f"{shown(name)} has only the cached {_MORE_TEMPLATES}, if any: {error.problem}."
+            )
+            return path
+        for file in listed:
+            if Path(file).parent == Path(_MORE_TEMPLATES) and file.endswith(".jinja"):
+                snapshot.file(file)
     return path
 
 
-def _read_text(path: Path) -> str:
+def _read(path: Path, text: bool) -> bytes:
     try:
         content = path.read_bytes()
-        return content.decode(json.detect_encoding(content))
-    except (OSError, UnicodeDecodeError) as error:
+        return content.decode(json.detect_encoding(content)).encode() if text else content
+    except (OSError, UnicodeError) as error:
         raise UserError(f"cannot read {shown(path)}: {error}\n{_CHOICES}") from None
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    try:
-        return {key: value for key, value in json.loads(_read_text(path)).items() if value}
-    except (ValueError, AttributeError) as error:
-        raise UserError(
-            f"{shown(path)} is not a JSON object: {error}\nMend it, or download it again."
-        ) from None

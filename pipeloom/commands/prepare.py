@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     prefix = _output_prefix(options.output)
     with progress("listing the files"):
         files = text_files(options.inputs, to_stderr)
-    tokenizer = load_tokenizer(options.tokenizer)
+    tokenizer = load_tokenizer(options.tokenizer).with_bos(options.add_bos, "--add-bos")
     reader = DocumentReader(files, options.text_key)
     size = sum(file.stat().st_size for file in files)
     with locked(prefix, to_stderr) as lock, _progress(reader, size) as report:
@@ -42,6 +42,8 @@ def main(arguments: list[str]) -> int:
             lock.unlink(missing_ok=True)
     print(f"{verb} {shown(prefix)}.bin and .idx: {record.describe()}")
     overrides = [override("data.sources", [prefix]), override("data.tokenizer", tokenizer.name)]
+    if options.add_bos != "auto":
+        overrides.append(f"data.add_bos={options.add_bos}")
     print(f"Train on it with: pipeloom train {shell_line(overrides)}")
     return 0
 
@@ -62,6 +64,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         help="bytes (the default), a Hugging Face name, a folder or a tokenizer.json",
     )
     add("--text-key", default="text", metavar="KEY", help="the text's field (default: text)")
+    add(
+        "--add-bos",
+        default="auto",
+        type=str.lower,
+        choices=("auto", "true", "false"),
+        help="start each document with BOS (default: auto, if the tokenizer starts a text so)",
+    )
     return parser.parse_intermixed_args(arguments)
 
 

@@ -4,7 +4,7 @@ import json
 import random
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from conf.megatron import import_megatron
 from conf.schema import DataConfig
@@ -94,6 +94,13 @@ def train_tokenizer(kind, specials=("<|endoftext|>",)):
     tokenizer.train_from_iterator(reference_paragraphs()[:200], trainers.BpeTrainer(**settings))
     if kind == "llama2":
         tokenizer.pre_tokenizer = None
+    return tokenizer
+
+
+def starting(tokenizer, *tokens):
+    """As Llama's does, it then puts these before each text."""
+    ids = [(token, tokenizer.token_to_id(token)) for token in tokens]
+    tokenizer.post_processor = processors.TemplateProcessing([*tokens, "$A"], special_tokens=ids)
     return tokenizer
 
 

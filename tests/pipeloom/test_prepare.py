@@ -6,7 +6,15 @@ import threading
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from tests.data.helpers import as_bytes, read_megatron, write_jsonl, write_megatron
+from pipeloom.commands.prepare import main
+from tests.data.helpers import (
+    as_bytes,
+    read_megatron,
+    save_tokenizer,
+    train_tokenizer,
+    write_jsonl,
+    write_megatron,
+)
 
 
 def test_files_folders_and_globs_become_one_pair(cli, tmp_path):
@@ -39,6 +47,16 @@ def test_a_mistake_gets_one_message_and_other_tools_files_stay(cli, tmp_path):
         assert finished.output.count("error:") == 1
     assert read_megatron(tmp_path / "theirs") == [[1, 2]]
     assert not list(tmp_path.glob("*out*"))
+
+
+def test_the_start_token_is_chosen_and_the_advice_names_the_choice(tmp_path, capsys):
+    folder = save_tokenizer(
+        tmp_path / "t", train_tokenizer("gpt2", ["</s>", "<s>"]), bos_token="<s>"
+    )
+    text = write_jsonl(tmp_path / "a.jsonl", ["a"])
+    main([str(text), "--output", f"{tmp_path}/out", "--tokenizer", folder, "--add-bos", "True"])
+    assert read_megatron(tmp_path / "out")[0][::2] == [1, 0]
+    assert capsys.readouterr().out.endswith(" data.add_bos=true\n")
 
 
 def stall_before_publishing():

@@ -4,33 +4,21 @@ from dataclasses import replace
 
 from conf.errors import UserError
 from conf.messages import shown, silent, to_stderr
-from conf.schema import Config
-from data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from training.job.job import DataJob, Job
-from training.job.origin import Origin
+from training.job.tokens import choose_tokens, job_tokenizer
+
+__all__ = ["epoch_notices", "job_tokenizer", "with_data"]
 
 _REPEATED = 1.05  # epochs; a run of one ends a little past it
-
-
-def job_tokenizer(config: Config, origin: Origin) -> Tokenizer:
-    name = config.data.tokenizer
-    if origin.kind == "pretrained" and name == origin.name:  # the same commit as the weights
-        name = None
-    return load_tokenizer(name or origin.tokenizer)
 
 
 def with_data(job: Job, training: bool) -> DataJob:
     from data.corpus import open_corpus
 
     config, origin, state = job.config, job.origin, job.origin.state
-    tokenizer = job_tokenizer(config, origin)
     notices: list[str] = []
-    if state and state.tokenizer_fingerprint != tokenizer.fingerprint:
-        _check_extends(tokenizer, origin)
-        origin = replace(origin, new_tokenizer=True)
-        notices.append(
-            f"The tokenizer adds tokens to that of {origin.name}, so the data starts anew."
-        )
+    tokenizer, files, anew = choose_tokens(config, origin, notices.append, saves=training)
+    origin = replace(origin, new_tokenizer=anew)
     going_on = None if origin.new_tokenizer else origin.goes_on_from(config)
     resumed = going_on.data if going_on else None
     corpus = open_corpus(
@@ -55,7 +43,7 @@ def with_data(job: Job, training: bool) -> DataJob:
         )
     if job.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
         raise UserError(job.plan.overflow)
-    added = {"tokenizer_files": tokenizer.files(), "tokenizer_fingerprint": tokenizer.fingerprint}
+    added = {"tokenizer_files": files, "tokenizer_fingerprint": tokenizer.fingerprint}
     return DataJob(**{**vars(job), **added, "corpus": corpus, "origin": origin}).noting(*notices)
 
 
@@ -68,19 +56,3 @@ def epoch_notices(job: DataJob) -> list[str]:
     return [f"The {steps:,} steps to come pass over {', '.join(repeated[:5])}{more}."] * bool(
         repeated
     )
-
-
-def _check_extends(tokenizer: Tokenizer, origin: Origin) -> None:
-    """A new run from a checkpoint may have more tokens, if the old ones keep their ids."""
-    from tokenizers import Tokenizer as Backend
-
-    old, new = (
-        Backend.from_buffer(each.files()["tokenizer.json"]).get_vocab()
-        for each in (load_tokenizer(origin.tokenizer), tokenizer)
-    )
-    if origin.kind == "resume" or not old.items() < new.items():
-        raise UserError(
-            f"data.tokenizer={shown(tokenizer.name)} is not the tokenizer of {origin.name}\n"
-            "Leave data.tokenizer unset to use the checkpoint's own. One that only adds tokens "
-            "works with checkpoint.load and a new run.dir."
-        )

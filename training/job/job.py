@@ -29,6 +29,7 @@ class Job:
     outer: Placement | None  # where torchrun or srun has put this process
     notices: list[str]
     corpus: "Corpus | None" = None
+    # A checkpoint's tokenizer folder: also the settings of the model that the run began from.
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
     tokenizer_fingerprint: str = ""
     run_dir: Path | None = None

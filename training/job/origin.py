@@ -35,7 +35,7 @@ class Origin:
     state: RunState | None = None
     notices: tuple[str, ...] = ()
     source: str = ""  # of a pretrained model: its folder, or its Hub name with the commit
-    new_tokenizer: bool = False  # a checkpoint's has got more tokens, which voids its positions
+    new_tokenizer: bool = False  # the text gets other tokens, which voids a checkpoint's positions
 
     def goes_on_from(self, config: Config) -> RunState | None:
         """The state that a run continues, unless it takes only weights."""

@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from checkpoint.huggingface import weights
+from checkpoint.huggingface.carried import GENERATION, read_model_files
 from checkpoint.huggingface.config import read_pretrained
 from checkpoint.huggingface.repository import CONFIG, INDEX, Repository
 from checkpoint.huggingface.weights import fetch_weights
@@ -129,6 +130,25 @@ def test_a_mirror_s_plain_404_means_absent(hub):
     assert load_tokenizer(NAME).eod_id == STOP
 
 
+def test_further_templates_are_found_by_the_list_and_code_is_never_fetched(hub):
+    more = {TEMPLATE: b"a", "additional_chat_templates/tools.jinja": b"b", "merges.txt": b"c"}
+    hub.commits[hub.first] |= more | {"additional_chat_templates/x.py": b"", "tokenization.py": b""}
+    assert more.items() <= load_tokenizer(NAME).files().items()
+    assert hub.downloaded() == {*more, SETTINGS, "tokenizer.json"}
+
+
+def test_generation_settings_are_missed_offline_with_a_notice_and_else_with_an_error(
+    hub, go_offline
+):
+    hub.fail(GENERATION, 502)
+    with pytest.raises(UserError, match=f"downloading its {GENERATION} failed"):
+        read_model_files(NAME, print)
+    go_offline()
+    notices = []
+    assert GENERATION not in read_model_files(NAME, notices.append)
+    assert f"will have no {GENERATION}" in notices[0]
+
+
 def test_a_revision_pins_model_and_tokenizer_online_and_offline(
     hub, published, tmp_path, go_offline
 ):
@@ -200,7 +220,8 @@ def test_offline_a_cache_without_records_loads_and_says_what_it_cannot_know(
         hf_hub_download(NAME, name)
     go_offline()
     assert (fetched(), load_tokenizer(NAME).eod_id) == (hub.first, STOP)
-    assert f"read without special_tokens_map.json, {TEMPLATE}." in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert f"read without special_tokens_map.json, added_tokens.json, {TEMPLATE}, " in said
     shard = next(Repository(NAME).file(INDEX).parent.glob("model-*"))
     shard.unlink()
     with pytest.raises(UserError, match=f"its {shard.name} is not in"):

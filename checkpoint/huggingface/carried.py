@@ -1,0 +1,105 @@
+"""The settings of the model that a run began from. Its checkpoints keep them with the tokenizer."""
+
+import json
+from typing import Any
+
+from checkpoint.huggingface.repository import CONFIG, Repository
+from conf.errors import UserError
+from conf.messages import Notify, shown
+from data.hub import NotCached
+from data.tokenizing.tokenizer import Tokenizer
+from data.tokenizing.tokenizer_files import SETTINGS, Files, as_json
+
+SOURCE_CONFIG = "source_config.json"  # as config.json, it would pass the folder off as a model
+GENERATION = "generation_config.json"
+MODEL_FILES = (SOURCE_CONFIG, GENERATION)
+DATA_RULES = "pipeloom.json"  # how the run made its tokens; no part of an export
+
+_POINTERS = ("auto_map", "custom_pipelines", "transformers_weights")  # to files that stay behind
+_ID_LISTS = (
+    "bad_words_ids", "begin_suppress_tokens", "force_words_ids", "forced_decoder_ids",
+    "sequence_bias", "suppress_tokens",
+)  # fmt: skip
+_CONTEXTS = {
+    CONFIG: ("max_length", "max_seq_len", "max_sequence_length", "n_positions", "seq_length"),
+    GENERATION: ("max_length",),
+    SETTINGS: ("max_len", "model_max_length"),
+}
+
+
+def read_model_files(source: str, notify: Notify) -> Files:
+    repository = Repository(source)
+    config = repository.json(CONFIG) or {}
+    if pointers := [key for key in _POINTERS if config.pop(key, None)]:
+        notify(f"An export leaves out {', '.join(pointers)} of {shown(source)}, and those files.")
+    files = {SOURCE_CONFIG: as_json(config)}
+    try:
+        if (generation := repository.json(GENERATION)) is not None:
+            files[GENERATION] = as_json(generation)
+    except UserError as error:
+        if not isinstance(error.__cause__, NotCached):
+            raise
+        notify(
+            f"Offline, so an export will have no {GENERATION}. If {shown(source)} has one, "
+            "begin the run without HF_HUB_OFFLINE."
+        )
+    return files
+
+
+def stop_ids(tokenizer: Tokenizer) -> list[int]:
+    """A chat model ends a turn with its eos_token, and a document with the one that we train on."""
+    end = tokenizer.eod_id
+    return list(dict.fromkeys([tokenizer.named_ids.get("eos_token", end), end]))
+
+
+def one_or_all(ids: list[int]) -> int | list[int]:
+    return ids if len(ids) > 1 else ids[0]
+
+
+def for_tokenizer(
+    files: Files, old: Tokenizer | None, new: Tokenizer, rows: int, notify: Notify
+) -> Files:
+    """The model's files, whose ids were those of `old`, for a run that has `new` in its place."""
+    documents = {name: json.loads(content) for name, content in files.items()}
+    if old is None:  # it came with none, so `new` may well be its own
+        stops = {number for document in documents.values() for number in _stops_in(document)}
+        if stops.intersection(stop_ids(new)):
+            return files
+    extends = old is not None and old.vocabulary.items() <= new.vocabulary.items()
+    before = old.named_ids if old and extends else {}
+    changed = {}
+    for name, document in documents.items():
+        if not extends:
+            document = {key: value for key, value in document.items() if not _holds_ids(key)}
+        for role in ("bos_token", "pad_token"):
+            number = new.named_ids.get(role)
+            if not extends or number != before.get(role):  # also None: a default would be wrong
+                document[f"{role}_id"] = number if number is None or number < rows else None
+        if new.named_ids.get("eos_token", new.eod_id) != before.get("eos_token"):
+            ids = [*stop_ids(new), *_stops_in(document)]
+            document["eos_token_id"] = one_or_all(list(dict.fromkeys(ids)))
+        changed[name] = as_json(document)
+    if changed != files:
+        notify(f"An export takes its start, stop and padding tokens from {shown(new.name)}.")
+    return changed
+
+
+def with_context(files: Files, old: int, new: int) -> Files:
+    """An export's files, with the limits that stood for the old context set to the new one."""
+    files = dict(files)
+    for name in _CONTEXTS.keys() & files.keys():
+        document = json.loads(files[name])
+        limits = {key: document[key] for key in _CONTEXTS[name] if type(document.get(key)) is int}
+        stale = [key for key, limit in limits.items() if limit == old or old < limit < new]
+        if stale and old != new:
+            files[name] = as_json(document | dict.fromkeys(stale, new))
+    return files
+
+
+def _holds_ids(key: str) -> bool:
+    return key.endswith(("_token_id", "_token_ids")) or key in _ID_LISTS
+
+
+def _stops_in(document: dict[str, Any]) -> list[int]:
+    ids = document.get("eos_token_id")
+    return [number for number in (ids if isinstance(ids, list) else [ids]) if type(number) is int]
