@@ -54,7 +54,7 @@ def _special_tokens(settings: dict[str, Any]) -> tuple[dict[str, Any], list[Any]
         key for key in settings if key.endswith("_token") and isinstance(settings[key], str | dict)
     ]
     named = {key: settings[key] for key in (*_ROLES, *own) if settings.get(key)}
-    extra = next((settings[key] for key in _LISTS if settings.get(key)), [])
+    extra: Any = next((settings[key] for key in _LISTS if settings.get(key)), [])
     if isinstance(extra, dict):
         named, extra = named | extra, []
     return {key: _special(value) for key, value in named.items()}, list(map(_special, extra))
