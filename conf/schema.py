@@ -33,12 +33,45 @@ class RopeConfig(Group):
 
 
 @dataclass
+class MoeShape(Group):
+    """The keys of `model.moe` that weights are tied to."""
+
+    experts: int = key(0, "Routed experts in a layer; 0: a dense model", minimum=0, below=1024)
+    top_k: int = key(2, "Experts that each token goes to", minimum=1)
+    ffn_size: int | None = key(None, "Width of an expert; unset: model.ffn_size", minimum=1)
+    shared_ffn_size: int = key(0, "Width of the expert that all tokens go to", minimum=0)
+    dense_layers: int = key(0, "Layers without experts that come first", minimum=0)
+    also_dense: list[int] | None = key(None, "Later layers without experts, from 0", minimum=0)
+    scoring: str | None = key(
+        None, "Of the router's logits; unset: the family's", choices=("softmax", "sigmoid")
+    )
+    normalize: bool = key(True, "Make a token's top_k weights sum to 1")
+    scale: float = key(1.0, "Factor on those weights", above=0)
+    groups: int = key(1, "Equal groups that the experts form", minimum=1)
+    top_groups: int = key(1, "The best groups, from which a token may choose", minimum=1)
+
+
+@dataclass
+class MoeConfig(MoeShape):
+    balance_weight: float | None = key(
+        None, "Of the per-sequence balance loss; unset: by scoring, 0 if published", minimum=0
+    )
+    z_weight: float | None = key(None, "Of the router's z-loss; unset: 0", minimum=0)
+    bias_rate: float | None = key(
+        None, "Step of the router's bias; unset: 1e-3 for a fresh sigmoid router, or 0", minimum=0
+    )
+
+
+@dataclass
 class ModelConfig(Group):
     init_from: str | None = key(None, "Hugging Face name or folder: weights, shape and tokenizer")
     family: str = key(
         "llama",
         "What a layer is made of",
-        choices=("llama", "mistral", "qwen2", "qwen3", "gemma3"),
+        choices=(
+            *("llama", "mistral", "qwen2", "qwen3", "gemma3"),
+            *("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "glm4_moe"),
+        ),
         extensible=True,
     )
     num_layers: int | None = key(None, "Decoder layers; unset: the layout's", minimum=0)
@@ -62,6 +95,7 @@ class ModelConfig(Group):
     )
     attention_bias: bool = key(False, "Biases on attention's four projections")
     mlp_bias: bool = key(False, "Biases on the feed-forward network's projections")
+    moe: MoeConfig = field(default_factory=MoeConfig)
     attention: str | None = key(None, "A plug-in's part, in the place of attention")
     mlp: str | None = key(None, "A plug-in's part, in the place of the feed-forward network")
     options: dict[str, Any] = key({}, "Settings of the family or a part: model.options.NAME=VALUE")
@@ -78,6 +112,7 @@ class ParallelConfig(Group):
     pp: int = key(1, "Pipeline ranks", minimum=1)
     dp: int | None = key(None, "Data-parallel copies; unset: fill the ranks or GPUs", minimum=1)
     tp: int = key(1, "Tensor-parallel ranks", minimum=1)
+    ep: int = key(1, "Of a stage's ranks, how many share out the experts", minimum=1)
     layout: Any = key("even", "A layout string, a list of stages, even or auto")
     virtual_stages: int | None = key(None, "Stages a rank for even and auto layouts", minimum=1)
     schedule: str = key(
@@ -103,6 +138,8 @@ class ParallelConfig(Group):
     link_gbps: float | None = key(None, "Gbit/s between pipeline ranks, for plans", above=0)
     dp_gbps: float | None = key(None, "Gbit/s of a rank in its dp group, for plans", above=0)
     tp_gbps: float | None = key(None, "Gbit/s of a rank in its tp group, for plans", above=0)
+    ep_gbps: float | None = key(None, "Gbit/s of a rank in its ep group, for plans", above=0)
+    ep_imbalance: float = key(1.2, "The busiest ep rank's load over the mean, for plans", minimum=1)
     timeout_s: float = key(
         600.0, "A wait this long is explained and ends the job", above=0, below=10**11
     )

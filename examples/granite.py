@@ -18,7 +18,7 @@ class Granite(Llama):
         "residual_multiplier": 1.0,
         "logits_scaling": 1.0,
     }
-    stand_in = None
+    stand_ins = ()
 
     def embedding(self, model):
         return replace(super().embedding(model), scale=model.options["embedding_multiplier"])

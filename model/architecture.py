@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from conf.schema import RopeConfig
+from conf.schema import MoeShape, RopeConfig
 
 if TYPE_CHECKING:
     from model.blocks.model_spec import ModelSpec
@@ -31,6 +31,7 @@ class Architecture:
     sliding_layers: list[int] | None = field(default=None, hash=False)
     attention_bias: bool = False
     mlp_bias: bool = False
+    moe: MoeShape = field(default_factory=MoeShape, hash=False)
     attention: str | None = None
     mlp: str | None = None
     options: dict[str, Any] = field(default_factory=dict, hash=False)
@@ -41,6 +42,10 @@ class Architecture:
     def blocks(self) -> str:
         """The whole model in the layout's letters."""
         return "E" + "t" * self.num_layers + "m" * self.mtp_layers + "L"
+
+    def has_experts(self, layer: int) -> bool:
+        moe = self.moe
+        return moe.experts > 0 and layer >= moe.dense_layers and layer not in (moe.also_dense or ())
 
     @cached_property
     def specs(self) -> "ModelSpec":
@@ -54,11 +59,13 @@ class Architecture:
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON can hold it."""
-        return {key: getattr(self, key) for key in self.key_names()} | {"rope": asdict(self.rope)}
+        groups = {"rope": asdict(self.rope), "moe": asdict(self.moe)}
+        return {key: getattr(self, key) for key in self.key_names()} | groups
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        return cls(**{**values, "rope": RopeConfig(**values["rope"])})
+        rope, moe = RopeConfig(**values["rope"]), MoeShape(**values.get("moe", {}))
+        return cls(**{**values, "rope": rope, "moe": moe})
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank makes its own specs, which may hold a plug-in's lambda."""

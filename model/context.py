@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 from model.architecture import Architecture
+from model.blocks.router import Balance
+from model.ops.expert_group import ExpertGroup
 from model.ops.kernels import Kernels
 from model.ops.tensor_group import TensorGroup
 from model.ops.weight_gradients import WeightGradients
@@ -16,3 +18,5 @@ class Context:
     kernels: Kernels = field(default_factory=Kernels)
     weight_gradients: WeightGradients = field(default_factory=WeightGradients)
     z_loss: float = 0.0
+    ep: ExpertGroup = field(default_factory=ExpertGroup)
+    balance: Balance = field(default_factory=Balance)

@@ -1,7 +1,7 @@
 """A step's samples as the blocks take them: on the device, shifted for each prediction depth."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model.architecture import Architecture
+from model.routing import Routing
 
 NO_TARGET = -1
 
@@ -25,12 +26,15 @@ class Documents(NamedTuple):
 @dataclass(frozen=True)
 class Microbatch:
     samples: int
+    seq_len: int
     tables: dict[Hashable, Tensor]  # by their specs, with a row for each token's place
     # [depths, tokens]. Depth 0 predicts the next token; depth k sees k ahead and predicts k + 1.
     tokens: Tensor
     targets: Tensor
     loss_weights: Tensor  # [depths]: what one token's loss counts in the step's objective
     documents: Documents | None = None
+    routing: Routing = field(default_factory=Routing)
+    depth: int = 0  # of the block that is given it
 
     def table(self, spec: Hashable) -> Tensor:
         """A row for each token, by its position in its sample or masked document."""
@@ -55,7 +59,7 @@ class Batcher:
         dtype: torch.dtype,
     ) -> None:
         self.depths = 1 + architecture.mtp_layers
-        self.size = micro_batch_size
+        self.size, self.seq_len = micro_batch_size, seq_len
         self.mask_documents = mask_documents
         self.device = device
         positions = torch.arange(seq_len).repeat(micro_batch_size)
@@ -70,14 +74,12 @@ class Batcher:
         scored: NDArray[np.bool_] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Inputs and targets [depths, samples, seq_len] from [samples, seq_len + 1]."""
-        if not self.mask_documents:
-            documents = np.minimum(documents, 0)  # only padding stays apart
-        ahead = np.full((self.depths + 1, len(tokens), tokens.shape[1] - 1), NO_TARGET)
+        reachable = self._reachable(documents)
+        ahead = np.full(reachable.shape, NO_TARGET)
         for distance, shifted in enumerate(ahead):
-            later = documents[:, distance:][:, : ahead.shape[2]]
+            later = tokens[:, distance:][:, : ahead.shape[2]]
             width = later.shape[1]
-            reachable = (later == documents[:, :width]) & (later >= 0)
-            np.copyto(shifted[:, :width], tokens[:, distance:][:, :width], where=reachable)
+            np.copyto(shifted[:, :width], later, where=reachable[distance, :, :width])
         on_device = self._to_device(ahead)
         inputs, targets = on_device[:-1].clamp(min=0), on_device[1:]
         if scored is None:
@@ -86,26 +88,49 @@ class Batcher:
         counts = [padded[:, depth + 1 :][:, : ahead.shape[2]] for depth in range(self.depths)]
         return inputs, targets.where(self._to_device(np.stack(counts)), NO_TARGET)
 
+    def real(self, documents: NDArray[np.int32]) -> Tensor:
+        """[depths, samples, seq_len]: whether each input is a token, and no padding."""
+        return self._to_device(self._reachable(documents)[:-1])
+
     def split(
-        self, inputs: Tensor, targets: Tensor, documents: NDArray[np.int32], loss_weights: Tensor
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        documents: NDArray[np.int32],
+        loss_weights: Tensor,
+        routing: Routing | None = None,
     ) -> list[Microbatch]:
+        """The `real` of `routing` is that of all these samples."""
         parts = [slice(start, start + self.size) for start in range(0, len(documents), self.size)]
         return [
             Microbatch(
                 self.size,
+                self.seq_len,
                 self.tables,
                 inputs[:, part].flatten(1),
                 targets[:, part].flatten(1),
                 loss_weights,
                 self._documents(documents[part, :-1]) if self.mask_documents else None,
+                routing.of_samples(part) if routing else Routing(),
             )
             for part in parts
         ]
 
     def without_tokens(self, count: int) -> list[Microbatch]:
-        """For a rank of decoder layers alone, which needs no data unless documents are masked."""
+        """For a rank that reads no samples."""
         nothing = torch.empty(0, device=self.device)
-        return [Microbatch(self.size, self.tables, nothing, nothing, nothing)] * count
+        return [Microbatch(self.size, self.seq_len, self.tables, nothing, nothing, nothing)] * count
+
+    def _reachable(self, documents: NDArray[np.int32]) -> NDArray[np.bool_]:
+        """For each distance up to the last depth's target: is there a token so far ahead?"""
+        if not self.mask_documents:
+            documents = np.minimum(documents, 0)  # only padding stays apart
+        reachable = np.zeros((self.depths + 1, len(documents), documents.shape[1] - 1), bool)
+        for distance, own in enumerate(reachable):
+            later = documents[:, distance:][:, : own.shape[1]]
+            width = later.shape[1]
+            own[:, :width] = (later == documents[:, :width]) & (later >= 0)
+        return reachable
 
     def _documents(self, numbers: NDArray[np.int32]) -> Documents:
         starts = np.ones(numbers.shape, dtype=bool)

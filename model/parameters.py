@@ -48,14 +48,24 @@ class Spread(NamedTuple):
     - `sp`: the tp ranks, if sequence parallelism gives each its own tokens;
     - `tp`: the tp ranks, which each apply it to their own heads or columns;
     - `pp`: the pipeline ranks that hold it, if several blocks use it under one name.
+
+    An expert's is summed over `edp` alone: the ranks of its stage that hold the same experts.
     """
 
     tp_dim: int | None = None  # the dimension that tp splits; such a split leaves tp nothing to sum
     summed_over: tuple[str, ...] = ("dp", "sp")
     trains: bool = True  # else it has no gradient and no optimizer state
+    buffer: bool = False  # whole and in fp32 on each rank, whatever the sharding and precision
+
+    @property
+    def data_axis(self) -> str:
+        """The axis that `parallel.shard` splits it over."""
+        return "edp" if "edp" in self.summed_over else "dp"
 
     @property
     def split_over(self) -> tuple[str, ...]:
+        if self.data_axis == "edp":
+            return ("ep",)
         return () if self.tp_dim is None else ("tp",)
 
     @property
@@ -74,6 +84,7 @@ class ParameterSpec:
     spread: Spread = Spread()
     padded: bool = False  # stored with rows of zeros after it, up to an aligned number
     called: bool = True  # read inside its own module's call, so FSDP can gather it there
+    expert: tuple[int, int] | None = None  # whose it is, of how many
 
     def __post_init__(self) -> None:
         if len(self.shape) not in ((1, 2) if self.init in ("ones", "zeros") else (2,)):
@@ -81,7 +92,8 @@ class ParameterSpec:
                 f"the parameter {self.name} has the shape {self.shape} and init {self.init!r}\n"
                 "Make it a matrix, or a vector that starts as ones or zeros."
             )
-        if not {"dp"} <= set(self.spread.summed_over) <= {"dp", "sp", "tp", "pp"}:
+        axes = set(self.spread.summed_over)
+        if not (axes == {"edp"} if self.expert else {"dp"} <= axes <= {"dp", "sp", "tp", "pp"}):
             raise UserError(
                 f"the gradient of {self.name} is summed over {self.spread.summed_over}\n"
                 "Name dp, and besides it only sp, tp or pp."
@@ -94,6 +106,9 @@ class ParameterSpec:
     @property
     def decays(self) -> bool:
         return len(self.shape) > 1
+
+    def is_held(self, ep_rank: int, ep: int) -> bool:
+        return self.expert is None or self.expert[0] in share(self.expert[1], ep_rank, ep)
 
     def box(self, tp_rank: int = 0, tp: int = 1) -> Box:
         """The part that one tensor-parallel rank holds."""
@@ -121,7 +136,7 @@ def stage_parameters(architecture: Architecture, layout: Layout, stage: int) -> 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """One tensor of a stage on one tp rank: logical parameters' parts, stacked by rows."""
+    """One tensor of a stage on one rank: logical parameters' parts, stacked by rows."""
 
     spec: ParameterSpec  # the first of them; the rest differ only in name and rows
     boxes: tuple[tuple[str, Box], ...]
@@ -136,8 +151,11 @@ class StoredTensor:
         return math.prod(self.shape)
 
 
-def stored_tensors(specs: list[ParameterSpec], tp_rank: int = 0, tp: int = 1) -> list[StoredTensor]:
-    stacks = [list(stack) for _, stack in groupby(specs, key=lambda spec: spec.path)]
+def stored_tensors(
+    specs: list[ParameterSpec], tp_rank: int = 0, tp: int = 1, ep_rank: int = 0, ep: int = 1
+) -> list[StoredTensor]:
+    held = (spec for spec in specs if spec.is_held(ep_rank, ep))
+    stacks = [list(stack) for _, stack in groupby(held, key=lambda spec: spec.path)]
     return [
         StoredTensor(stack[0], tuple((spec.name, spec.box(tp_rank, tp)) for spec in stack))
         for stack in stacks

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from model.context import Context
 from model.layout import Layout
 from model.microbatch import Microbatch
+from model.ops.router import RouterModule
 from model.parameters import stage_parameters, stored_tensors
 
 
@@ -26,15 +27,27 @@ class Stage(nn.Module):
         self.norm = specs.output.norm.build(context) if "L" in kinds else None
         self.lm_head = specs.output.head.build(context) if "L" in kinds else None
 
-        parameters = stage_parameters(context.architecture, layout, index)
-        self.stored = stored_tensors(parameters, context.tp.rank, context.tp.size)
+        self._norms_each_depth = specs.output.norms_each_depth
+        self.routers = {n: m for n, m in self.named_modules() if isinstance(m, RouterModule)}
+        for name, router in self.routers.items():
+            router.name = name
+
+        parameters, tp, ep = (
+            stage_parameters(context.architecture, layout, index),
+            context.tp,
+            context.ep,
+        )
+        tensors = stored_tensors(parameters, tp.rank, tp.size, ep.rank, ep.size)
+        self.stored = [stored for stored in tensors if not stored.spec.spread.buffer]
+        self.stored_buffers = [stored for stored in tensors if stored.spec.spread.buffer]
         for stored in self.stored:
             empty = torch.empty(stored.shape, device="meta")
             self.attach(stored.spec.path, nn.Parameter(empty, stored.spec.spread.trains))
 
-    def attach(self, path: str, parameter: nn.Parameter) -> None:
+    def attach(self, path: str, tensor: Tensor) -> None:
+        """A parameter, or a buffer as a plain tensor, which FSDP then leaves alone."""
         module, _, name = path.rpartition(".")
-        self.get_submodule(module).register_parameter(name, parameter)
+        setattr(self.get_submodule(module), name, tensor)
 
     def block_of(self, path: str) -> nn.Module:
         """The outermost module around a parameter that `forward` calls."""
@@ -51,5 +64,6 @@ class Stage(nn.Module):
         for layer in self.mtp.values():
             hiddens = (*hiddens, layer(hiddens[-1], batch))
         if self.norm is not None and self.lm_head is not None:
-            return (self.lm_head(batch, *map(self.norm, hiddens)),)
+            count = len(hiddens) if self._norms_each_depth else 1
+            return (self.lm_head(batch, *map(self.norm, hiddens[:count]), *hiddens[count:]),)
         return hiddens

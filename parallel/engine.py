@@ -10,23 +10,29 @@ import torch.distributed as dist
 from torch import Tensor
 
 from data.samples import Samples
+from model.blocks.router import Balance
 from model.context import Context
 from model.layout import Layout
 from model.microbatch import NO_TARGET, Batcher, Microbatch, depth_weights
+from model.ops.expert_group import ExpertGroup
 from model.ops.tensor_group import TensorGroup
 from model.pieces import Piece
+from model.routing import Observer, Routing, Tally
 from model.stage import Stage
 from parallel.activity import ActivityLog
 from parallel.device import DTYPES, platform_of
 from parallel.executor import Executor
+from parallel.expert_loads import ExpertLoads
+from parallel.experts import ExpertParallelGroup
 from parallel.mesh import Mesh
 from parallel.p2p import Links
 from parallel.schedule import Program, forward_program
 from parallel.setup import Setup
 from parallel.tensor import TensorParallelGroup
-from parallel.weights.buckets import BucketedWeights
+from parallel.token_counts import TokenCounts
+from parallel.weights.allocation import allocate
 from parallel.weights.replicas import Replicas
-from parallel.weights.shard import Shard, Weights
+from parallel.weights.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class StepResult:
     loss: float
     mtp_loss: float | None  # the mean over depths
     grad_norm: float
+    balance_loss: float | None = None  # the mean over expert layers; 1 if they are balanced
+    max_load: float | None = None  # the busiest expert's, over the mean of its layer
 
     @property
     def finite(self) -> bool:
@@ -54,32 +62,41 @@ class Engine:
         mtp_loss_weight: float,
         activity: ActivityLog | None = None,
         z_loss: float = 0.0,
+        balance: Balance | None = None,
     ) -> None:
         self.setup, self.program, self.device = setup, program, device
         self.activity = activity or ActivityLog(device)
-        self.mesh = mesh = Mesh(setup.grid, device)
         architecture, dtype = setup.architecture, DTYPES[setup.precision]
+        self._expert_layers = len(architecture.specs.routed_blocks)
+        expert_grid = setup.expert_grid if self._expert_layers else None
+        self.mesh = mesh = Mesh(setup.grid, device, expert_grid)
         platform = platform_of(device.type)
         self._sum_dtype = platform.sum_dtype
 
         self._replicas = Replicas(setup, layout, program.stage_ranks, mesh)
-        mesh.connect(mesh["dp"], mesh["tp"], *self._replicas.groups)
+        mesh.connect(*mesh.within_stage, *self._replicas.groups)
         links = Links(mesh, program.stage_ranks)
 
         tp = TensorParallelGroup(mesh["tp"], setup.sequence_parallel) if setup.tp > 1 else None
-        kernels = platform.kernels(setup.compile)
-        context = Context(
-            architecture, setup.recompute, tp or TensorGroup(), kernels, z_loss=z_loss
+        self._context = context = Context(
+            architecture,
+            setup.recompute,
+            tp or TensorGroup(),
+            platform.kernels(setup.compile),
+            z_loss=z_loss,
+            ep=ExpertParallelGroup(mesh["ep"]) if setup.ep > 1 else ExpertGroup(),
+            balance=balance or Balance(),
         )
         own = program.stages_of(mesh["pp"].rank())
         self.stages = {index: Stage(context, layout, index) for index in own}
-        self.weights = _allocate(self.stages, setup, mesh, self.activity)
+        self.weights = allocate(self.stages, setup, mesh, self.activity)
         self.executor = Executor(
             setup, layout, self.stages, context.weight_gradients, links, self.activity, device
         )
 
         self._head = self.stages[own[-1]].lm_head
-        self.needs_samples = setup.mask_documents or any(set(layout.stages[s]) - {"t"} for s in own)
+        self._loads = ExpertLoads(self.stages.values(), mesh, self._expert_layers)
+        self.needs_samples = setup.reads_samples(layout, own)
         self._batcher = Batcher(
             architecture, setup.seq_len, setup.micro_batch_size, setup.mask_documents, device, dtype
         )
@@ -95,11 +112,19 @@ class Engine:
         """Of the ranks with a copy of a shard, one counts it in the norm and saves it."""
         return self._replicas.owns(shard)
 
-    def compute_gradients(self, samples: Samples | None) -> StepResult:
+    def compute_gradients(
+        self, samples: Samples | None, observer: Observer | None = None
+    ) -> StepResult:
         """Leave each shard's `grad` as the whole batch's. `samples` are this dp rank's."""
-        *losses, squared_norm = self.enqueue_gradients(samples).tolist()
-        mtp_loss = sum(losses[1:]) / len(losses[1:]) if losses[1:] else None
-        return StepResult(losses[0], mtp_loss, math.sqrt(squared_norm))
+        loss, *others, squared_norm = self.enqueue_gradients(samples, observer=observer).tolist()
+        depths = self.setup.architecture.mtp_layers
+        mtp_loss = sum(others[:depths]) / depths if depths else None
+        experts = (others[depths], max(others[depths + 1 :])) if self._expert_layers else ()
+        return StepResult(loss, mtp_loss, math.sqrt(squared_norm), *experts)
+
+    def update_router_biases(self) -> None:
+        """By the loads of the last step."""
+        self._loads.update_biases(self._context.balance.bias_rate)
 
     def spoil_step(self) -> StepResult:
         """Take part in a step for which this rank has no samples. No rank's result is finite."""
@@ -108,10 +133,16 @@ class Engine:
         self.enqueue_gradients(padding, spoiled=True).tolist()
         return StepResult(math.nan, None, math.nan)
 
-    def enqueue_gradients(self, samples: Samples | None, spoiled: bool = False) -> Tensor:
-        """All of that without waiting for the device: each depth's loss, then the squared norm."""
+    def enqueue_gradients(
+        self, samples: Samples | None, spoiled: bool = False, observer: Observer | None = None
+    ) -> Tensor:
+        """All of that without waiting for the device.
+
+        It gives each depth's loss, the experts' figures if there are some, and the squared norm.
+        """
         self.weights.zero_gradients()
-        batches, counts = self._microbatches(samples, self.program.microbatches)
+        routing = self._routing(samples, observer)
+        batches, counts = self._microbatches(samples, self.program.microbatches, routing)
         sums = self.executor.run(self.program, batches, self.weights.stage_finished)
 
         self.activity.begin("wait", "the gradients of the other ranks")
@@ -121,8 +152,11 @@ class Engine:
         owned = (shard.grad for shard in self.weights.trained if self.owns(shard))
         norms = torch.cat([sums[:0], *(part for grad in owned for part in _row_norms(grad))])
         squared_norm = norms.to(self._sum_dtype).square_().sum(0, keepdim=True)
-        totals = torch.cat([sums.to(self._sum_dtype) / counts.clamp(min=1), squared_norm])
+        losses = sums.to(self._sum_dtype) / counts.clamp(min=1)
         self.activity.begin("wait", "the loss and gradient norm of the other ranks")
+        tally = routing.tally if routing else None
+        experts = [self._loads.collect(tally, self._sum_dtype)] if self._expert_layers else []
+        totals = torch.cat([losses, *experts, squared_norm])
         dist.all_reduce(totals.fill_(math.nan) if spoiled else totals)
         return totals
 
@@ -139,8 +173,15 @@ class Engine:
         loss, tokens = totals.tolist()
         return loss, round(tokens)
 
+    def _routing(self, samples: Samples | None, observer: Observer | None) -> Routing | None:
+        if samples is None or not self._loads.routers:
+            return None
+        real = self._batcher.real(samples.documents)
+        counts = TokenCounts(real.sum((1, 2)), self.mesh["dp"], self.activity)
+        return Routing(real, Tally(counts.wait), self.setup.recompute == "full", observer)
+
     def _microbatches(
-        self, samples: Samples | None, count: int
+        self, samples: Samples | None, count: int, routing: Routing | None = None
     ) -> tuple[Sequence[Microbatch], Tensor]:
         """Also each depth's number of targets, which on the ranks with `L` is over all of dp."""
         if samples is None:
@@ -148,33 +189,16 @@ class Engine:
         inputs, targets = self._batcher.shift(samples.tokens, samples.documents, samples.scored)
         counts = (targets != NO_TARGET).sum((1, 2))
         loss_weights = torch.empty_like(self._depth_weights)
-
-        def weigh() -> None:
-            torch.div(self._depth_weights, counts.clamp(min=1), out=loss_weights)
-
-        if self._head is None or self.setup.dp == 1:
-            weigh()
-        else:
-            # The sum queues behind the weights that are still arriving. Only the head waits for it.
-            summing = dist.all_reduce(counts, group=self.mesh["dp"], async_op=True)
+        if self._head is not None:
+            over_dp = TokenCounts(counts, self.mesh["dp"], self.activity)
 
             def before_the_head(*_: object) -> None:
                 hook.remove()
-                with self.activity.waiting_for("the token counts of the other dp ranks"):
-                    summing.wait()
-                weigh()
+                torch.div(self._depth_weights, over_dp.wait().clamp(min=1), out=loss_weights)
 
             hook = self._head.register_forward_pre_hook(before_the_head)
-        return self._batcher.split(inputs, targets, samples.documents, loss_weights), counts
-
-
-def _allocate(stages: dict[int, Stage], setup: Setup, mesh: Mesh, activity: ActivityLog) -> Weights:
-    dtype = DTYPES[setup.precision]
-    if setup.shard != "full":
-        return BucketedWeights(stages, mesh, dtype, setup.shard == "optimizer", activity)
-    from parallel.weights.fsdp import FullyShardedWeights  # slow to import
-
-    return FullyShardedWeights(stages, mesh, dtype, setup.fsdp_units)
+        batches = self._batcher.split(inputs, targets, samples.documents, loss_weights, routing)
+        return batches, counts
 
 
 def _row_norms(flat: Tensor) -> tuple[Tensor, Tensor]:

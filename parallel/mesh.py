@@ -21,11 +21,20 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tens
 class Mesh:
     """This rank's process group along each axis of a grid, as in `mesh["dp"]`."""
 
-    def __init__(self, grid: Grid, device: torch.device) -> None:
-        self.grid, self.device = grid, device
+    def __init__(self, grid: Grid, device: torch.device, expert_grid: Grid | None = None) -> None:
+        self.grid, self.expert_grid, self.device = grid, expert_grid, device
         assert dist.group.WORLD is not None
         self.groups = [dist.group.WORLD]  # all that this rank is in
         self._along = {axis: self._own_group(grid.lines(axis)) for axis in grid.sizes}
+        if expert_grid:
+            self._along["ep"] = self._own_group(expert_grid.lines("ep"))
+            lines = expert_grid.lines("edp")
+            # Each communicator takes memory on a GPU.
+            self._along["edp"] = self["dp"] if lines == grid.lines("dp") else self._own_group(lines)
+
+    @property
+    def within_stage(self) -> list[dist.ProcessGroup]:
+        return list(dict.fromkeys(group for axis, group in self._along.items() if axis != "pp"))
 
     def __getitem__(self, axis: str) -> dist.ProcessGroup:
         return self._along[axis]

@@ -1,9 +1,11 @@
 """What a run computes and over which ranks, with nothing left unset."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from model.architecture import Architecture
 from model.blocks.costs import Workload
+from model.layout import Layout
 from parallel.grid import Grid
 
 
@@ -34,11 +36,24 @@ class Setup:
     dp_gbps: float | None = None
     tp_gbps: float | None = None
     ranks_per_gpu: float = 1  # on average; more than 1 only with parallel.share_gpus
+    ep: int = 1
+    ep_gbps: float | None = None
+    ep_imbalance: float = 1.0
 
     @property
     def grid(self) -> Grid:
         """The busiest traffic goes between neighbours, and pipeline transfers go farthest."""
         return Grid({"pp": self.pp, "dp": self.dp, "tp": self.tp})
+
+    @property
+    def expert_grid(self) -> Grid:
+        """The same ranks as the experts see them: ep folds over a stage's tp and dp."""
+        return Grid({"pp": self.pp, "edp": self.dp * self.tp // self.ep, "ep": self.ep})
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        """Of all axes of both grids."""
+        return self.grid.sizes | self.expert_grid.sizes
 
     @property
     def world_size(self) -> int:
@@ -57,7 +72,15 @@ class Setup:
             mask_documents=self.mask_documents,
             fully_sharded=self.shard == "full",
             device=self.device,
+            ep=self.ep,
+            ep_imbalance=self.ep_imbalance,
         )
+
+    def reads_samples(self, layout: Layout, stages: Iterable[int]) -> bool:
+        """Dense decoder layers need none, unless documents are masked."""
+        routed = self.architecture.specs.routed_blocks
+        blocks = (block for stage in stages for block in layout.blocks[stage])
+        return self.mask_documents or any(b.kind != "t" or b in routed for b in blocks)
 
     @property
     def boundary_shape(self) -> tuple[int, int]:

@@ -34,6 +34,10 @@ class TensorParallelGroup(TensorGroup):
 
         return wait
 
+    def sum(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values, group=self.group)
+        return values
+
     def logsumexp(self, values: Tensor) -> Tensor:
         return self._concatenate(values[None]).logsumexp(0)
 

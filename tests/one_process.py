@@ -23,8 +23,8 @@ def random_samples(count, seq_len, vocab_size, seed=0):
 
 
 class OneProcess(WholeModel):
-    def __init__(self, architecture, seed=0, std=0.3, z_loss=0.0):
-        super().__init__(architecture, torch.device("cpu"), z_loss=z_loss)
+    def __init__(self, architecture, seed=0, std=0.3, z_loss=0.0, balance=None):
+        super().__init__(architecture, torch.device("cpu"), z_loss=z_loss, balance=balance)
         initialize(self.pieces, architecture, seed, std)
 
     def logits(self, tokens):

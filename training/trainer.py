@@ -88,6 +88,7 @@ class Trainer:
             self.intact = False
             activity.begin("compute", "the optimizer's step")
             self.optimizer.step(lr, result.grad_norm)
+            self.engine.update_router_biases()
             self.engine.weights.start_publishing()
         ranks = self._exchange_status(problem)
 
@@ -204,6 +205,8 @@ class Trainer:
         }
         if result.mtp_loss is not None:
             metrics["mtp_loss"] = result.mtp_loss
+        if result.balance_loss is not None and result.max_load is not None:
+            metrics |= {"moe/balance_loss": result.balance_loss, "moe/max_load": result.max_load}
         if not result.finite:
             metrics["skipped"] = 1
         if self.rank.number == 0:

@@ -26,7 +26,14 @@ def build_engine(job: Job, rank: Rank) -> Engine:
     # A link that cannot be opened is a hang like any other; loading may take any time.
     rank.activity.restart("wait", "its links to the other ranks to open")
     engine = Engine(
-        job.setup, plan.layout, plan.program, rank.device, weight, rank.activity, z_loss
+        job.setup,
+        plan.layout,
+        plan.program,
+        rank.device,
+        weight,
+        rank.activity,
+        z_loss,
+        job.balance,
     )
     rank.groups.extend(engine.mesh.groups)
     rank.activity.restart("storage", "loading weights")
@@ -48,9 +55,7 @@ def fill_state(job: Job, tensors: dict[str, list[Piece]], gather: Gather) -> Non
         return
     read: Callable[[list[Piece]], None]
     if origin.kind == "pretrained":
-        read = partial(
-            import_weights, folder, family=job.plugins.catalog.family(job.setup.architecture)
-        )
+        read = partial(import_weights, folder, catalog=job.plugins.catalog)
         together(gather, lambda: read(old["weight"]))
     else:
         load(folder, old, gather)

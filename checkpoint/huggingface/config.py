@@ -1,11 +1,15 @@
 """Between a Hugging Face config.json and an Architecture, by way of the model's family."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from checkpoint.huggingface.repository import CONFIG, Repository
+from safetensors import SafetensorError, safe_open
+
+from checkpoint.huggingface.repository import CONFIG, INDEX, SINGLE, Repository
 from conf.errors import UserError
+from conf.limits import flatten
 from model.architecture import Architecture
 from model.families import Catalog, catalog_of
 from model.families.family import Family
@@ -19,6 +23,7 @@ class Pretrained:
     architecture: Architecture
     max_positions: int
     notices: tuple[str, ...] = ()
+    fp8_block: tuple[int, ...] = ()  # the rows and columns that share a scale
 
 
 class Published(NamedTuple):
@@ -32,7 +37,7 @@ class Published(NamedTuple):
 def read_pretrained(
     name_or_folder: str, seq_len: int | None = None, catalog: Catalog | None = None
 ) -> Pretrained:
-    """Fetches config.json only. No `seq_len` changes the result."""
+    """Fetches config.json, and for multi-token layers the tensors' names. `seq_len` is unused."""
     repository = Repository(str(name_or_folder))
     document = repository.json(CONFIG)
     if document is None:
@@ -48,12 +53,26 @@ def read_pretrained(
             "Choose another model, or add its family with plugins=[...].",
         )
     try:
-        return _parse(document, by_type[document["model_type"]], catalog)
+        pretrained = _parse(document, by_type[document["model_type"]], catalog)
     except Unsupported as error:
         raise repository.error(
             f"in its {CONFIG}, {error}",
             "Choose another model, or change that setting in a local copy of this one.",
         ) from error
+    return replace(pretrained, architecture=_as_stored(pretrained.architecture, repository))
+
+
+def _as_stored(model: Architecture, repository: Repository) -> Architecture:
+    """transformers saves no multi-token layers, and yet keeps their number in the config."""
+    if not model.mtp_layers:
+        return model
+    names: Collection[str] = (repository.json(INDEX) or {}).get("weight_map") or ()
+    if not names and (single := repository.file(SINGLE)):
+        with suppress(SafetensorError), safe_open(single, "np") as file:  # reported when fetched
+            names = file.keys()
+    layers = range(model.num_layers, model.num_layers + min(model.mtp_layers, len(names)))
+    stored = sum(f"model.layers.{number}.eh_proj.weight" in names for number in layers)
+    return replace(model, mtp_layers=stored)
 
 
 def publish(architecture: Architecture, max_positions: int) -> Published:
@@ -61,7 +80,9 @@ def publish(architecture: Architecture, max_positions: int) -> Published:
     catalog = catalog_of(architecture)
     own = catalog.family(architecture)
     refusals: list[str] = []
-    for family in [own, *([catalog.families[own.stand_in]] if own.stand_in else [])]:
+    for family in [own, *(catalog.families[name] for name in own.stand_ins)]:
+        if family is not own and family.needs_experts != bool(architecture.moe.experts):
+            continue
         try:
             config = _written(family, architecture, max_positions)
         except Unsupported as error:
@@ -94,8 +115,9 @@ def over_source(published: Published, source: dict[str, Any], model: Architectur
     changed = {
         key: value for key, value in ours.items() if key not in before or value != before[key]
     }
-    config = kept | changed | rope
-    if _parse(config, family, catalog).architecture.specs != replace(model, mtp_layers=0).specs:
+    config = kept | changed | rope | {"model_type": ours["model_type"]}
+    config.pop("quantization_config", None)
+    if _parse(config, family, catalog).architecture.specs != _exported(model, family).specs:
         notice = f"Left out: the source's {CONFIG}, which would describe another model."
         return published._replace(notices=[*published.notices, notice])
     return published._replace(config=config)
@@ -107,21 +129,38 @@ def _parse(document: dict[str, Any], family: Family, catalog: Catalog | None) ->
     classes = [[name] for name in family.classes.values()]
     if str(config.get("architectures")).lower() not in (str(name).lower() for name in classes):
         config.require("architectures", *classes)
-    for key in ("quantization_config", "per_layer_config"):
-        if config.get(key):
-            raise Unsupported(f"{key} is set, which Pipeloom does not support")
+    if config.get("per_layer_config"):
+        raise Unsupported("per_layer_config is set, which Pipeloom does not support")
     architecture = replace(family.read(config), catalog=catalog)
-    return Pretrained(architecture, config.count("max_position_embeddings"))
+    positions = config.count("max_position_embeddings")
+    return Pretrained(architecture, positions, fp8_block=_fp8_block(config))
+
+
+def _fp8_block(config: Settings) -> tuple[int, ...]:
+    if not (quantization := config.group("quantization_config")):
+        return ()
+    block = quantization.get("weight_block_size")
+    is_pair = isinstance(block, list) and [type(n) is int and n > 0 for n in block] == [True, True]
+    if quantization.get("quant_method") != "fp8" or not is_pair:
+        raise Unsupported("quantization_config is set, and Pipeloom reads only block-scaled fp8")
+    return tuple(quantization["weight_block_size"])
+
+
+def _exported(model: Architecture, family: Family) -> Architecture:
+    return model if family.publishes_mtp else replace(model, mtp_layers=0)
 
 
 def _written(family: Family, architecture: Architecture, max_positions: int) -> dict[str, Any]:
     """Read back, the config must give the same specs, or some setting would be lost on the way."""
-    ours = replace(architecture, mtp_layers=0)
+    ours = _exported(architecture, family)
     config: dict[str, Any] = family.write(ours) | {"max_position_embeddings": max_positions}
     config = {"architectures": [family.classes[config["model_type"]]], **config}
     theirs = _parse(config, family, architecture.catalog).architecture
     if theirs.specs != ours.specs:
-        kept = theirs.to_dict() | {"family": ours.family}
-        lost = [f"model.{key}" for key, value in ours.to_dict().items() if value != kept[key]]
+        kept = flatten(theirs.to_dict()) | {"family": ours.family}
+        given = {key: value for key, value in flatten(ours.to_dict()).items() if value is not None}
+        lost = [f"model.{key}" for key, value in given.items() if value != kept.get(key, value)]
+        if ours.moe.experts and not family.needs_experts:
+            lost = ["experts"]
         raise Unsupported(f"has no place for {', '.join(lost) or 'a part of it'}")
     return config

@@ -15,7 +15,7 @@ import torch
 from checkpoint.folders import write_durably
 from checkpoint.huggingface import carried
 from checkpoint.huggingface.config import Published, over_source, publish
-from checkpoint.huggingface.repository import CONFIG, INDEX, is_published
+from checkpoint.huggingface.repository import CONFIG, INDEX
 from checkpoint.manifest import TOKENIZER, Manifest
 from checkpoint.shards import ShardReader
 from checkpoint.tensor_file import bytes_of, encode_header
@@ -24,6 +24,9 @@ from conf.errors import UserError
 from data.tokenizing.tokenizer import tokenizer_from
 from data.tokenizing.tokenizer_files import DEFINITION, Files, as_json
 from model.architecture import Architecture
+from model.blocks.router import BIAS
+from model.families.family import Family
+from model.families.published_mtp import mtp_copies
 from model.families.settings import Settings
 from model.pieces import Piece
 
@@ -50,20 +53,26 @@ def export(
     """Write into `out`, which must be new or empty. `progress` hears each further share done."""
     architecture = manifest.state.architecture
     (family, _, notices), settings = _settings(manifest, dtype)
-    published_name = family.published_name
-    shapes = {name: shape for name, shape in manifest.shapes.items() if is_published(name)}
+    sources = {theirs: ours for ours, theirs in family.published_names(architecture).items()}
+    reader = ShardReader(manifest)
+    _check_biases(reader, manifest.shapes, family)
+    sources |= mtp_copies(architecture) if family.publishes_mtp else {}
+    shapes = {name: manifest.shapes[source] for name, source in sources.items()}
     parameters = sum(map(math.prod, shapes.values()))
+    dtypes = {name: torch.float32 if name.endswith(BIAS) else dtype for name in shapes}
+    size = sum(math.prod(shape) * dtypes[name].itemsize for name, shape in shapes.items())
     shards = _plan_shards(shapes, max_shard_bytes // dtype.itemsize)
     index = {
-        "metadata": {"total_parameters": parameters, "total_size": parameters * dtype.itemsize},
-        "weight_map": {published_name(name): file for file in shards for name in shards[file]},
+        "metadata": {"total_parameters": parameters, "total_size": size},
+        "weight_map": {name: file for file in shards for name in shards[file]},
     }
-    reader = ShardReader(manifest)
 
     def contents(shard: Shapes) -> Iterator[bytes | memoryview]:
-        yield encode_header({published_name(name): shape for name, shape in shard.items()}, dtype)
+        # Wider elements first, so that each tensor starts at a multiple of its own.
+        shard = dict(sorted(shard.items(), key=lambda item: -dtypes[item[0]].itemsize))
+        yield encode_header(shard, dtype, dtypes)
         for name, shape in shard.items():
-            for block in _blocks(reader, name, shape, dtype):
+            for block in _blocks(reader, sources[name], shape, dtypes[name]):
                 yield bytes_of(block)
                 progress(block.numel() / parameters)
 
@@ -74,7 +83,20 @@ def export(
             (scratch / name).parent.mkdir(exist_ok=True)
             write_durably(scratch / name, [content])
     notices += family.export_notices(settings[DEFINITION])
-    return Exported(parameters, len(shards), _left_out(architecture) + notices)
+    return Exported(parameters, len(shards), _left_out(architecture, family) + notices)
+
+
+def _check_biases(reader: ShardReader, shapes: Shapes, family: Family) -> None:
+    for name in (name for name in shapes if name.endswith(BIAS) and name.startswith("layers.")):
+        if (
+            not family.publishes_router_bias
+            and next(_blocks(reader, name, shapes[name], torch.float32)).any()
+        ):
+            raise UserError(
+                f"this model cannot be exported: model.moe.bias_rate has moved {name}, and "
+                f"transformers' {next(iter(family.classes.values()))} has no such bias\n"
+                "Its checkpoints still resume and evaluate. To export, train one without that."
+            )
 
 
 def _plan_shards(shapes: Shapes, max_elements: int) -> dict[str, Shapes]:
@@ -137,9 +159,9 @@ def _settings(manifest: Manifest, dtype: torch.dtype) -> tuple[Published, Files]
     return published, carried.with_context(files, came_with, context)
 
 
-def _left_out(architecture: Architecture) -> list[str]:
+def _left_out(architecture: Architecture, family: Family) -> list[str]:
     notices = ["Left out: the optimizer state."]
-    if count := architecture.mtp_layers:
+    if (count := architecture.mtp_layers) and not family.publishes_mtp:
         notices.append(
             f"Left out: {count} multi-token-prediction (MTP) layer{'s' * (count > 1)}, which "
             "transformers has no place for. Next-token logits do not depend on them."

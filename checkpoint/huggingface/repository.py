@@ -14,11 +14,7 @@ from data.hub import HubError, Snapshot, open_snapshot
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
-
-
-def is_published(name: str) -> bool:
-    """The families that we read and write have no multi-token-prediction layers."""
-    return not name.startswith("mtp.")
+SINGLE = "model.safetensors"
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from checkpoint.huggingface.repository import INDEX, Repository, is_published
+from checkpoint.huggingface import fp8
+from checkpoint.huggingface.config import read_pretrained
+from checkpoint.huggingface.repository import INDEX, SINGLE, Repository
 from checkpoint.manifest import contains, tensor_shapes
 from conf.messages import shown
 from conf.progress import progress
 from model.architecture import Architecture
-from model.families import catalog_of
-from model.families.family import Family
-from model.families.llama import Llama
+from model.families import Catalog, catalog_of
+from model.families.published_mtp import mtp_copies
 from model.parameters import EMBEDDING
 from model.pieces import Piece
 
-_SINGLE = "model.safetensors"
 _HEAD = "lm_head.weight"
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _DERIVED = "rotary_emb.inv_freq"  # old files store it, and transformers too computes it anew
@@ -43,53 +43,58 @@ def fetch_weights(name_or_folder: str, architecture: Architecture) -> Path:
 
 
 def _check_weights(repository: Repository, paths: list[Path], architecture: Architecture) -> None:
-    stored = _list_tensors(repository, paths)
-    published_name = catalog_of(architecture).family(architecture).published_name
-    shapes = {
-        published_name(name): shape
-        for name, shape in tensor_shapes(architecture).items()
-        if is_published(name)
-    }
-    embedding, head = published_name(EMBEDDING), published_name(_HEAD)
+    stored, family = _list_tensors(repository, paths), catalog_of(architecture).family(architecture)
+    ours = tensor_shapes(architecture)
+    shapes = {theirs: ours[name] for name, theirs in family.published_names(architecture).items()}
+    embedding, head = family.published_name(EMBEDDING), family.published_name(_HEAD)
     if head in stored and architecture.tie_embeddings:
         shapes[head] = shapes[embedding]
         stored.setdefault(embedding, stored[head])
+    for copy in mtp_copies(architecture):
+        stored.pop(copy, None)
+    if block := read_pretrained(repository.pinned_name, catalog=architecture.catalog).fp8_block:
+        for name in [name for name in shapes if name in stored and stored[name].dtype == fp8.FP8]:
+            shapes[name + fp8.SCALES] = fp8.scales_shape(shapes[name], block)
     _check_tensors(repository, stored, shapes)
     if head in stored and architecture.tie_embeddings:
         _check_tied(repository, stored[embedding], stored[head])
 
 
 @torch.no_grad()
-def import_weights(folder: Path, pieces: Iterable[Piece], family: Family | None = None) -> None:
-    """Fill all pieces but those of multi-token layers, from a folder that fetch_weights gave."""
-    repository = Repository(str(folder))
+def import_weights(folder: Path, pieces: Iterable[Piece], catalog: Catalog | None = None) -> None:
+    """Fill all pieces that the model has a tensor for, from a folder that fetch_weights gave."""
+    repository, pretrained = Repository(str(folder)), read_pretrained(str(folder), catalog=catalog)
     stored = _list_tensors(repository, _weight_files(repository))
-    published_name = (family or Llama()).published_name
-    if head := stored.get(published_name(_HEAD)):  # tied weights may be stored under either name
-        stored.setdefault(published_name(EMBEDDING), head)
+    family = catalog_of(pretrained.architecture).family(pretrained.architecture)
+    names = family.published_names(pretrained.architecture)
+    if head := stored.get(family.published_name(_HEAD)):  # tied weights may have either name
+        stored.setdefault(names[EMBEDDING], head)
     for piece in pieces:
-        if not is_published(piece.name) or not piece.tensor.numel():
+        if piece.name not in names or not piece.tensor.numel():
             continue
-        tensor = stored.get(published_name(piece.name))
+        tensor = stored.get(names[piece.name])
         if tensor is None or not contains(tensor.shape, piece.box):  # get_slice would clamp
-            raise repository.error(
-                f"{published_name(piece.name)} is missing or too small", _MISMATCH
-            )
+            raise repository.error(f"{names[piece.name]} is missing or too small", _MISMATCH)
         ranges = tuple(slice(at, at + size) for at, size in zip(*piece.box, strict=True))
         # Opened for each piece, so that the pages that were mapped for it are let go.
         with _opened(repository, tensor.path) as file:
             piece.tensor.copy_(file.get_slice(tensor.key)[ranges])
+        if tensor.dtype == fp8.FP8:
+            scales = stored[tensor.key + fp8.SCALES]
+            with _opened(repository, scales.path) as file:
+                values = file.get_tensor(scales.key)
+                fp8.scale(piece.tensor, piece.offsets, values, pretrained.fp8_block)
 
 
 def _weight_files(repository: Repository) -> list[Path]:
     # A cache that another tool filled holds no record of the files that a model does not have.
-    sharded = repository.is_at_hand(INDEX) and not repository.is_at_hand(_SINGLE)
-    if not sharded and (single := repository.file(_SINGLE)):
+    sharded = repository.is_at_hand(INDEX) and not repository.is_at_hand(SINGLE)
+    if not sharded and (single := repository.file(SINGLE)):
         return [single]
     index = repository.json(INDEX)
     if index is None:
         raise repository.error(
-            f"it has neither {_SINGLE} nor {INDEX}",
+            f"it has neither {SINGLE} nor {INDEX}",
             "Pipeloom never loads pickle (.bin, .pt) files. If you trust them, convert them to "
             "safetensors with transformers' save_pretrained.",
         )
@@ -139,10 +144,10 @@ def _check_tensors(
 ) -> None:
     if missing := [name for name in shapes if name not in stored]:
         raise repository.error(f"its weights lack {_some(missing)}", _MISMATCH)
-    if extra := [name for name in stored if name not in shapes]:
+    if extra := [name for name in stored if name not in shapes and all(stored[name].shape)]:
         raise repository.error(f"its config has no place for {_some(extra)}", _MISMATCH)
     for name, shape in shapes.items():
-        if stored[name].dtype not in _FLOATS:
+        if stored[name].dtype not in _FLOATS and name + fp8.SCALES not in shapes:
             problem = f"{name} is quantized ({stored[name].dtype})"
             raise repository.error(problem, "Use the model's unquantized weights.")
         if stored[name].shape != shape:

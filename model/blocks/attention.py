@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from conf.errors import UserError
@@ -26,14 +27,19 @@ class Rotary:
 
     head_dim: int
     rope: RopeConfig = field(hash=False)
+    share: float = 1.0  # of each head that it turns, from the start
+
+    @property
+    def width(self) -> int:
+        return int(self.head_dim * self.share)
 
     def build(self, positions: Tensor) -> Tensor:
         from model.ops.rope import rotation_table
 
-        return rotation_table(self.rope, self.head_dim, positions)
+        return rotation_table(self.rope, self.width, positions)
 
     def bytes(self, work: Workload) -> int:
-        return work.whole(2 * self.head_dim)
+        return work.whole(2 * self.width)
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,8 @@ class Attention(Sublayer):
 
     def shrinkable(self) -> dict[str, Narrowest]:
         window = {"sliding_window": Narrowest(4)} if self.window else {}
-        return {"head_dim": Narrowest(4, multiple=2), **window}
+        pairs = Fraction(self.rotary.width, 2 * self.head_dim)  # must stay a whole number
+        return {"head_dim": Narrowest(4, multiple=pairs.denominator), **window}
 
     def flops(self, seq_len: int) -> float:
         return super().flops(seq_len) + self._score_flops(seq_len)

@@ -20,6 +20,8 @@ class Workload:
     mask_documents: bool = False
     fully_sharded: bool = False
     device: str = "cpu"
+    ep: int = 1
+    ep_imbalance: float = 1.0  # the busiest ep rank's rows over the mean
 
     @property
     def tokens(self) -> int:
@@ -29,6 +31,11 @@ class Workload:
     def own_tokens(self) -> int:
         """Of a hidden state between blocks."""
         return self.tokens // self.tp if self.sequence_parallel else self.tokens
+
+    @property
+    def token_share(self) -> int:
+        """Of a part that gives each tp rank its own tokens, even without sequence parallelism."""
+        return math.ceil(self.tokens / self.tp)
 
     def between(self, width: int) -> int:
         """The bytes of a tensor in the form between blocks."""
@@ -57,6 +64,8 @@ class Load:
     accumulated: float = 0  # bytes of fp32 gradients, which a GPU adds to while it multiplies
     operations: float = 0  # that the host must issue, such as a norm or a projection
     tp_sums: float = 0  # of a hidden state
+    exchanges: float = 0  # all-to-alls among the ep ranks
+    exchanged: float = 0  # the bytes that a rank puts into them
 
     def __add__(self, other: "Load") -> "Load":
         return Load(*(mine + vars(other)[name] for name, mine in vars(self).items()))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -24,13 +24,16 @@ class GatedMlp(Sublayer):
     width: int
     activation: Literal["silu", "gelu_tanh"] = "silu"
     bias: bool = False
+    by_tokens: bool = False  # tp splits the tokens, and not the width
 
     def parts(self) -> dict[str, Part]:
         gate_up = {"gate_proj": self.width, "up_proj": self.width}
-        return {
-            "gate_up_proj": Projection(self.hidden, gate_up, "column", self.bias),
-            "down_proj": Projection(self.width, self.hidden, "row", self.bias),
-        }
+        first = Projection(self.hidden, gate_up, "column", self.bias)
+        second = Projection(self.width, self.hidden, "row", self.bias)
+        if self.by_tokens:
+            first = replace(first, split="tokens")
+            second = replace(second, split="tokens", ends_sublayer=True)
+        return {"gate_up_proj": first, "down_proj": second}
 
     def forward_with(self, own: Any, x: Tensor, batch: Microbatch, shortcuts: Shortcuts) -> Tensor:
         from model.ops.glu import glu
@@ -43,7 +46,7 @@ class GatedMlp(Sublayer):
         return output
 
     def check_degrees(self, work: Workload) -> None:
-        if self.width < work.tp:
+        if self.width < work.tp and not self.by_tokens:
             raise UserError(
                 f"model.ffn_size is less than parallel.tp={work.tp}\nLower parallel.tp."
             )

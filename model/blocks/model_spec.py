@@ -6,6 +6,7 @@ from functools import cached_property
 from model.blocks.decoder import DecoderLayer
 from model.blocks.mtp import MultiTokenLayer
 from model.blocks.part import Part, Table
+from model.blocks.router import Router
 from model.blocks.vocabulary import Lookup, Output
 from model.layout import Block
 
@@ -44,6 +45,20 @@ class ModelSpec:
     def parts(self) -> list[Part]:
         """Of the different blocks, at every depth."""
         return [part for block in self.distinct_blocks for part in block.walk()]
+
+    @cached_property
+    def routed_blocks(self) -> frozenset[Block]:
+        """Those that have experts."""
+        routes = {
+            spec: any(isinstance(part, Router) for part in spec.walk())
+            for spec in self.distinct_blocks
+        }
+        return frozenset(
+            Block(kind, number)
+            for kind, specs in self.by_kind.items()
+            for number, spec in enumerate(specs)
+            if routes[spec]
+        )
 
     @cached_property
     def tables(self) -> list[Table]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from model.blocks.costs import Footprint, Workload
 from model.blocks.decoder import DecoderLayer
+from model.blocks.norm import Norm
 from model.blocks.part import Part
 from model.blocks.projection import Projection
 from model.blocks.vocabulary import Lookup
@@ -20,29 +21,40 @@ class MultiTokenLayer(Part):
     embedding: Lookup
     layer: DecoderLayer
     depth: int
+    # As DeepSeek's and GLM's published layers: each depth goes on from the normed state of the one
+    # before, and has an output norm of its own. Else all depths share the norm of `L`.
+    final_norm: Norm | None = None
 
     def parts(self) -> dict[str, Part]:
         hidden, norm = self.embedding.hidden, self.layer.norm
-        return {
+        parts: dict[str, Part] = {
             "embedding": self.embedding,
             "embedding_norm": norm,
             "hidden_norm": norm,
             "proj": Projection(2 * hidden, hidden, None),
             "layer": self.layer,
         }
+        if self.final_norm:
+            parts |= {"final_norm": self.final_norm} if self.depth == 1 else {}
+            parts["output_norm"] = norm
+        return parts
 
     def run(self, own: Any, *inputs: Any) -> Tensor:
         """From the previous depth's hidden state and the token `depth` ahead, this depth's."""
         from torch import cat
 
         previous, batch = inputs
+        if self.final_norm and self.depth == 1:
+            previous = own.final_norm(previous)
         ahead = own.embedding_norm(own.embedding(batch.tokens[self.depth]))
         joined = cat([ahead, own.hidden_norm(previous)], dim=-1)
-        output: Tensor = own.layer(own.proj(joined), batch)
-        return output
+        output: Tensor = own.layer(own.proj(joined), replace(batch, depth=self.depth))
+        return own.output_norm(output) if self.final_norm else output
 
     def footprint(self, work: Workload) -> Footprint:
-        layer = self.layer.footprint(work)
-        joining = 4 * work.between(self.embedding.hidden)  # the tokens, two norms, the projection
-        saved = joining + 2 * self.layer.norm.scale_bytes(work)
+        layer, hidden = self.layer.footprint(work), work.between(self.embedding.hidden)
+        joining = 4 * hidden  # the tokens, two norms, the projection
+        further_norms = (1 + (self.depth == 1)) * bool(self.final_norm)
+        scales = self.layer.norm.scale_bytes(work)
+        saved = joining + 2 * scales + further_norms * (hidden + scales)
         return layer._replace(saved=layer.saved + saved, deferred=layer.deferred + joining)

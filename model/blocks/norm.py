@@ -22,12 +22,14 @@ class Norm(Part):
     zero_centered: bool = False  # it scales by 1 + weight, as Gemma's does
     heads: int = 0  # if it norms each of so many heads, which tp splits
     branches: bool = False  # a layer reads it through `branch`, beside the residual path
+    shared_as: str | None = None  # its weight's name, if several blocks use it
 
     def parameters(self, path: str) -> list[ParameterSpec]:
-        name = f"{path}.weight"
+        stored = f"{path}.weight"
         init: Init = "zeros" if self.zero_centered else "ones"
-        spread = Spread(summed_over=("dp", "tp" if self.heads else "sp"))
-        return [ParameterSpec(name, (self.width,), init, name, spread, called=not self.branches)]
+        axes = ("dp", "tp" if self.heads else "sp", *["pp"] * bool(self.shared_as))
+        name, spread = self.shared_as or stored, Spread(summed_over=axes)
+        return [ParameterSpec(name, (self.width,), init, stored, spread, called=not self.branches)]
 
     def effort(self, work: Workload) -> Effort:
         size = work.split(self.heads * self.width) if self.heads else work.between(self.width)

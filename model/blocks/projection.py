@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -16,19 +15,24 @@ if TYPE_CHECKING:
 
     from model.context import Context
 
+_TP_DIMS: dict[str | None, int] = {"column": 0, "row": 1}
+
 
 @dataclass(frozen=True)
 class Projection(Part):
     """`column` splits the outputs. `row` splits the inputs and sums, so it ends a sublayer.
+
+    With `tokens`, each tp rank has the whole matrix and its own share of the tokens.
 
     Several named outputs are a logical matrix each, which a rank stacks into one product.
     """
 
     inputs: int
     outputs: int | dict[str, int] = field(hash=False)
-    split: Literal["column", "row"] | None
+    split: Literal["column", "row", "tokens"] | None
     bias: bool = False
     trains: bool = True
+    ends_sublayer: bool = False  # so it starts smaller, as each `row` does
 
     @property
     def width(self) -> int:
@@ -38,8 +42,9 @@ class Projection(Part):
         parent, _, own = path.rpartition(".")
         outputs = {own: self.outputs} if isinstance(self.outputs, int) else self.outputs
         modules = {inside(parent, name): rows for name, rows in outputs.items()}
-        init: Init = "residual" if self.split == "row" else "normal"
-        spread = Spread({"column": 0, "row": 1, None: None}[self.split], trains=self.trains)
+        init: Init = "residual" if self.split == "row" or self.ends_sublayer else "normal"
+        summed_over = ("dp", "tp" if self.split == "tokens" else "sp")
+        spread = Spread(_TP_DIMS.get(self.split), summed_over, self.trains)
         specs = [
             ParameterSpec(f"{name}.weight", (rows, self.inputs), init, f"{path}.weight", spread)
             for name, rows in modules.items()
@@ -55,8 +60,8 @@ class Projection(Part):
         return 2 * self.inputs * self.width
 
     def effort(self, work: Workload) -> Effort:
-        weights = self.inputs * self.width / (work.tp if self.split else 1)
-        flops = 2 * weights * (work.tokens if self.split else work.own_tokens)
+        weights = self.inputs * self.width / (work.tp if self.split in _TP_DIMS else 1)
+        flops = 2 * weights * (work.tokens if self.split in _TP_DIMS else self._own_tokens(work))
         column = self.split == "column"
         gathers_again = 0.5 * (column and work.sequence_parallel)
         return Effort(
@@ -66,22 +71,26 @@ class Projection(Part):
         )
 
     def input_bytes(self, work: Workload) -> int:
-        return (work.split if self.split == "row" else work.between)(self.inputs)
+        if self.split == "row":
+            return work.split(self.inputs)
+        return self._own_tokens(work) * self.inputs * work.element
 
     def output_bytes(self, work: Workload) -> int:
         """Before a row's sum."""
         if self.split == "column":
             widths = [self.outputs] if isinstance(self.outputs, int) else self.outputs.values()
             return sum(map(work.split, widths))
-        return (work.whole if self.split else work.between)(self.width)
+        if self.split == "row":
+            return work.whole(self.width)
+        return self._own_tokens(work) * self.width * work.element
 
     def deferred_bytes(self, work: Workload) -> int:
         return (self.input_bytes(work) + self.output_bytes(work)) * self.trains
 
     def check_degrees(self, work: Workload) -> None:
         widths = [self.outputs] if isinstance(self.outputs, int) else self.outputs.values()
-        split = {"column": min(widths), "row": self.inputs, None: math.inf}[self.split]
-        if split < work.tp:
+        split = self.inputs if self.split == "row" else min(widths)
+        if self.split in _TP_DIMS and split < work.tp:
             raise UserError(
                 f"parallel.tp={work.tp} is more than the {split} rows or columns of a matrix that "
                 "it splits\nLower parallel.tp."
@@ -91,3 +100,6 @@ class Projection(Part):
         from model.ops.linear import Linear
 
         return Linear(context, self.split)
+
+    def _own_tokens(self, work: Workload) -> int:
+        return work.token_share if self.split == "tokens" else work.own_tokens

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Shortcuts(NamedTuple):
     """What a sublayer may hand to its projections, to save memory and a pass."""
 
-    remake: Remake  # gives its input again, for selective recompute
+    remake: Remake | None  # gives its input again, for selective recompute
     residual: Tensor | None  # to add to its output
 
 

@@ -106,11 +106,12 @@ class Logits(_Vocabulary):
 
 @dataclass(frozen=True)
 class Output(Part):
-    """The `L` block. Each prediction depth goes through the one norm and head."""
+    """The `L` block. Each prediction depth goes through the one head."""
 
     norm: Norm
     head: Logits
     depths: int = 1
+    norms_each_depth: bool = True  # else the `m` blocks norm their own outputs
 
     def parts(self) -> dict[str, Part]:
         return {"norm": self.norm, "lm_head": self.head}

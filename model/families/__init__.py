@@ -9,14 +9,21 @@ from model.blocks.decoder import DecoderLayer
 from model.blocks.model_spec import ModelSpec
 from model.blocks.mtp import MultiTokenLayer
 from model.blocks.sublayer import Sublayer
+from model.families.deepseek_v3 import DeepseekV3
 from model.families.family import Family
 from model.families.gemma3 import Gemma3
+from model.families.glm4_moe import Glm4Moe
 from model.families.llama import Llama
 from model.families.mistral import Mistral
+from model.families.mixtral import Mixtral
 from model.families.qwen import Qwen2, Qwen3
+from model.families.qwen_moe import Qwen2Moe, Qwen3Moe
 from model.families.settings import Unsupported
 
-FAMILIES = (Llama(), Mistral(), Qwen2(), Qwen3(), Gemma3())
+FAMILIES = (
+    *(Llama(), Mistral(), Qwen2(), Qwen3(), Gemma3()),
+    *(Mixtral(), Qwen2Moe(), Qwen3Moe(), DeepseekV3(), Glm4Moe()),
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,12 @@ class Catalog:
             layers = [self._layer(model, number) for number in range(max(model.num_layers, 1))]
         except Unsupported as error:
             raise UserError(f"in model.options, {error}\nCorrect or remove it.") from error
-        mtp = (MultiTokenLayer(embedding, layers[-1], n + 1) for n in range(model.mtp_layers))
+        final_norm = None
+        if family.publishes_mtp and model.mtp_layers:
+            final_norm = replace(output.norm, shared_as="norm.weight")
+            output = replace(output, norm=final_norm, norms_each_depth=False)
+        depths = range(1, model.mtp_layers + 1)
+        mtp = (MultiTokenLayer(embedding, layers[-1], depth, final_norm) for depth in depths)
         return ModelSpec(embedding, tuple(layers[: model.num_layers]), tuple(mtp), output)
 
     def _layer(self, model: Architecture, number: int) -> DecoderLayer:

@@ -5,8 +5,11 @@ from typing import Any, ClassVar
 
 from model.architecture import Architecture
 from model.blocks.decoder import DecoderLayer
+from model.blocks.router import BIAS
 from model.blocks.vocabulary import Lookup, Output
+from model.families.published_mtp import as_further_layer
 from model.families.settings import Settings
+from model.parameters import model_parameters
 
 
 class Family(ABC):
@@ -16,7 +19,10 @@ class Family(ABC):
     classes: ClassVar[dict[str, str]]  # transformers' class for each `model_type` that it reads
     defaults: ClassVar[dict[str, Any]] = {}  # what transformers assumes for keys that are left out
     options: ClassVar[dict[str, Any]] = {}  # its own `model.options`, with their defaults
-    stand_in: ClassVar[str | None] = None  # the family to export as, if its own class will not do
+    stand_ins: ClassVar[tuple[str, ...]] = ()  # families to export as, if its own class will not do
+    needs_experts: ClassVar[bool] = False
+    publishes_router_bias: ClassVar[bool] = False
+    publishes_mtp: ClassVar[bool] = False  # then its `m` blocks are the variant that files hold
 
     @abstractmethod
     def embedding(self, model: Architecture) -> Lookup: ...
@@ -40,6 +46,15 @@ class Family(ABC):
         if name.startswith("embedding."):
             return name.replace("embedding.", "model.embed_tokens.")
         return name if name.startswith("lm_head.") else f"model.{name}"
+
+    def published_names(self, model: Architecture) -> dict[str, str]:
+        """The same for each parameter that its files have a place for."""
+        return {
+            name: self.published_name(as_further_layer(name, model.num_layers))
+            for name in model_parameters(model)
+            if self.publishes_mtp or not name.startswith("mtp.")
+            if self.publishes_router_bias or not name.endswith(BIAS)
+        }
 
     def export_notices(self, tokenizer_json: bytes) -> list[str]:
         return []

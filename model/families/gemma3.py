@@ -38,7 +38,7 @@ class Gemma3(Llama):
         _SCALAR: 256,
     }
     options: ClassVar = {_SCALAR: None, _LOCAL_THETA: 10000.0, _CAP: None}
-    stand_in = None
+    stand_ins = ()
     biases = ("attention_bias",)
 
     def embedding(self, model: Architecture) -> Lookup:

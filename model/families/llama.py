@@ -7,8 +7,11 @@ from conf.schema import RopeConfig
 from model.architecture import Architecture
 from model.blocks.attention import Attention, Rotary
 from model.blocks.decoder import DecoderLayer
+from model.blocks.experts import Experts
+from model.blocks.mixture import Mixture
 from model.blocks.mlp import GatedMlp
 from model.blocks.norm import Norm
+from model.blocks.router import Router
 from model.blocks.vocabulary import Logits, Lookup, Output
 from model.families.family import Family
 from model.families.rope import read_rope, rope_settings
@@ -22,7 +25,9 @@ class Llama(Family):
     name = "llama"
     classes: ClassVar = {"llama": "LlamaForCausalLM"}
     defaults: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048}
-    stand_in: ClassVar[str | None] = "mistral"  # has windows, and takes any number of heads
+    # Mistral has windows, and takes any number of heads.
+    stand_ins: ClassVar[tuple[str, ...]] = ("mistral", "mixtral")
+    scoring: ClassVar[str] = "softmax"  # of its routers
     biases: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")  # that its class reads
     heads_divide_hidden: ClassVar[bool] = True  # its class demands that
 
@@ -30,7 +35,8 @@ class Llama(Family):
         return Lookup(model.vocab_size, model.hidden_size)
 
     def layer(self, model: Architecture, number: int) -> DecoderLayer:
-        return DecoderLayer(self.attention(model, number), self.mlp(model), self.norm(model))
+        mlp = self.mixture(model) if model.has_experts(number) else self.mlp(model)
+        return DecoderLayer(self.attention(model, number), mlp, self.norm(model))
 
     def output(self, model: Architecture) -> Output:
         return Output(self.norm(model), self.head(model), depths=1 + model.mtp_layers)
@@ -48,6 +54,16 @@ class Llama(Family):
 
     def mlp(self, model: Architecture) -> GatedMlp:
         return GatedMlp(model.hidden_size, model.ffn_size, bias=model.mlp_bias)
+
+    def mixture(self, model: Architecture) -> Mixture:
+        moe, hidden, mlp = model.moe, model.hidden_size, self.mlp(model)
+        weights = moe.scoring or self.scoring, moe.normalize, moe.scale
+        groups = (moe.groups, moe.top_groups) if moe.top_groups < moe.groups else (1, 1)
+        return Mixture(
+            Router(hidden, moe.experts, moe.top_k, *weights, *groups),
+            Experts(hidden, moe.ffn_size or mlp.width, moe.experts, moe.top_k, mlp.activation),
+            replace(mlp, width=moe.shared_ffn_size) if moe.shared_ffn_size else None,
+        )
 
     def norm(self, model: Architecture) -> Norm:
         return Norm(model.hidden_size, model.norm_eps)

@@ -11,12 +11,12 @@ class Mistral(Llama):
     name = "mistral"
     # The second is transformers' class for one whose layers differ in their windows.
     classes: ClassVar = {"mistral": "MistralForCausalLM", "ministral": "MinistralForCausalLM"}
-    defaults: ClassVar = {
+    defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 131072,
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     }
-    stand_in = None
+    stand_ins: ClassVar[tuple[str, ...]] = ("mixtral",)
     biases = ()
     heads_divide_hidden = False
 

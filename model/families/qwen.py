@@ -10,21 +10,22 @@ from model.families.settings import Settings
 
 
 class _Qwen(Llama):
-    defaults: ClassVar = {
+    defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 32768,
         "num_key_value_heads": 32,
         "sliding_window": 4096,
         "max_window_layers": 28,
     }
-    stand_in = None
     heads_divide_hidden = False
 
     def read(self, config: Settings) -> Architecture:
         model = super().read(config)
         if config["sliding_window"] is None or not config.flag("use_sliding_window"):
             return model
-        first = config.count("max_window_layers", minimum=0)
-        return self.read_windows(model, config, range(first, model.num_layers))
+        return self.read_windows(model, config, self.unlisted_windows(config, model.num_layers))
+
+    def unlisted_windows(self, config: Settings, num_layers: int) -> range:
+        return range(config.count("max_window_layers", minimum=0), num_layers)
 
     def write(self, model: Architecture) -> dict[str, Any]:
         kinds = self.layer_types(model)
@@ -41,6 +42,7 @@ class _Qwen(Llama):
 class Qwen2(_Qwen):
     name = "qwen2"
     classes: ClassVar = {"qwen2": "Qwen2ForCausalLM"}
+    stand_ins: ClassVar[tuple[str, ...]] = ("qwen2_moe",)
     biases = ()
 
     def attention(self, model: Architecture, number: int) -> Attention:
@@ -59,6 +61,7 @@ class Qwen3(_Qwen):
     name = "qwen3"
     classes: ClassVar = {"qwen3": "Qwen3ForCausalLM"}
     defaults: ClassVar = {**_Qwen.defaults, "head_dim": 128}
+    stand_ins: ClassVar[tuple[str, ...]] = ("qwen3_moe",)
     biases = ("attention_bias",)
 
     def attention(self, model: Architecture, number: int) -> Attention:

@@ -16,14 +16,20 @@ _NUMBERS = {
 }
 
 
-def read_rope(config: Settings, max_positions: int) -> RopeConfig:
+def rope_group(config: Settings) -> Settings:
     """Where spellings clash, the same one wins as in transformers."""
     group = config.group("rope_scaling") or config.group("rope_parameters")
     if nested := [key for key, value in group.items() if isinstance(value, dict)]:
         raise Unsupported(f"rope_parameters differ by layer type ({', '.join(nested)})")
     outer = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
-    settings = Settings({**outer, **group})
-    settings.require("partial_rotary_factor", 1)
+    return Settings({**outer, **group})
+
+
+def read_rope(config: Settings, max_positions: int, partial: bool = False) -> RopeConfig:
+    """A family that turns only a part of each head reads that share itself."""
+    settings = rope_group(config)
+    if not partial:
+        settings.require("partial_rotary_factor", 1)
     kind = settings.get("rope_type", settings.get("type", "default"))
     if kind not in list(_NUMBERS):
         raise Unsupported(f"rope_type is {kind!r}; supported are {', '.join(_NUMBERS)}")
@@ -60,12 +66,17 @@ def rope_settings(rope: RopeConfig) -> dict[str, Any]:
     }
 
 
+def yarn_growth(factor: float) -> float:
+    """YaRN scales attention by 1 plus a multiple of this."""
+    return 0.1 * math.log(max(factor, 1))
+
+
 def _attention_factor(settings: Settings) -> float | None:
     if settings.get("attention_factor") is not None:
         return settings.number("attention_factor")
     if not (settings.get("mscale") and settings.get("mscale_all_dim")):
         return None
-    growth = 0.1 * math.log(max(settings.number("factor"), 1))
+    growth = yarn_growth(settings.number("factor"))
     return (1 + growth * settings.number("mscale")) / (
         1 + growth * settings.number("mscale_all_dim")
     )

@@ -1,7 +1,7 @@
 """The linear layer: split over tp ranks, with a backward that can be split in time."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ class Linear(nn.Module):
     weight: nn.Parameter
     bias: nn.Parameter | None
 
-    def __init__(self, context: Context, split: Literal["column", "row"] | None) -> None:
+    def __init__(self, context: Context, split: str | None) -> None:
         super().__init__()
         self.register_parameter("bias", None)
         self.context = context

@@ -19,6 +19,13 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return output
 
 
+def project_into(output: Tensor, x: Tensor, weight: Tensor) -> None:
+    if _suits_onednn(x, weight):
+        output.copy_(project(x, weight))
+    else:
+        torch.mm(x, weight.T, out=output)
+
+
 def add_product(total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
     """total += output_gradᵀ · inputs, summed in fp32 whatever the factors' precision."""
     if _suits_onednn(inputs, total):

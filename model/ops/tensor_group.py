@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from model.parameters import share
+
 
 class Gathering:
     """A gather that may be started before its result is needed. In this one nothing moves."""
@@ -26,6 +28,15 @@ class TensorGroup:
 
     rank = 0
     size = 1
+    sequence_parallel = False
+
+    def own_tokens(self, tokens: int) -> slice:
+        own = share(tokens, self.rank, self.size)
+        return slice(own.start, own.stop)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Over ranks, in place."""
+        return values
 
     def gather(self, rows: Tensor) -> Tensor:
         """From the form between blocks to all tokens."""

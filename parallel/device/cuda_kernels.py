@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import grouped_mm
 
 from model.microbatch import Documents
 from model.ops.kernels import Kernels
+from model.ops.sorting import Groups
 
 
 class CudaKernels(Kernels):
@@ -26,6 +28,29 @@ class CudaKernels(Kernels):
             total.addmm_(output_grad.T, inputs)
         else:
             torch.addmm(total, output_grad.T, inputs, out_dtype=total.dtype, out=total)
+
+    def project_in_fp32(self, x: Tensor, weight: Tensor) -> Tensor:
+        if x.dtype == torch.float32:
+            return super().project_in_fp32(x, weight)
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    def multiplies_groups(self, dtype: torch.dtype, *widths: int) -> bool:
+        aligned = not any(width % 8 for width in widths)
+        return dtype == torch.bfloat16 and aligned and self._is_hopper
+
+    def project_groups(self, rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+        if len(rows) and self.multiplies_groups(rows.dtype, *weights.shape[1:]):
+            return grouped_mm(rows, weights.mT, offs=groups.ends)
+        return super().project_groups(rows, weights, groups)
+
+    def add_group_products(
+        self, totals: Tensor, output_grad: Tensor, inputs: Tensor, groups: Groups
+    ) -> None:
+        """A grouped product can give only bf16, and must then be added, so a loop is preferred."""
+        if groups.starts_on_host is None:
+            totals.add_(grouped_mm(output_grad.T, inputs, offs=groups.ends))
+        else:
+            super().add_group_products(totals, output_grad, inputs, groups)
 
     def attend(
         self,
@@ -76,6 +101,11 @@ class CudaKernels(Kernels):
             *qkv, edges, edges, longest, longest, scale=scale, window_size=(earlier, 0)
         )
         return mixed
+
+    @cached_property
+    def _is_hopper(self) -> bool:
+        """Blackwell's grouped kernel leaves the gradient of an expert without tokens unwritten."""
+        return not torch.version.hip and torch.cuda.get_device_capability()[0] == 9
 
     @cached_property
     def _varlen_attention(self) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from model.blocks.costs import Footprint, in_sequence
 from model.layout import Block, Layout
-from parallel.planner.state import BlockSize, State, StateSizes
+from parallel.planner.state import BlockSize, State, StateSizes, total
 from parallel.planner.times import Passes, Times
 from parallel.schedule import Schedule, StageCost
 from parallel.schedule.build import fixed_orders
@@ -142,10 +142,8 @@ class Pipeline:
     def updates(self) -> list[float]:
         """Each rank's seconds after the last backward."""
         holders = Counter(name for state in self.states for name in state.shared)
-        updated, times = self.model.sizes.updated, []
+        times = []
         for state in self.states:
-            shared = sum(size.trained for name, size in state.shared.items() if holders[name] > 1)
-            times.append(
-                self.model.times.update(state.trained, updated(state.trained), updated(shared))
-            )
+            shared = total(size for name, size in state.shared.items() if holders[name] > 1)
+            times.append(self.model.times.update(state.count, shared))
         return times

@@ -16,6 +16,7 @@ class Hardware:
     link_bytes: float  # to other pipeline ranks
     dp_bytes: float
     tp_bytes: float
+    ep_bytes: float
     host_bytes: float  # for offloading
     latency: float  # of one message
     dispatch: float  # the host's time to issue one operation, such as a norm or a projection
@@ -32,12 +33,13 @@ _CPU = Hardware(
     link_bytes=2e9,
     dp_bytes=1e9,
     tp_bytes=1e9,
+    ep_bytes=1e9,
     host_bytes=5e9,
     latency=1e-3,  # gloo's threads take turns with the compute
     dispatch=68.75e-6,
     asynchronous=False,
 )
-# An H100 SXM in bf16, with NVLink for tp and 400 Gbit/s for the rest. Not measured.
+# An H100 SXM in bf16, with NVLink inside a node and 400 Gbit/s for the rest. Not measured.
 _GPU = Hardware(
     peak_flops=989e12,
     matmul_flops=680e12,
@@ -46,11 +48,13 @@ _GPU = Hardware(
     link_bytes=45e9,
     dp_bytes=45e9,
     tp_bytes=350e9,
+    ep_bytes=350e9,
     host_bytes=45e9,
     latency=20e-6,
     dispatch=62.5e-6,
     asynchronous=True,
 )
+_GPUS_A_NODE = 8
 _GPU_FP32 = replace(_GPU, peak_flops=67e12, matmul_flops=50e12, attention_flops=25e12)
 
 
@@ -73,8 +77,10 @@ def hardware_of(setup: Setup) -> Hardware:
             matmul_flops=hardware.matmul_flops * scale,
             attention_flops=hardware.attention_flops * scale,
         )
+    ep_bytes = hardware.ep_bytes if setup.ep <= _GPUS_A_NODE else hardware.dp_bytes
     return replace(
         hardware,
+        ep_bytes=_bytes_a_second(setup.ep_gbps) or ep_bytes,
         link_bytes=_bytes_a_second(setup.link_gbps) or hardware.link_bytes,
         dp_bytes=_bytes_a_second(setup.dp_gbps) or hardware.dp_bytes,
         tp_bytes=_bytes_a_second(setup.tp_gbps) or hardware.tp_bytes,

@@ -154,8 +154,7 @@ def _gathered(pipeline: Pipeline, stage: int) -> tuple[int, int]:
 def _step_data(pipeline: Pipeline, rank: int) -> int:
     """The positions' tables, a whole step's tokens and targets, and the kernels' workspaces."""
     setup, work = pipeline.model.setup, pipeline.model.work
-    kinds = "".join(pipeline.layout.stages[stage] for stage in pipeline.rank_stages[rank])
-    reads_tokens = setup.mask_documents or bool(kinds.strip("t"))
+    reads_tokens = setup.reads_samples(pipeline.layout, pipeline.rank_stages[rank])
     tensors = (2 * setup.architecture.mtp_layers + 3) * reads_tokens + setup.mask_documents
     tables = sum(table.bytes(work) for table in setup.architecture.specs.tables)
     workspace = _CUBLAS_WORKSPACE if setup.device == "cuda" else 0

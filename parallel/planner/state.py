@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
 from model.layout import Block
-from model.parameters import block_parameters
+from model.parameters import ParameterSpec, block_parameters
 from parallel.setup import Setup
+
+_EXPERTS = "experts"
 
 
 class Count(NamedTuple):
@@ -16,6 +18,12 @@ class Count(NamedTuple):
 
     held: int = 0
     trained: int = 0
+    held_part: float = 0  # these two: a rank's part, if the ranks with copies shard them
+    trained_part: float = 0
+
+    def updated(self, shard: str) -> int:
+        """How many a rank's own optimizer updates."""
+        return self.trained if shard == "none" else math.ceil(self.trained_part)
 
 
 class BlockSize(NamedTuple):
@@ -23,17 +31,21 @@ class BlockSize(NamedTuple):
     shared: dict[str, Count]  # by name
 
     @property
-    def used(self) -> int:
-        return self.own.held + sum(count.held for count in self.shared.values())
+    def used(self) -> Count:
+        return total([self.own, *self.shared.values()])
 
 
 class State(NamedTuple):
-    parameters: int  # of one process, before dp shards them; a shared one counts once
+    count: Count  # of one process; a shared parameter counts once
     weights: int  # these three in bytes
     gradients: int
     optimizer: int
-    trained: int  # of the parameters
     shared: dict[str, Count]
+
+    @property
+    def parameters(self) -> int:
+        """Before dp shards them."""
+        return self.count.held
 
     @property
     def bytes(self) -> int:
@@ -49,36 +61,40 @@ class StateSizes:
 
     def of_block(self, block: Block) -> BlockSize:
         own, shared = [], {}
-        for spec in block_parameters(self.setup.architecture, block):
-            size = spec.numel(self.setup.tp - 1, self.setup.tp)
-            count = Count(size, size * spec.spread.trains)
+        degrees = self.setup.degrees
+        for spec, size in self._held(block):
+            trained, copies = size * spec.spread.trains, degrees[spec.spread.data_axis]
+            count = Count(size, trained, size / copies, trained / copies)
             if spec.spread.shared:
                 shared[spec.name] = count
             else:
                 own.append(count)
-        return BlockSize(_total(own), shared)
+        return BlockSize(total(own), shared)
 
     def state(self, blocks: list[BlockSize]) -> State:
         """For a rank with these blocks."""
         shared = {name: count for block in blocks for name, count in block.shared.items()}
-        own = _total(block.own for block in blocks)
-        held, trained = _total([own, *shared.values()])
-        moments = 8 * self.updated(trained)
-        if self.setup.shard == "full":  # each use of a shared parameter has a copy
-            uses = (count for block in blocks for count in block.shared.values())
-            weights, gradients = (4 * self.updated(size) for size in _total([own, *uses]))
-            return State(held, weights, gradients, moments, trained, shared)
-        masters = 0 if self.element == 4 else 4 * self.updated(held)
-        return State(held, self.element * held, 4 * trained, moments + masters, trained, shared)
-
-    def updated(self, count: int) -> int:
-        """How many of a rank's parameters its own optimizer updates."""
-        return count if self.setup.shard == "none" else math.ceil(count / self.setup.dp)
+        own, shard = total(block.own for block in blocks), self.setup.shard
+        count = total([own, *shared.values()])
+        moments = 8 * count.updated(shard)
+        if shard == "full":  # each use of a shared parameter has a copy
+            uses = total([own, *(each for block in blocks for each in block.shared.values())])
+            weights, gradients = 4 * math.ceil(uses.held_part), 4 * uses.updated(shard)
+            return State(count, weights, gradients, moments, shared)
+        kept = count.held if shard == "none" else math.ceil(count.held_part)
+        masters = 0 if self.element == 4 else 4 * kept
+        return State(count, self.element * count.held, 4 * count.trained, moments + masters, shared)
 
     def fsdp_units(self, block: Block) -> tuple[int, int]:
-        """The parameters of a block's largest FSDP unit, and those that are in no unit."""
+        """The parameters of a block's largest FSDP unit, and those that are in no unit.
+
+        Its experts are gathered inside that unit, and count with it.
+        """
         units = self._units(block)
-        return max((size for name, size in units.items() if name), default=0), units[""]
+        largest = max(
+            (size for name, size in units.items() if name not in ("", _EXPERTS)), default=0
+        )
+        return largest + units[_EXPERTS], units[""]
 
     def fsdp_stream_bytes(self) -> int:
         """What the allocator reserves beyond FSDP's tensors, as each of its streams has a pool."""
@@ -91,13 +107,19 @@ class StateSizes:
     def _units_of(self, block: Block) -> Counter[str]:
         """A block's parameters by the innermost FSDP unit around them; "" is the stage itself."""
         units: Counter[str] = Counter()
-        for spec in block_parameters(self.setup.architecture, block):
+        for spec, size in self._held(block):
             parts = spec.path.split(".")
             around = (".".join(parts[:count]) for count in range(len(parts) - 1, 0, -1))
             unit = next((name for name in around if name in self.setup.fsdp_units), "")
-            units[unit] += spec.numel(self.setup.tp - 1, self.setup.tp)
+            units[_EXPERTS if spec.expert else unit] += size
         return units
 
+    def _held(self, block: Block) -> Iterator[tuple[ParameterSpec, int]]:
+        setup = self.setup
+        for spec in block_parameters(setup.architecture, block):
+            if spec.is_held(0, setup.ep):
+                yield spec, spec.numel(setup.tp - 1, setup.tp)
 
-def _total(counts: Iterable[Count]) -> Count:
+
+def total(counts: Iterable[Count]) -> Count:
     return Count(*map(sum, zip(*counts, strict=True)))

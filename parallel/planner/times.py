@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from model.blocks.costs import Effort, Load
 from parallel.planner.hardware import hardware_of
+from parallel.planner.state import Count
 from parallel.setup import Setup
 
 
@@ -21,7 +22,7 @@ class Times:
         self._hidden = work.between(setup.architecture.hidden_size)
         self._all_rows = work.whole(setup.architecture.hidden_size)
 
-    def block(self, effort: Effort, parameters: int, saved_bytes: int) -> Passes:
+    def block(self, effort: Effort, parameters: Count, saved_bytes: int) -> Passes:
         setup, hardware = self.setup, self.hardware
         copy = saved_bytes / hardware.host_bytes if setup.offload else 0.0
         forward = self._beside(self._seconds(effort.forward), copy)
@@ -30,7 +31,7 @@ class Times:
         if setup.shard != "full":
             return Passes(forward, backward, deferred)
         # FSDP gathers a block's weights for both passes, and scatters its gradients.
-        moved = parameters * (1 - 1 / setup.dp) / hardware.dp_bytes
+        moved = (parameters.held - parameters.held_part) / hardware.dp_bytes
         gather, scatter = self._element * moved, 4 * moved
         return Passes(
             self._beside(forward, gather), self._beside(backward + deferred, gather + scatter)
@@ -47,16 +48,17 @@ class Times:
     def link(self, states: int) -> float:
         return self.hardware.latency + states * self._hidden / self.hardware.link_bytes
 
-    def update(self, trained: int, updated: int, shared: int) -> float:
+    def update(self, own: Count, shared: Count) -> float:
         """After the last backward: summing gradients, their norm, and AdamW.
 
-        Of its `trained` parameters a rank has `updated` to itself, and sums `shared` across pp.
+        Of its `own` parameters, a rank sums those that are `shared` across pp.
         """
         setup, hardware = self.setup, self.hardware
-        time = self._stream(28 * updated) + 4 * shared / hardware.link_bytes
+        time = self._stream(28 * own.updated(setup.shard))
+        time += 4 * shared.updated(setup.shard) / hardware.link_bytes
         if setup.shard != "full":
             size = 8 if setup.shard == "none" else 4 + self._element
-            time += size * trained * (1 - 1 / setup.dp) / hardware.dp_bytes
+            time += size * (own.trained - own.trained_part) / hardware.dp_bytes
         return time
 
     def _seconds(self, load: Load) -> float:
@@ -68,7 +70,9 @@ class Times:
             + fused * self._stream(load.elementwise)
         )
         issued = self._beside(compute, load.operations * hardware.dispatch)
-        return issued + load.tp_sums * self._tp_sum()
+        leaving = load.exchanged * (1 - 1 / self.setup.ep)
+        all_to_alls = load.exchanges * hardware.latency + leaving / hardware.ep_bytes
+        return issued + load.tp_sums * self._tp_sum() + all_to_alls
 
     def _stream(self, size: float) -> float:
         return size / self.hardware.memory_bytes

@@ -29,8 +29,9 @@ class _Bucket:
     def __init__(
         self, tensors: list[StoredTensor], mesh: Mesh, dtype: torch.dtype, split: bool
     ) -> None:
-        self.group, self.split = mesh["dp"], split
-        parts, part = (mesh["dp"].size(), mesh["dp"].rank()) if split else (1, 0)
+        self.group = mesh[tensors[0].spec.spread.data_axis]
+        self.split = split and self.group.size() > 1
+        parts, part = (self.group.size(), self.group.rank()) if split else (1, 0)
         offsets = list(accumulate((aligned(tensor.numel) for tensor in tensors), initial=0))
         length = aligned(math.ceil(offsets[-1] / parts))
         self.weights = torch.zeros(length * parts, dtype=dtype, device=mesh.device)
@@ -81,11 +82,8 @@ class BucketedWeights(Weights):
         split: bool,
         activity: ActivityLog | None = None,
     ) -> None:
-        self._dp, self._activity = mesh["dp"].size(), activity or ActivityLog(mesh.device)
-        self._buckets = [
-            _Bucket(tensors, mesh, dtype, split and self._dp > 1)
-            for tensors in _fill_buckets(stages)
-        ]
+        self._activity = activity or ActivityLog(mesh.device)
+        self._buckets = [_Bucket(tensors, mesh, dtype, split) for tensors in _fill_buckets(stages)]
         self.shards = [bucket.shard for bucket in self._buckets]
         self._reductions: list[dist.Work] = []
         self._finished: set[int] = set()
@@ -98,7 +96,7 @@ class BucketedWeights(Weights):
                 stage.attach(spec.path, holder[spec.name].parameters[spec.name])
                 self._users[holder[spec.name]].add(index)
                 needs[stage.block_of(spec.path)].append(holder[spec.name])
-        if split and self._dp > 1:
+        if any(bucket.split for bucket in self._buckets):
             for block, buckets in needs.items():
                 block.register_forward_pre_hook(partial(self._await, buckets))
 
@@ -110,7 +108,8 @@ class BucketedWeights(Weights):
     def stage_finished(self, stage: int) -> None:
         self._finished.add(stage)
         for bucket, users in self._users.items():
-            if self._dp > 1 and bucket.trains and stage in users and users <= self._finished:
+            is_complete = stage in users and users <= self._finished
+            if is_complete and bucket.trains and bucket.group.size() > 1:
                 self._reductions.append(bucket.start_reduction())
 
     def finish_reduction(self) -> None:

@@ -23,9 +23,8 @@ class FullyShardedWeights(Weights):
         # FSDP cannot share a parameter between units, so each use of a shared one has a copy.
         first: dict[str, Shard] = {}
         self._copies: list[tuple[Shard, Shard]] = []
-        dp = DeviceMesh.from_group(mesh["dp"], mesh.device.type)
         for stage in (stage for stage in stages.values() if stage.stored):
-            _wrap(stage, dp, dtype, units)
+            _wrap(stage, mesh, dtype, units)
             stage.to_empty(device=mesh.device)
             for stored in stage.stored:
                 shard = _shard(stage, stored, mesh)
@@ -52,11 +51,14 @@ class FullyShardedWeights(Weights):
         """Each pass gathers its own weights."""
 
 
-def _wrap(stage: Stage, dp: DeviceMesh, dtype: torch.dtype, units: frozenset[str]) -> None:
+def _wrap(stage: Stage, mesh: Mesh, dtype: torch.dtype, units: frozenset[str]) -> None:
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    inner_first = [module for name, module in stage.named_modules() if name in units][::-1]
-    for module in [*inner_first, stage]:
-        fully_shard(module, mesh=dp, mp_policy=policy, reshard_after_forward=True)
+    # Experts are sharded over other ranks than the rest, so they are always units of their own.
+    experts = {each.spec.path.rpartition(".")[0] for each in stage.stored if each.spec.expert}
+    inner_first = [pair for pair in stage.named_modules() if pair[0] in units | experts][::-1]
+    for name, module in [*inner_first, ("", stage)]:
+        over = DeviceMesh.from_group(mesh["edp" if name in experts else "dp"], mesh.device.type)
+        fully_shard(module, mesh=over, mp_policy=policy, reshard_after_forward=True)
         assert isinstance(module, FSDPModule)
         # The loss is already divided by the tokens of all ranks: sum, don't average.
         module.set_gradient_divide_factor(1.0)
@@ -70,8 +72,9 @@ def _shard(stage: Stage, stored: StoredTensor, mesh: Mesh) -> Shard:
     if parameter.requires_grad:
         parameter.grad = torch.zeros_like(parameter)  # FSDP adds to a gradient that is there
         grad = _flat(parameter.grad)
-    rows = math.ceil(stored.shape[0] / mesh["dp"].size())
-    start = mesh["dp"].rank() * rows * math.prod(stored.shape[1:])
+    group = mesh[stored.spec.spread.data_axis]
+    rows = math.ceil(stored.shape[0] / group.size())
+    start = group.rank() * rows * math.prod(stored.shape[1:])
     return Shard(_flat(parameter), grad, stored.spec, stored.boxes, start)
 
 

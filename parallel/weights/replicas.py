@@ -32,12 +32,13 @@ class Replicas:
     def owns(self, shard: Shard) -> bool:
         """The first replica counts a shard in the norm, and saves it."""
         along = self._holders(shard.spec)
-        if self._setup.shard == "none":
-            along["dp"] = self._mesh["dp"]
+        spread = shard.spec.spread
+        if self._setup.shard == "none" or spread.buffer:
+            along["dp"] = self._mesh[spread.data_axis]
         return all(group.rank() == 0 for group in along.values())
 
     def sum_gradients(self, shards: Sequence[Shard]) -> None:
-        """Over all axes but dp, whose sums `Weights` makes behind the compute."""
+        """Over all axes but dp and edp, whose sums `Weights` makes behind the compute."""
         for axis in ("tp", "pp"):
             # Ranks that share several parameters must agree on their order.
             for shard in sorted(shards, key=lambda shard: shard.spec.name):
@@ -46,7 +47,7 @@ class Replicas:
                     dist.all_reduce(shard.grad, group=group)
 
     def _holders(self, spec: ParameterSpec) -> dict[str, dist.ProcessGroup]:
-        along = {} if "tp" in spec.spread.split_over else {"tp": self._mesh["tp"]}
+        along = {} if spec.spread.split_over else {"tp": self._mesh["tp"]}
         if spec.name in self._across_pipeline:
             along["pp"] = self._across_pipeline[spec.name]
         return along

@@ -101,6 +101,12 @@ def _report(comparison: "Comparison") -> list[str]:
         lines += ["", f"Initial weights are bit-equal in all {len(comparison.weights)} parameters."]
     if names := comparison.miscounted:
         lines.append(f"Not held exactly once: {', '.join(names[:_LISTED])}")
+    if routing := comparison.routing:
+        lines += [
+            f"The routers' scores differ by up to {routing.score_difference:.1e}. Near-ties that "
+            f"fell otherwise: {routing.near_ties:,} of {routing.decisions:,} choices.",
+            "The ranks took the choices of one process.",
+        ]
     lines += ["Worst raw gradients, as a share of each one's largest entry:"]
     lines += _rows(comparison.gradients)
     verdict = "OK: equal to" if comparison.matches else "MISMATCH: not equal to"

@@ -23,6 +23,8 @@ def report(setup: Setup, plan: Plan, width: int) -> Group:
     facts.add_row("layout", str(plan.layout))
     facts.add_row("schedule", f"{plan.schedule}, {batch} tokens")
     facts.add_row("ranks", f"{ranks}, on {setup.device} in {setup.precision}")
+    if setup.architecture.specs.routed_blocks:
+        facts.add_row("experts", _experts(setup))
     facts.add_row("bubble", f"{plan.bubble:.1%} of a step")
     facts.add_row("step", f"about {format_seconds(plan.step_seconds)}, from assumed speeds")
     if setup.offload:
@@ -31,6 +33,14 @@ def report(setup: Setup, plan: Plan, width: int) -> Group:
     facts.add_row("Megatron-LM", _megatron_verdict(setup, plan))
     tables = rank_table(setup, plan), Text(), _memory_table(plan)
     return Group(facts, Text(), *tables, Text(), text_timeline(plan, width))
+
+
+def _experts(setup: Setup) -> str:
+    count = setup.architecture.moe.experts
+    held = f"ep={setup.ep}, {count // setup.ep} of a layer's {count} on a rank"
+    if setup.ep == 1:
+        return f"{held}; their loads change neither time nor memory"
+    return f"{held}; the busiest rank is assumed to get {setup.ep_imbalance:g}× the mean load"
 
 
 def rank_table(setup: Setup, plan: Plan) -> Table:

@@ -87,7 +87,7 @@ def test_granite_is_imported_as_transformers_computes_it(tmp_path):
     theirs.save_pretrained(tmp_path)
     architecture = read_pretrained(tmp_path, catalog=catalog("granite")).architecture
     ours = OneProcess(architecture)
-    import_weights(fetch_weights(tmp_path, architecture), ours.pieces)
+    import_weights(fetch_weights(tmp_path, architecture), ours.pieces, architecture.catalog)
     models.assert_same_function(ours, theirs)
     models.assert_same_on_packed_documents(ours, theirs)
 

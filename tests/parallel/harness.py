@@ -8,6 +8,7 @@ import torch
 
 from conf.schema import FsdpConfig
 from data.samples import Samples
+from model.blocks.router import Balance
 from model.init import initialize
 from model.layout import parse_layout
 from parallel.engine import Engine
@@ -17,6 +18,7 @@ from parallel.weights.fsdp_units import choose_units
 from tests.one_process import OneProcess, random_samples, tiny
 
 SEED, STD, MTP_WEIGHT = 0, 0.3, 0.3
+STRONG = Balance(0.7, 0.2, 0.05)  # so that a wrong scale of either loss shows in the gradients
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Case:
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     settings: dict = field(default_factory=dict)
     z_loss: float = 0.0
+    balance: Balance = STRONG
 
     def __post_init__(self):
         self.layout = parse_layout(self.layout_text, self.settings.get("pp", 1))
@@ -58,6 +61,7 @@ class Case:
             torch.device("cpu"),
             MTP_WEIGHT,
             z_loss=self.z_loss,
+            balance=self.balance,
         )
         initialize(engine.weight_pieces(), self.setup.architecture, SEED, STD)
         engine.weights.publish()
@@ -92,7 +96,7 @@ def region(offsets, values):
 
 def assert_equals_one_process(ranks, case, tolerance=2e-5, step=one_step):
     setup = case.setup
-    reference = OneProcess(setup.architecture, SEED, STD, case.z_loss)
+    reference = OneProcess(setup.architecture, SEED, STD, case.z_loss, case.balance)
     tokens, documents = case.samples()
     losses = reference.backward(tokens, documents if setup.mask_documents else None, MTP_WEIGHT)
     norm = torch.cat([grad.flatten() for grad in reference.gradients.values()]).norm().item()
@@ -103,6 +107,10 @@ def assert_equals_one_process(ranks, case, tolerance=2e-5, step=one_step):
         assert result.grad_norm == pytest.approx(norm, rel=tolerance)
         if losses[1:]:
             assert result.mtp_loss == pytest.approx(np.mean(losses[1:]), rel=tolerance)
+        if loads := [load.double() for load in reference.tally.loads.values()]:
+            assert result.balance_loss == pytest.approx(reference.balance_loss, rel=tolerance)
+            highest = max(load.max() / load.mean() for load in loads)
+            assert result.max_load == pytest.approx(highest.item(), rel=tolerance)
         for name, offsets, values, owned in weights:
             expected = reference.weights[name].numpy()[region(offsets, values)]
             assert np.array_equal(values, expected), name

@@ -25,7 +25,7 @@ from training.launch.rank import Rank
 
 _SLOW = 0.8  # of the median rank's rate
 _VOLATILE = ("tmpfs", "ramfs", "overlay")
-_PLANNER_KEYS = {"pp": "link_gbps", "dp": "dp_gbps", "tp": "tp_gbps"}
+_PLANNER_KEYS = {"pp": "link_gbps", "dp": "dp_gbps", "tp": "tp_gbps", "ep": "ep_gbps"}
 
 
 class RankFacts(NamedTuple):
@@ -64,7 +64,7 @@ def examine(job: Job, rank: Rank, precision: str, run_dir: Path, log: Path) -> F
     tflops = matmul_tflops(device, precision)
 
     rank.activity.restart("wait", "the other ranks, to measure its links")
-    mesh = Mesh(setup.grid, device)
+    mesh = Mesh(setup.grid, device, setup.expert_grid if setup.ep > 1 else None)
     megabytes = 4 if device.type == "cpu" or setup.ranks_per_gpu > 1 else 64
     links = Links(mesh, job.plan.program.stage_ranks)
     rank.groups.extend(mesh.groups)

@@ -20,7 +20,7 @@ _TRY_S = 0.25
 
 
 class Bandwidth(NamedTuple):
-    axis: str  # pp, dp or tp
+    axis: str  # pp, dp, tp or ep
     ranks: list[int]
     gbps: float
 
@@ -50,6 +50,12 @@ def bandwidths(
             # An all-reduce sends each rank's data out twice, but for its own share.
             gbps = 2 * gigabits * (1 - 1 / group.size()) / seconds
             found.append(Bandwidth(axis, dist.get_process_group_ranks(group), gbps))
+    if mesh.expert_grid:
+        group = mesh["ep"]
+        rows = data[: len(data) - len(data) % group.size()]
+        exchange = partial(dist.all_to_all_single, torch.empty_like(rows), rows, group=group)
+        gbps = gigabits * (1 - 1 / group.size()) / _best_seconds(exchange, mesh.device)
+        found.append(Bandwidth("ep", dist.get_process_group_ranks(group), gbps))
 
     pipeline = dist.get_process_group_ranks(mesh["pp"])
 

@@ -22,7 +22,7 @@ def adopt_architecture(config: Config, origin: Origin, notify: Notify = silent) 
         return config
     ours, theirs = flatten(asdict(config.model)), _keys(origin.architecture)
     if origin.kind == "pretrained":
-        del theirs["mtp_layers"]  # these start fresh
+        del theirs["mtp_layers"]  # a layout may have more, which start fresh, or fewer
     elif origin.kind == "resume" and not (config.model.init_from or config.checkpoint.load):
         theirs = {key: theirs[key] for key in _DEPTH}
     defaults = flatten(asdict(ModelConfig()))
@@ -53,8 +53,11 @@ def check_architecture(architecture: Architecture, origin: Origin, notify: Notif
         return
     ours, theirs = _keys(architecture), _keys(origin.architecture)
     changed = [key for key in ours if key in theirs and ours[key] != theirs[key]]
+    free = ("mtp_layers",) if origin.kind == "pretrained" else ()
     allowed = [
-        key for key in changed if _is_rope(key) or (key in _GROWING and ours[key] > theirs[key])
+        key
+        for key in changed
+        if _is_rope(key) or key in free or (key in _GROWING and ours[key] > theirs[key])
     ]
     resumes = origin.kind == "resume"
     if refused := {key: ours[key] for key in changed if resumes or key not in allowed}:
@@ -69,7 +72,7 @@ def check_architecture(architecture: Architecture, origin: Origin, notify: Notif
         notify(f"The vocabulary gets {counted(rows, 'new row')}, near the mean of the others.")
     if layers := ours["mtp_layers"] - theirs["mtp_layers"]:
         has = f"has {theirs['mtp_layers'] or 'no'} multi-token layers"
-        notify(f"{origin.name} {has}: {layers} start fresh.")
+        notify(f"{origin.name} {has}: {abs(layers)} {'start fresh' if layers > 0 else 'left out'}.")
 
 
 def _way_out(origin: Origin, only_allowed: bool) -> str:
@@ -89,7 +92,7 @@ def _is_fixed(key: str, value: Any, typed: frozenset[str]) -> bool:
 
 def _is_rope(key: str) -> bool:
     """A family's options count too, such as the base of Gemma's layers with a window."""
-    return key.startswith(("rope.", "options.rope_"))
+    return key.startswith(("rope.", "options.rope_")) and key != "options.rope_interleave"
 
 
 def _keys(architecture: Architecture) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from conf.values import with_keys
 from model.architecture import Architecture
 from model.families import Catalog
 from model.parameters import model_parameters
+from training.job.experts import check_experts, shape_of
 
 
 def complete_model(config: Config, vocab_size: int, catalog: Catalog) -> Config:
@@ -44,13 +45,14 @@ def build_architecture(model: ModelConfig, catalog: Catalog | None = None) -> Ar
     _check_heads(architecture)
     _check_rope(architecture.rope)
     _check_windows(architecture)
+    check_experts(architecture, model.moe)
     model_parameters(architecture)  # makes the specs, whose parts refuse what they cannot be
     return architecture
 
 
 def _as_given(model: ModelConfig, catalog: Catalog | None) -> Architecture:
     values = {key: getattr(model, key) for key in Architecture.key_names()}
-    return Architecture(**values, catalog=catalog)
+    return Architecture(**values | {"moe": shape_of(model.moe)}, catalog=catalog)
 
 
 def _check_heads(model: Architecture) -> None:

@@ -59,6 +59,8 @@ def _choose_dp(config: Config, gpus: int, notify: Notify) -> int:
     train, nodes = config.train, config.launch.nnodes
     per_copy = config.parallel.pp * config.parallel.tp
     fewest = nodes // math.gcd(nodes, per_copy)  # copies that give all nodes equally many ranks
+    ep, tp = config.parallel.ep, config.parallel.tp
+    fewest = math.lcm(fewest, ep // math.gcd(ep, tp))  # and each stage whole ep groups
     fitting = range(fewest, gpus * nodes // per_copy + 1, fewest)
     microbatches = train.global_batch_size // train.micro_batch_size
     dp = max((dp for dp in fitting if microbatches % dp == 0), default=fewest)
@@ -127,11 +129,30 @@ def build_setup(config: Config, architecture: Architecture, ranks_per_gpu: float
         dp_gbps=parallel.dp_gbps,
         tp_gbps=parallel.tp_gbps,
         ranks_per_gpu=ranks_per_gpu,
+        ep=parallel.ep,
+        ep_gbps=parallel.ep_gbps,
+        ep_imbalance=parallel.ep_imbalance,
     )
+    _check_ep(setup)
     for part in architecture.specs.parts:
         part.check_degrees(setup.workload)
     _check_sequence_parallel(config)
     return setup
+
+
+def _check_ep(setup: Setup) -> None:
+    if setup.ep > 1 and not setup.architecture.specs.routed_blocks:
+        raise UserError(
+            f"parallel.ep={setup.ep} has no effect: the model has no layer with experts\n"
+            "Set model.moe.experts, or remove parallel.ep."
+        )
+    if (ranks := setup.dp * setup.tp) % setup.ep:
+        common = math.gcd(ranks, setup.architecture.moe.experts)
+        raise UserError(
+            f"parallel.ep={setup.ep} does not divide the {ranks} rank(s) of a stage (dp × tp); it "
+            f"adds none\nSet parallel.dp={math.lcm(setup.ep, setup.tp) // setup.tp}, or "
+            f"parallel.ep to one of {', '.join(map(str, _divisors(common)))}."
+        )
 
 
 def _check_sequence_parallel(config: Config) -> None:

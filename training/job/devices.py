@@ -142,7 +142,8 @@ def _unaligned_matrix(setup: Setup) -> str | None:
     for block in setup.architecture.specs.distinct_blocks.values():
         specs = block_parameters(setup.architecture, block)
         for rank in range(setup.tp):
-            for stored in stored_tensors(specs, rank, setup.tp):
-                if len(stored.shape) == 2 and any(length % 8 for length in stored.shape):
+            for stored in stored_tensors(specs, rank, setup.tp, 0, setup.ep):
+                is_wide = len(stored.shape) == 2 and not stored.spec.path.endswith("gate.weight")
+                if is_wide and any(length % 8 for length in stored.shape):
                     return f"a rank's {stored.spec.path} is {stored.shape[0]} × {stored.shape[1]}"
     return None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from conf.schema import Config
+from model.blocks.router import Balance
 from parallel.planner import Plan
 from parallel.setup import Setup
 from training.job.origin import Origin
@@ -41,7 +42,11 @@ class Job:
         return (
             f"{plan.layout} by {plan.schedule} on {setup.world_size} {setup.device} rank(s) in "
             f"{setup.precision}: pp={setup.pp} dp={setup.dp} tp={setup.tp}"
-        )
+        ) + f" ep={setup.ep}" * (setup.ep > 1)
+
+    @property
+    def balance(self) -> Balance:
+        return Balance(*(getattr(self.config.model.moe, name) or 0.0 for name in Balance._fields))
 
     def noting(self, *notices: str) -> Self:
         return replace(self, notices=[*self.notices, *notices])

@@ -25,6 +25,7 @@ from training.job.devices import (
     memory_limit_bytes,
     ranks_per_gpu,
 )
+from training.job.experts import complete_balance
 from training.job.job import DataJob, Job, TrainingJob
 from training.job.origin import Origin, find_origin
 from training.job.placement import adopt_pod, outer_placement
@@ -45,11 +46,12 @@ def plan_job(config: Config) -> Job:
     origin = find_origin(config, plugins.catalog, leads=not (outer and outer.rank))
     notices = list(origin.notices)
     asked, config = config, adopt_architecture(config, origin, notices.append)
-    config, layout = _read_layout(config)
+    config, layout = _read_layout(config, origin)
     vocab_size = config.model.vocab_size or job_tokenizer(config, origin).vocab_size
     config = complete_model(config, vocab_size, plugins.catalog)
     architecture = build_architecture(config.model, plugins.catalog)
     check_architecture(architecture, origin, notices.append)
+    config = complete_balance(config, architecture, origin, notices.append)
     select_parameters(architecture, config.optim.no_decay, "optim.no_decay")
     config = choose_length(config)
     if not config.train.epochs:  # those need the data
@@ -133,19 +135,23 @@ def _idle_settings(asked: Config, architecture: Architecture, origin: Origin) ->
 def _export_notices(job: Job) -> list[str]:
     """Better said before the training than after it."""
     try:
-        publish(job.setup.architecture, job.config.train.seq_len)
+        family = publish(job.setup.architecture, job.config.train.seq_len).family
     except UserError as error:
         return [f"Note that {str(error).splitlines()[0]}."]
+    if job.balance.bias_rate and not family.publishes_router_bias:
+        return [f"Note that with model.moe.bias_rate, a {family.name} cannot be exported."]
     return []
 
 
-def _read_layout(config: Config) -> tuple[Config, Layout | Literal["even", "auto"]]:
+def _read_layout(config: Config, origin: Origin) -> tuple[Config, Layout | Literal["even", "auto"]]:
     """Also settles the model's depth."""
     model, parallel = config.model, config.parallel
     word = str(parallel.layout)[:20].strip("'\" \r\n").lower()
     if word in ("even", "auto"):
         layers = model.default_layers if model.num_layers is None else model.num_layers
-        depth = {"model.num_layers": layers, "model.mtp_layers": model.mtp_layers or 0}
+        published = getattr(origin.architecture, "mtp_layers", 0) * (origin.kind == "pretrained")
+        mtp_layers = published if model.mtp_layers is None else model.mtp_layers
+        depth = {"model.num_layers": layers, "model.mtp_layers": mtp_layers}
         return with_keys(config, depth), "even" if word == "even" else "auto"
     layout = parse_layout(parallel.layout, parallel.pp, model.num_layers, model.mtp_layers)
     each = len(layout.stages) // parallel.pp

@@ -1,7 +1,7 @@
 """Runs one step on the job's ranks and in one process, and measures how far they lie apart."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from parallel.device import platform_of
 from parallel.engine import Engine
 from training.job.resolve import Job
 from training.launch.rank import Rank
+from training.verify.replay import Recording, Replay
 from training.weights import build_engine, fill_weights
 
 # The reference is always fp32, so in bf16 only errors beyond that format's own can show.
@@ -35,6 +36,12 @@ class Difference(NamedTuple):
     rank: int
 
 
+class RoutingMatch(NamedTuple):
+    decisions: int  # one for each token and expert layer
+    near_ties: int  # those that the ranks would have made otherwise
+    score_difference: float
+
+
 @dataclass(frozen=True)
 class Comparison:
     weights: list[Difference]  # one for each parameter, the worst first
@@ -42,10 +49,12 @@ class Comparison:
     scalars: dict[str, tuple[float, float]]  # in parallel, and in one process
     miscounted: list[str]  # parameters that the ranks would not count and save exactly once
     tolerance: float
+    routing: RoutingMatch | None = None
 
     @property
     def matches(self) -> bool:
         sizes = [self.gradients[0].size, *(relative(*pair) for pair in self.scalars.values())]
+        sizes += [self.routing.score_difference] if self.routing else []
         return max(sizes) <= self.tolerance and not (self.weights[0].size or self.miscounted)
 
 
@@ -55,16 +64,27 @@ def compare(job: Job, rank: Rank) -> Comparison:
     engine = build_engine(job, rank)
     fill_weights(job, engine.weight_pieces(), rank.host.gather)
     engine.weights.publish()
+    rank.activity.restart("storage", "running the step in one process")
+    recording, whole, expected = Recording(), None, {}
+    if rank.number == 0:
+        whole, expected = _one_process(job, samples, rank.device, recording)
+    expected = rank.host.gather(expected)[0]
+
     rows, part = len(samples.tokens) // setup.dp, engine.mesh["dp"].rank()
     own = Samples(samples.tokens[part * rows :][:rows], samples.documents[part * rows :][:rows])
-    result = engine.compute_gradients(own if engine.needs_samples else None)
-
-    rank.activity.restart("storage", "running the step in one process")
-    whole, losses = _one_process(job, samples, rank.device) if rank.number == 0 else (None, [])
-    losses, norm = rank.host.gather([losses, _norm(whole.gradients.values()) if whole else 0])[0]
-    scalars = {"loss": (result.loss, losses[0]), "gradient norm": (result.grad_norm, norm)}
-    if result.mtp_loss is not None:
-        scalars["multi-token loss"] = result.mtp_loss, float(np.mean(losses[1:]))
+    tokens = slice(part * rows * setup.seq_len, (part + 1) * rows * setup.seq_len)
+    replay = Replay(recording, tokens, rank.device, rank.host.gather)
+    result = engine.compute_gradients(own if engine.needs_samples else None, replay)
+    rank.activity.restart("storage", "comparing the gradients")
+    found = {
+        "loss": result.loss,
+        "gradient norm": result.grad_norm,
+        "multi-token loss": result.mtp_loss,
+        "balance loss": result.balance_loss,
+    }
+    scalars = {name: (ours, expected[name]) for name, ours in found.items() if ours is not None}
+    figures = rank.host.gather([replay.decisions, replay.near_ties, replay.score_difference])
+    decisions, near_ties, differences = zip(*figures, strict=True)
     gradients = [piece for shard in engine.weights.trained for piece in shard.pieces(shard.grad)]
     return Comparison(
         _differences(engine.weight_pieces(), whole.weights if whole else {}, job, rank),
@@ -72,6 +92,7 @@ def compare(job: Job, rank: Rank) -> Comparison:
         scalars,
         _miscounted(engine, rank),
         TOLERANCE[setup.precision],
+        RoutingMatch(sum(decisions), sum(near_ties), max(differences)) if any(decisions) else None,
     )
 
 
@@ -89,14 +110,22 @@ def _random_samples(job: Job) -> Samples:
     return Samples(tokens, starts.cumsum(1).astype(np.int32))
 
 
-def _one_process(job: Job, samples: Samples, on: torch.device) -> tuple[WholeModel, list[float]]:
-    setup, weight = job.setup, job.config.model.mtp_loss_weight
-    whole = WholeModel(
-        setup.architecture, on, platform_of(on.type).kernels(), job.config.optim.z_loss
-    )
+def _one_process(
+    job: Job, samples: Samples, on: torch.device, recording: Recording
+) -> tuple[WholeModel, dict[str, float]]:
+    setup, weight, z_loss = job.setup, job.config.model.mtp_loss_weight, job.config.optim.z_loss
+    whole = WholeModel(setup.architecture, on, platform_of(on.type).kernels(), z_loss, job.balance)
     fill_weights(job, whole.pieces, lambda value: [value])
     documents = samples.documents if setup.mask_documents else None
-    return whole, whole.backward(samples.tokens, documents, weight, setup.micro_batch_size)
+    loss, *deeper = whole.backward(
+        samples.tokens, documents, weight, setup.micro_batch_size, recording
+    )
+    return whole, {
+        "loss": loss,
+        "gradient norm": _norm(whole.gradients.values()),
+        "multi-token loss": sum(deeper) / max(len(deeper), 1),
+        "balance loss": whole.balance_loss,
+    }
 
 
 def _norm(tensors: Iterable[Tensor]) -> float:
@@ -108,6 +137,9 @@ def _differences(
     pieces: list[Piece], reference: dict[str, Tensor], job: Job, rank: Rank, gradients: bool = False
 ) -> list[Difference]:
     own: dict[str, float] = {}
+    by_name = defaultdict(list)
+    for piece in pieces:
+        by_name[piece.name].append(piece)
     peaks = (tensor.abs().max().item() for tensor in reference.values())
     largest = rank.host.gather(max(peaks, default=0))[0]
     for name, spec in model_parameters(job.setup.architecture).items():
@@ -118,7 +150,7 @@ def _differences(
         magnitude = expected.abs().max().item()
         if gradients and magnitude < _ROUNDING * largest:
             magnitude = largest
-        for piece in (piece for piece in pieces if piece.name == name):
+        for piece in by_name[name]:
             part = expected[tuple(slice(o, o + n) for o, n in zip(*piece.box, strict=True))]
             size = _share((piece.tensor - part).abs().max().item(), magnitude)
             own[name] = max(size, own.get(name, 0))

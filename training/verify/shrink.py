@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from conf.limits import flatten
+from model.architecture import Architecture
 from model.blocks.part import Narrowest
 from model.layout import even_layout
 from parallel.planner import Plan, make_plan, model_flops
@@ -43,11 +43,12 @@ def _halved(setup: Setup) -> Setup:
     for name, width in widths(setup).items():
         least, step = limits[name]
         halved[name] = min(width, math.ceil(max(width / 2, least, setup.tp) / step) * step)
-    seq_len, options = halved.pop("seq_len"), dict(setup.architecture.options)
-    for name in [name for name in halved if name.startswith("options.")]:
-        options[name.removeprefix("options.")] = halved.pop(name)
-    changes: dict[str, Any] = {**halved, "options": options}
-    return replace(setup, architecture=replace(setup.architecture, **changes), seq_len=seq_len)
+    seq_len, values = halved.pop("seq_len"), setup.architecture.to_dict()
+    for name, width in halved.items():
+        group, _, key = name.rpartition(".")
+        values |= {group: values[group] | {key: width}} if group else {key: width}
+    architecture = Architecture.from_dict(values | {"catalog": setup.architecture.catalog})
+    return replace(setup, architecture=architecture, seq_len=seq_len)
 
 
 def _fits(setup: Setup, plan: Plan, local_ranks: int, known: Sequence[Schedule]) -> bool:

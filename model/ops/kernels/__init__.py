@@ -14,7 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from model.microbatch import Documents
 from model.ops.banded_attention import BandedAttention, suits_bands
 from model.ops.kernels import eager, fused
-from model.ops.products import add_product
+from model.ops.products import add_product, project, project_into
+from model.ops.sorting import Groups
 from model.ops.window_attention import attend_in_window
 
 Arguments = ParamSpec("Arguments")
@@ -41,6 +42,8 @@ class Kernels:
         self.rotate_backward = kernel(eager.rotate_backward, fused.rotate_backward)
         self.glu = kernel(eager.glu)
         self.glu_backward = kernel(eager.glu_backward, fused.glu_backward)
+        self.scaled_glu = kernel(eager.scaled_glu)
+        self.scaled_glu_backward = kernel(eager.scaled_glu_backward, fused.scaled_glu_backward)
         self.exponentiate = kernel(eager.exponentiate, fused.exponentiate)
         self.logit_gradient = kernel(eager.logit_gradient, fused.logit_gradient)
 
@@ -49,6 +52,30 @@ class Kernels:
 
     def add_product(self, total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
         add_product(total, output_grad, inputs)
+
+    def project_in_fp32(self, x: Tensor, weight: Tensor) -> Tensor:
+        return project(x.float(), weight.float())
+
+    def multiplies_groups(self, dtype: torch.dtype, *widths: int) -> bool:
+        """Whether the next two take all experts in one call, and need no sizes on the host."""
+        return False
+
+    def project_groups(self, rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+        """Each expert's rows times its own of [experts, outputs, inputs] weights."""
+        output = rows.new_empty(len(rows), weights.shape[1])
+        for own, x, weight in zip(groups.split(output), groups.split(rows), weights, strict=True):
+            if len(x):
+                project_into(own, x, weight)
+        return output
+
+    def add_group_products(
+        self, totals: Tensor, output_grad: Tensor, inputs: Tensor, groups: Groups
+    ) -> None:
+        """`add_product` for each expert."""
+        each = zip(totals, groups.split(output_grad), groups.split(inputs), strict=True)
+        for total, grad, x in each:
+            if len(x):
+                self.add_product(total, grad, x)
 
     def attend(
         self,

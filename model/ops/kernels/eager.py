@@ -46,6 +46,9 @@ def _turn(turning: Tensor, others: Tensor, from_first: Tensor, from_second: Tens
     tokens, count, width = turning.shape
     heads = turning.new_empty(tokens, count + others.shape[1], width)
     turned, copied = heads.split_with_sizes([count, others.shape[1]], 1)
+    if (rotated := 2 * from_first.shape[-1]) < width:  # RoPE may leave the end of a head alone
+        turned[..., rotated:].copy_(turning[..., rotated:])
+        turned, turning = turned[..., :rotated], turning[..., :rotated]
     first, second = turning.view(tokens, count, 2, 1, -1).unbind(2)
     torch.mul(first, from_first, out=turned.view(tokens, count, 2, -1)).addcmul_(
         second, from_second
@@ -84,6 +87,20 @@ def scale_slopes(grad: Tensor, slopes: Tensor) -> Tensor:
 
 def glu_backward(grad: Tensor, gate_up: Tensor, activation: str) -> Tensor:
     return scale_slopes(grad, glu_slopes(gate_up, activation))
+
+
+def scaled_glu(gate_up: Tensor, scales: Tensor, activation: str) -> Tensor:
+    return glu(gate_up, activation).mul_(scales)
+
+
+def scaled_glu_backward(
+    grad: Tensor, gate_up: Tensor, scales: Tensor, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of its two inputs, and its output once more. It overwrites `grad`."""
+    slopes = glu_slopes(gate_up, activation)
+    unscaled = slopes.select(1, 1) * gate_up.chunk(2, dim=-1)[1]
+    scales_grad = (grad * unscaled).sum(1, dtype=torch.float32)
+    return scale_slopes(grad.mul_(scales), slopes), scales_grad, unscaled.mul_(scales)
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:

@@ -7,8 +7,11 @@ from model.ops.kernels.eager import activate
 
 
 def rotate(heads: Tensor, rotation: Tensor, count: int) -> Tensor:
-    first, second = heads.unflatten(2, (2, 1, -1)).unbind(2)
+    rotated = 2 * rotation.shape[-1]
+    first, second = heads[..., :rotated].unflatten(2, (2, 1, -1)).unbind(2)
     turned: Tensor = (first * rotation[:, :, 0] + second * rotation[:, :, 1]).flatten(2)
+    if rotated < heads.shape[2]:
+        turned = torch.cat([turned, heads[..., rotated:]], dim=2)
     return turned.where(torch.arange(heads.shape[1], device=heads.device)[:, None] < count, heads)
 
 
@@ -24,6 +27,16 @@ def glu_backward(grad: Tensor, gate_up: Tensor, activation: str) -> Tensor:
     else:
         by_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
     return torch.cat([by_gate, activate(gate, activation) * grad], dim=-1)
+
+
+def scaled_glu_backward(
+    grad: Tensor, gate_up: Tensor, scales: Tensor, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    gate, up = gate_up.chunk(2, dim=-1)
+    unscaled = activate(gate, activation) * up
+    gate_up_grad = glu_backward((grad * scales).to(grad.dtype), gate_up, activation)
+    scales_grad = (grad * unscaled).sum(1, dtype=torch.float32)
+    return gate_up_grad, scales_grad, (unscaled * scales).to(grad.dtype)
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:

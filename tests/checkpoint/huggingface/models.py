@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-from conf.schema import RopeConfig
+from conf.schema import MoeShape, RopeConfig
 from model.architecture import Architecture
 from tests.one_process import random_samples
 
@@ -41,7 +41,69 @@ BIASES = {"attention_bias": True, "mlp_bias": True}
 # Without a padding token, whose row transformers' look-up would give no gradient.
 GEMMA = {"head_dim": 12, "sliding_window": 20, "pad_token_id": None}
 OUR_GEMMA = {"family": "gemma3", "head_dim": 12, "sliding_window": 20, "tie_embeddings": True}
+QWEN_MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 7}
+SIGMOID = {
+    "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 7,
+    "n_shared_experts": 2, "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2,
+    "routed_scaling_factor": 2.5, "rms_norm_eps": 1e-3,
+}  # fmt: skip
+OUR_SIGMOID = {"moe": MoeShape(8, 3, 7, 14, 1, scale=2.5, groups=4, top_groups=2), "norm_eps": 1e-3}
+LATENT = {
+    "q_lora_rank": 10, "kv_lora_rank": 12, "qk_rope_head_dim": 4, "v_head_dim": 6,
+    "rope_interleave": True,
+}  # fmt: skip
+DEEPSEEK = {**SIGMOID, **LATENT, "qk_nope_head_dim": 8, "num_key_value_heads": 4}
+OUR_DEEPSEEK = {**OUR_SIGMOID, "num_kv_heads": 4}
+MOONLIGHT = {"q_lora_rank": None, "v_head_dim": 16, "rope_interleave": False}
 CASES = {
+    "mixtral": (
+        "mixtral",
+        {"num_local_experts": 4, "sliding_window": 20},
+        {
+            "moe": MoeShape(4, 2, 24), "sliding_window": 20, "norm_eps": 1e-5,
+            "rope": RopeConfig(theta=1e6),
+        },
+    ),
+    "qwen2_moe": (
+        "qwen2_moe",
+        {**QWEN_MOE, "shared_expert_intermediate_size": 9, "decoder_sparse_step": 2},
+        {"moe": MoeShape(5, 2, 7, 9, 1, normalize=False), "options": {"qkv_bias": True}},
+    ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {**QWEN_MOE, "norm_topk_prob": True, "mlp_only_layers": [1], "head_dim": 12},
+        {"moe": MoeShape(5, 2, 7, also_dense=[1]), "head_dim": 12},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {
+            **DEEPSEEK,
+            "rope_parameters": {
+                "rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, ORIGINAL: 64,
+                "mscale": 1.0, "mscale_all_dim": 1.0,
+            },
+        },
+        {
+            **OUR_DEEPSEEK, "options": {**LATENT, "rope_mscale_all_dim": 1.0},
+            "rope": RopeConfig("yarn", 500.0, 4.0, 64, attention_factor=1.0),
+        },
+    ),
+    "moonlight": (
+        "deepseek_v3",
+        {**DEEPSEEK, **MOONLIGHT, "attention_bias": True, "n_group": 1, "topk_group": 1},
+        {
+            **OUR_DEEPSEEK, "options": {**LATENT, **MOONLIGHT, "rope_mscale_all_dim": None},
+            "attention_bias": True, "moe": MoeShape(8, 3, 7, 14, 1, scale=2.5),
+        },
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        {**SIGMOID, "head_dim": 12, "use_qk_norm": True, "attention_bias": True},
+        {
+            **OUR_SIGMOID, "head_dim": 12, "attention_bias": True,
+            "options": {"partial_rotary_factor": 0.5, "use_qk_norm": True},
+        },
+    ),
     "llama": ("llama", {"rms_norm_eps": 1e-2}, {"norm_eps": 1e-2}),
     "tied": ("llama", {"tie_word_embeddings": True}, {"tie_embeddings": True}),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 6}, {"head_dim": 6}),
@@ -111,9 +173,9 @@ def architecture_of(case):
 def random_model(family="llama", **settings):
     """No parameter is at its usual start: a norm of ones or a bias of zeros would hide a mix-up."""
     config = transformers.AutoConfig.for_model(family, **deepcopy({**SHAPE, **settings}))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.state_dict().items():
         parameter.detach().normal_(usual_mean(family, name), 0.2, generator=generator)
     return model
 
@@ -159,10 +221,24 @@ def assert_same_on_packed_documents(ours, theirs):
     _assert_same_gradients(ours, theirs)
 
 
+def by_our_names(gradients):
+    """In memory, transformers stacks the experts."""
+    ours = {}
+    for name, grad in gradients.items():
+        name = name.removeprefix("model.").replace("embed_tokens", "embedding")
+        name = name.replace(".shared_expert.", ".shared_experts.")
+        stack, _, stacked = name.rpartition(".")
+        if not stack.endswith(".experts"):
+            ours[name] = grad
+            continue
+        kinds = stacked.split("_")[:-1]
+        for number, expert in enumerate(grad):
+            for kind, matrix in zip(kinds, expert.chunk(len(kinds)), strict=True):
+                ours[f"{stack}.{number}.{kind}_proj.weight"] = matrix
+    return ours
+
+
 def _assert_same_gradients(ours, theirs):
-    expected = {
-        name.removeprefix("model.").replace("embed_tokens", "embedding"): parameter.grad
-        for name, parameter in theirs.named_parameters()
-    }
+    expected = by_our_names({name: each.grad for name, each in theirs.named_parameters()})
     found = {name: grad for name, grad in ours.gradients.items() if not name.startswith("mtp.")}
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)

@@ -12,6 +12,8 @@ from checkpoint.manifest import KINDS, DamagedCheckpoint, read_manifest
 from checkpoint.save import Saver
 from conf.errors import UserError
 from data.tokenizing.tokenizer import load_tokenizer
+from model.blocks.router import BIAS
+from model.families import catalog_of
 from tests.checkpoint import runs
 from tests.checkpoint.huggingface.models import (
     BASE,
@@ -32,6 +34,11 @@ def saved(run_dir, architecture=BASE, tokenizer="bytes", scale=0.2):
     model, generator = OneProcess(architecture), torch.Generator().manual_seed(0)
     for name, weight in model.weights.items():
         weight.normal_(usual_mean(architecture.family, name), scale, generator=generator)
+        if (
+            name.endswith(BIAS)
+            and not catalog_of(architecture).family(architecture).publishes_router_bias
+        ):
+            weight.zero_()
     state = replace(runs.state_at(1, architecture), config={"model": {"max_positions": POSITIONS}})
     moments = runs.blank(architecture=architecture, kinds=KINDS[1:])
     writer = Saver(run_dir, 0, runs.alone, 0, False, load_tokenizer(tokenizer).files())
@@ -41,7 +48,7 @@ def saved(run_dir, architecture=BASE, tokenizer="bytes", scale=0.2):
 
 def loaded(folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True
+        folder, output_loading_info=True, experts_implementation="eager"
     )
     assert not any(report.values()), report
     return model

@@ -1,0 +1,33 @@
+# @package _global_
+# DeepSeek-V3 from fresh weights, with its multi-token layer, on 128 nodes of eight 80 GB GPUs.
+# Add data.sources and data.tokenizer, and see docs/clusters.md for launch.*.
+defaults:
+  - override /model: deepseek_v3
+
+parallel:
+  pp: 16
+  dp: 64
+  ep: 64
+  layout: Et*3|(tt|)*29,m|L
+  shard: optimizer
+  recompute: full
+  memory_limit_gib: 76
+
+train:
+  device: cuda
+  steps: 10000
+  seq_len: 4096
+  micro_batch_size: 1
+  global_batch_size: 4096
+  compile: true
+  eval_every: 1000
+
+optim:
+  lr: 2.2e-4
+  warmup_steps: 2000
+
+data:
+  validation_fraction: 0.001
+
+checkpoint:
+  every: 500

@@ -1,0 +1,85 @@
+"""A layer's routed experts. ep shares them out whole, and tp never splits one."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from conf.errors import UserError
+from model.blocks.costs import Effort, Load, Workload
+from model.blocks.part import Narrowest, Part
+from model.parameters import Init, ParameterSpec, Spread
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from model.context import Context
+
+_SPREAD = Spread(summed_over=("edp",))
+
+
+@dataclass(frozen=True)
+class Experts(Part):
+    hidden: int
+    width: int
+    count: int
+    top_k: int
+    activation: str = "silu"
+
+    def parameters(self, path: str) -> list[ParameterSpec]:
+        def stack(
+            stored: str, names: list[str], shape: tuple[int, int], init: Init
+        ) -> list[ParameterSpec]:
+            place = shape, init, f"{path}.{stored}", _SPREAD
+            return [
+                ParameterSpec(f"{path}.{number}.{name}.weight", *place, expert=(number, self.count))
+                for number in range(self.count)
+                for name in names
+            ]
+
+        return [
+            *stack("gate_up", ["gate_proj", "up_proj"], (self.width, self.hidden), "normal"),
+            *stack("down", ["down_proj"], (self.hidden, self.width), "residual"),
+        ]
+
+    def flops(self, seq_len: int) -> float:
+        return 6 * self.hidden * self.width * self.top_k
+
+    def rows(self, work: Workload) -> int:
+        """That the busiest rank computes: one for each token and expert."""
+        return math.ceil(work.token_share * self.top_k * min(work.ep_imbalance, work.ep))
+
+    def own_weights(self, work: Workload) -> int:
+        return 3 * self.hidden * self.width * self.count // work.ep
+
+    def effort(self, work: Workload) -> Effort:
+        rows, weights = self.rows(work), self.own_weights(work)
+        flops = 6 * self.hidden * self.width * rows
+        outer, inner = (rows * width * work.element for width in (self.hidden, self.width))
+        loop = self.count / work.ep / 2  # the products of one expert at a time
+        grouped = work.device == "cuda" and work.element == 2
+        calls = 3 if grouped else 3 + loop
+        # Each expert has few rows, so reading its weights takes a time of its own.
+        read = weights * work.element
+        return Effort(
+            Load(flops, elementwise=4 * outer + 7 * inner, accumulated=read, operations=calls),
+            Load(flops, elementwise=4 * outer + 18 * inner, accumulated=read, operations=calls),
+            Load(flops, elementwise=4 * outer, accumulated=8 * weights, operations=loop),
+        )
+
+    def check_degrees(self, work: Workload) -> None:
+        if self.count % work.ep:
+            divisors = (n for n in range(1, self.count + 1) if self.count % n == 0)
+            raise UserError(
+                f"parallel.ep={work.ep} does not divide model.moe.experts={self.count}\n"
+                f"Set parallel.ep to one of {', '.join(map(str, divisors))}."
+            )
+
+    def shrinkable(self) -> dict[str, Narrowest]:
+        return {"moe.ffn_size": Narrowest(16), "ffn_size": Narrowest(32)}
+
+    def build(self, context: Context) -> nn.Module:
+        from model.ops.experts import ExpertsModule
+
+        return ExpertsModule(self, context)

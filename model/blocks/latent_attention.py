@@ -1,0 +1,119 @@
+"""DeepSeek's multi-head latent attention: queries, keys and values come from narrow latents."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from conf.errors import UserError
+from model.blocks.attention import Rotary
+from model.blocks.costs import Effort, Footprint, Load, Workload, elementwise
+from model.blocks.norm import Norm
+from model.blocks.part import Narrowest, Part, Table
+from model.blocks.projection import Projection
+from model.blocks.sublayer import Shortcuts, Sublayer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from model.microbatch import Microbatch
+
+_LATENT_EPS = 1e-6  # whatever the model's other norms have
+
+
+@dataclass(frozen=True)
+class LatentAttention(Sublayer):
+    """A query or key has a plain part, then one that RoPE turns. All keys share the second.
+
+    tp splits the heads. The latents stay in the form between blocks.
+    """
+
+    hidden: int
+    heads: int
+    query_rank: int | None  # None: queries come straight from the input
+    kv_rank: int
+    plain_dim: int
+    rotary: Rotary
+    value_dim: int
+    scale: float
+    interleaved: bool = True  # RoPE turns neighbours, and not the two halves
+    bias: bool = False
+
+    @property
+    def key_dim(self) -> int:
+        return self.plain_dim + self.rotary.head_dim
+
+    def parts(self) -> dict[str, Part]:
+        latents = {"kv_a_proj_with_mqa": self.kv_rank + self.rotary.head_dim}
+        norm = Norm(self.kv_rank, _LATENT_EPS)
+        queries = Projection(self.query_rank or self.hidden, self.heads * self.key_dim, "column")
+        query_parts: dict[str, Part] = {"q_proj": queries}
+        if self.query_rank:
+            latents["q_a_proj"] = self.query_rank
+            query_norm = replace(norm, width=self.query_rank)
+            query_parts = {"q_a_layernorm": query_norm, "q_b_proj": queries}
+        keys_and_values = self.heads * (self.plain_dim + self.value_dim)
+        return {
+            "latent_proj": Projection(self.hidden, latents, None, self.bias),
+            **query_parts,
+            "kv_a_layernorm": norm,
+            "kv_b_proj": Projection(self.kv_rank, keys_and_values, "column"),
+            "o_proj": Projection(self.heads * self.value_dim, self.hidden, "row", self.bias),
+        }
+
+    def forward_with(self, own: Any, x: Tensor, batch: Microbatch, shortcuts: Shortcuts) -> Tensor:
+        from model.ops.latent_attention import attend_latent
+
+        widths = [self.kv_rank, self.rotary.head_dim, self.query_rank or 0]
+        kv_latent, shared_key, query_latent = own.latent_proj(x, shortcuts.remake).split(widths, 1)
+        if self.query_rank:
+            query = own.q_b_proj(own.q_a_layernorm(query_latent.contiguous()))
+        else:
+            query = own.q_proj(x, shortcuts.remake)
+        kv = own.kv_b_proj(own.kv_a_layernorm(kv_latent.contiguous()))
+        mixed = attend_latent(self, query, kv, shared_key, batch, own.context)
+        output: Tensor = own.o_proj(mixed, residual=shortcuts.residual)
+        return output
+
+    def tables(self) -> list[Table]:
+        return [self.rotary]
+
+    def check_degrees(self, work: Workload) -> None:
+        if self.heads % work.tp:
+            divisors = (n for n in range(1, self.heads + 1) if self.heads % n == 0)
+            raise UserError(
+                f"parallel.tp={work.tp} does not divide model.num_heads={self.heads}\n"
+                f"Set parallel.tp to one of {', '.join(map(str, divisors))}."
+            )
+
+    def shrinkable(self) -> dict[str, Narrowest]:
+        ranks = dict.fromkeys(["options.q_lora_rank", "options.kv_lora_rank"], Narrowest(16))
+        heads = ["head_dim", "options.qk_rope_head_dim", "options.v_head_dim"]
+        return ranks | dict.fromkeys(heads, Narrowest(4, multiple=2))
+
+    def flops(self, seq_len: int) -> float:
+        return super().flops(seq_len) + seq_len * self.heads * (self.key_dim + self.value_dim)
+
+    def effort(self, work: Workload) -> Effort:
+        padded = max(self.key_dim, self.value_dim)
+        flops = 2 * work.tokens * work.seq_len * self.heads * padded / work.tp
+        scores = Effort(Load(attention=flops), Load(attention=2.2 * flops))
+        heads = work.split(self.heads * padded)
+        return super().effort(work) + scores + elementwise(10 * heads, 10 * heads)
+
+    def footprint(self, work: Workload) -> Footprint:
+        hidden, gathered = work.between(self.hidden), work.gathered(self.hidden)
+        heads = work.split(self.heads * max(self.key_dim, self.value_dim))
+        values = work.split(self.heads * self.value_dim)
+        latents = 2 * work.between(self.kv_rank + (self.query_rank or 0))  # before and after norms
+        scalars = 4 * work.tokens * self.heads // work.tp
+        outputs = heads + values * (values < heads)
+        if work.mask_documents and (work.device != "cuda" or work.element == 4):
+            outputs += heads  # each document's, besides their cat
+        saved = hidden * (work.recompute != "selective") + latents + 3 * heads + outputs + scalars
+        projected = work.split(self.heads * (self.key_dim + self.plain_dim + self.value_dim))
+        # A GPU's backward keeps the queries' gradient in fp32.
+        backward = (6 if work.device != "cpu" else 4) * heads - values * (values < heads)
+        forward = max(projected, gathered)
+        split = backward + values + gathered
+        return Footprint(saved, self.deferred_bytes(work), forward, hidden + backward, split)

@@ -1,0 +1,70 @@
+"""The router: which experts each token goes to, and with what weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from model.blocks.costs import Effort, Load, Workload
+from model.blocks.part import Part
+from model.parameters import ParameterSpec, Spread
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from model.context import Context
+
+BIAS = "e_score_correction_bias"
+
+
+class Balance(NamedTuple):
+    """How training keeps the experts' loads even. Each is off at 0."""
+
+    balance_weight: float = 0.0
+    z_weight: float = 0.0
+    bias_rate: float = 0.0
+
+
+@dataclass(frozen=True)
+class Router(Part):
+    """Its bias counts in the choice of experts, and not in their weights."""
+
+    hidden: int
+    experts: int
+    top_k: int
+    scoring: str = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+
+    def parameters(self, path: str) -> list[ParameterSpec]:
+        weight, bias = f"{path}.weight", f"{path}.{BIAS}"
+        by_tokens = Spread(summed_over=("dp", "tp"))
+        return [
+            ParameterSpec(weight, (self.experts, self.hidden), "normal", weight, by_tokens),
+            ParameterSpec(bias, (self.experts,), "zeros", bias, Spread(trains=False, buffer=True)),
+        ]
+
+    def flops(self, seq_len: int) -> float:
+        return 2 * self.hidden * self.experts
+
+    def effort(self, work: Workload) -> Effort:
+        flops, scores = work.token_share * self.flops(work.seq_len), self.score_bytes(work)
+        return Effort(
+            Load(flops, elementwise=20 * scores, operations=6),
+            Load(flops, elementwise=14 * scores, operations=4),
+            Load(flops),
+        )
+
+    def score_bytes(self, work: Workload) -> int:
+        return 4 * work.token_share * self.experts
+
+    def deferred_bytes(self, work: Workload) -> int:
+        """Besides its input."""
+        return work.token_share * self.experts * work.element
+
+    def build(self, context: Context) -> nn.Module:
+        from model.ops.router import RouterModule
+
+        return RouterModule(self, context)

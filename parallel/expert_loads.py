@@ -1,0 +1,46 @@
+"""The loads of a rank's expert layers in a whole step, and the routers' biases that follow."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from model.routing import Tally
+from model.stage import Stage
+from parallel.mesh import Mesh
+
+
+class ExpertLoads:
+    def __init__(self, stages: Iterable[Stage], mesh: Mesh, all_layers: int) -> None:
+        self.routers = {name: each for stage in stages for name, each in stage.routers.items()}
+        self._mesh, self._all_layers = mesh, all_layers
+        self._loads = torch.empty(0)  # [routers, experts]
+
+    def collect(self, tally: Tally | None, dtype: torch.dtype) -> Tensor:
+        """Summed over all ranks: the mean balance loss, then each pipeline rank's highest load."""
+        mesh = self._mesh
+        totals = torch.zeros(1 + mesh["pp"].size(), dtype=dtype, device=mesh.device)
+        if tally is None:  # a rank without experts
+            return totals
+        self._loads = torch.stack([tally.loads[name] for name in self.routers])
+        for group in (mesh["tp"], mesh["dp"]):
+            if group.size() > 1:
+                dist.all_reduce(self._loads, group=group)
+        totals[0] = torch.stack(tally.balance_losses()).sum() / self._all_layers
+        if mesh["tp"].rank() == mesh["dp"].rank() == 0:
+            totals[1 + mesh["pp"].rank()] = highest_load(self._loads.to(dtype))
+        return totals
+
+    def update_biases(self, rate: float) -> None:
+        """DeepSeek's rule. It compares whole numbers, so every layout takes the same step."""
+        if rate and self.routers:
+            loads = self._loads
+            steps = (loads.sum(1, keepdim=True) - loads * loads.shape[1]).sign()
+            for router, step in zip(self.routers.values(), steps, strict=True):
+                router.e_score_correction_bias.add_(step, alpha=rate)
+
+
+def highest_load(loads: Tensor) -> Tensor:
+    """Of any expert in [layers, experts], over the mean of its layer."""
+    return (loads.amax(1) * loads.shape[1] / loads.sum(1).clamp(min=1)).amax()

@@ -1,0 +1,71 @@
+"""The all-to-all of expert parallelism."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from model.ops.expert_group import ExpertGroup
+
+
+class ExpertParallelGroup(ExpertGroup):
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group, self.rank, self.size = group, group.rank(), group.size()
+
+    def exchange(self, rows: Tensor) -> Tensor:
+        arrived = torch.empty_like(rows)
+        dist.all_to_all_single(arrived, rows, group=self.group)
+        return arrived
+
+    def start_exchange(
+        self, rows: Tensor, sent: list[int], received: list[int]
+    ) -> Callable[[], Tensor]:
+        """Backward mirrors it: what runs between the start and the wait hides both transfers."""
+        transfer = _Transfer(self.group, sent, received)
+        arriving = _Start.apply(rows, transfer)
+        return lambda: _Wait.apply(arriving, transfer)
+
+
+class _Transfer:
+    def __init__(self, group: dist.ProcessGroup, sent: list[int], received: list[int]) -> None:
+        self._group, self._sizes = group, (received, sent)
+        self._under_way: list[tuple[dist.Work, Tensor]] = []
+
+    def start(self, rows: Tensor, back: bool) -> Tensor:
+        incoming, outgoing = self._sizes[::-1] if back else self._sizes
+        arriving = rows.new_empty(sum(incoming), *rows.shape[1:])
+        work = dist.all_to_all_single(
+            arriving, rows.detach().contiguous(), incoming, outgoing, self._group, async_op=True
+        )
+        self._under_way.append((work, arriving))
+        return arriving.detach()
+
+    def wait(self) -> Tensor:
+        work, arrived = self._under_way.pop()
+        work.wait()
+        return arrived
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, transfer: _Transfer) -> Tensor:
+        ctx.transfer = transfer
+        return transfer.start(rows, back=False)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.transfer.wait(), None
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, transfer: _Transfer) -> Tensor:
+        ctx.transfer = transfer
+        return transfer.wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.transfer.start(grad, back=True)
+        return grad, None

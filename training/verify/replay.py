@@ -1,0 +1,57 @@
+"""Makes the ranks route as one process did.
+
+Top-k is discontinuous: where two scores all but tie, rounding picks the expert. So the ranks'
+scores must match, their choices need not, and the gradients are compared on equal choices.
+"""
+
+from collections import defaultdict
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from checkpoint.agreement import Gather
+
+
+class Recording:
+    """The observer of the one process, which sees its tokens in order."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+    def __call__(self, name: str, tokens: slice, scores: Tensor, picks: Tensor) -> Tensor:
+        self.seen[name].append((picks.int(), scores.gather(1, picks[0])))
+        return picks
+
+
+class Replay:
+    """The observer of a rank. All ranks make one together, from rank 0's recording."""
+
+    def __init__(
+        self, recording: Recording, own: slice, device: torch.device, gather: Gather
+    ) -> None:
+        """`own` are this rank's among the step's tokens."""
+        joined = {
+            name: (torch.cat([p for p, _ in parts], 1), torch.cat([s for _, s in parts]))
+            for name, parts in recording.seen.items()
+        }
+        self._expected: dict[str, tuple[Tensor, Tensor]] = {}
+        for name, shape in gather({name: picks.shape for name, (picks, _) in joined.items()})[
+            0
+        ].items():
+            empty = torch.empty(shape, dtype=torch.int32, device=device)
+            picks, scores = joined.get(name, (empty, empty[0].float()))
+            dist.broadcast(picks, 0)
+            dist.broadcast(scores, 0)
+            self._expected[name] = picks[:, own].clone(), scores[own].clone()
+        self.decisions = self.near_ties = 0
+        self.score_difference = 0.0  # the largest
+
+    def __call__(self, name: str, tokens: slice, scores: Tensor, picks: Tensor) -> Tensor:
+        expected_picks, expected_scores = self._expected[name]
+        replayed = expected_picks[:, tokens].long()
+        difference = (scores.gather(1, replayed[0]) - expected_scores[tokens]).abs().max()
+        self.score_difference = max(self.score_difference, difference.nan_to_num(torch.inf).item())
+        self.decisions += len(scores)
+        self.near_ties += int((picks[0].sort().values != replayed[0].sort().values).any(1).sum())
+        return replayed
