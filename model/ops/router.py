@@ -1,6 +1,7 @@
 """Top-k routing in fp32, with the losses that keep it balanced."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -42,8 +43,9 @@ class RouterModule(nn.Module):
             penalties.append(balance_weight * self._balance_loss(scores, rates, batch))
         if z_weight:
             penalties.append(z_weight * (logits.logsumexp(1).square() * self._real(batch)).sum())
-        for penalty in penalties:
-            weights = _WithLoss.apply(weights, penalty, batch.routing.tally.share_of(batch.depth))
+        if penalties:
+            share = batch.routing.tally.share_of(batch.depth)
+            weights = _WithLoss.apply(weights, reduce(torch.add, penalties), share)
         return weights, choices
 
     @torch.no_grad()
@@ -125,7 +127,7 @@ class _WithLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, loss: Tensor, share: Callable[[], Tensor]) -> Tensor:
         ctx.share = share
-        return weights
+        return weights.clone()  # FSDP warns of a view
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:

@@ -27,12 +27,13 @@ def assert_near(found, expected, dtype):
 
 @both
 @each_dtype
-def test_rope_turns_queries_and_keys_and_leaves_values(kernels, dtype):
-    heads, grad = random(5, 6, 8, dtype=dtype), random(5, 6, 8, dtype=dtype, seed=1)
+@pytest.mark.parametrize("width", [8, 11])
+def test_rope_turns_queries_and_keys_and_leaves_values(kernels, dtype, width):
+    heads, grad = random(5, 6, width, dtype=dtype), random(5, 6, width, dtype=dtype, seed=1)
     plain, (cos, sin) = heads.float().requires_grad_(), rope_table(RopeConfig(), 8, torch.arange(5))
-    first, second = plain[:, :5].chunk(2, -1)
-    turned = plain[:, :5] * cos + torch.cat([-second * sin, first * sin], -1)
-    expected = torch.cat([turned, plain[:, 5:]], 1)
+    first, second = plain[:, :5, :8].chunk(2, -1)
+    turned = plain[:, :5, :8] * cos + torch.cat([-second * sin, first * sin], -1)
+    expected = torch.cat([torch.cat([turned, plain[:, :5, 8:]], 2), plain[:, 5:]], 1)
     expected.backward(grad.float())
 
     table = rotation_table(RopeConfig(), 8, torch.arange(5)).to(dtype)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks.tensor_memory import tensor_memory
-from conf.schema import OptimConfig
+from conf.schema import MoeShape, OptimConfig
 from data.samples import Samples
 from parallel.engine import Engine
 from parallel.planner import make_plan
@@ -14,6 +14,8 @@ from training.optimizer import Optimizer
 
 SHAPE = {"hidden_size": 64, "head_dim": 16, "ffn_size": 176, "vocab_size": 601}
 TIED = {"tie_embeddings": True}
+SHARED = {"family": "qwen2_moe", "moe": MoeShape(4, 2, 88, 100, dense_layers=1)}
+LATENT = {"family": "deepseek_v3", "num_kv_heads": 4, "moe": MoeShape(4, 2, 48, 48, dense_layers=1)}
 
 
 def sized(layout, schedule="1f1b", model=None, **settings):
@@ -45,21 +47,44 @@ CASES = {
     "fully sharded": sized("Ett|tL", pp=2, dp=2, shard="full"),
     "bf16": sized("Et|tL", pp=2, precision="bf16", microbatches=2),
     "offload": sized("Ett|tL", pp=2, offload=True),
+    "experts": sized("Ett|tL", model={"moe": MoeShape(8, 2, 88)}, pp=2),
+    "experts, ep": sized("Ett|tL", "zero_bubble", SHARED, pp=2, dp=2, ep=2, shard="optimizer"),
+    "experts, tp": sized("EtttL", model=SHARED, tp=2, ep=2),
+    "latent, mtp": sized("Ett|tmL", model=LATENT, pp=2),
+    "latent, full recompute": sized("EttL", model=LATENT, dp=2, ep=2, recompute="full"),
+    "latent, fully sharded": sized("EttL", model=LATENT, dp=4, ep=2, shard="full"),
     "one rank, documents": sized("EttL", mask_documents=True),
 }
 
 
+def draw_small(engine):
+    """So that the routers spread the tokens. In place: the seeded init has large temporaries."""
+    for piece in engine.weight_pieces():
+        piece.tensor.normal_(std=0.1 * (piece.tensor.dim() - 1)).add_(
+            piece.name.endswith("norm.weight")
+        )
+    engine.weights.publish()
+
+
 def train_and_measure(case, program):
-    """This rank's parameters and peak bytes. The weights stay zero, which takes as much room."""
+    """This rank's parameters and peak bytes. It counts its shards once for each part."""
     with tensor_memory() as memory:
         engine = Engine(case.setup, case.layout, program, torch.device("cpu"), 0.1)
+        if case.setup.ep > 1:  # else the weights may stay zero, which takes as much room
+            draw_small(engine)
         optimizer = Optimizer(engine.weights.trained, OptimConfig(min_lr=0.0), total_steps=2)
         short = case.own_samples(engine)
         samples = Samples(short.tokens, short.documents // 8)  # longer documents
         result = engine.compute_gradients(samples if engine.needs_samples else None)
         optimizer.step(1e-3, result.grad_norm)
         engine.weights.publish()
-    return sum(piece.tensor.numel() for piece in engine.weight_pieces()), memory.peak_bytes
+    held = 0
+    for shard in engine.weights.shards:
+        spread = shard.spec.spread
+        is_split = case.setup.shard != "none" and not spread.buffer
+        parts = case.setup.degrees[spread.data_axis] if is_split else 1
+        held += parts * sum(piece.tensor.numel() for piece in shard.pieces(shard.master))
+    return held, memory.peak_bytes
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -70,7 +95,6 @@ def test_parameters_are_exact_and_peak_memory_is_within_a_tenth(ranks, name):
     measured = np.array(ranks.run(setup.world_size, train_and_measure, case, plan.program))
     parameters, peaks = measured.T.reshape(2, setup.pp, setup.dp, setup.tp)
 
-    of_one_copy = parameters[:, 0] if setup.shard == "none" else parameters.sum(1)
-    assert list(plan.parameters) == of_one_copy.max(1).tolist()
+    assert list(plan.parameters) == parameters.mean(1).max(1).tolist()
     planned = [memory.peak for memory in plan.memory]
     assert planned == pytest.approx(peaks.max((1, 2)).tolist(), rel=0.1)

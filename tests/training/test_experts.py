@@ -1,0 +1,162 @@
+"""Runs with experts, through the commands."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from conf.errors import UserError
+from model.blocks.router import BIAS, Balance
+from model.ops.router import RouterModule
+from model.parameters import model_parameters
+from pipeloom.settings.overrides import load_config
+from tests.marks import slow
+from tests.training import runs
+from tests.training.jobs import metrics
+from training.job.resolve import plan_job
+
+MOE = [
+    "model.family=deepseek_v3", "model.moe.experts=4", "model.moe.ffn_size=6",
+    "model.moe.shared_ffn_size=6", "model.moe.dense_layers=1",
+]  # fmt: skip
+STRONG = ["model.moe.balance_weight=0.5", "model.moe.z_weight=0.1", "model.moe.bias_rate=0.02"]
+
+
+def planned(*overrides):
+    return plan_job(load_config(list(overrides), "plan"))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (["dp-optimizer", "parallel.ep=2"], ["tp"]),
+        slow(["one"], ["all-full", "parallel.ep=4"]),
+        slow(["dp4", "parallel.ep=4"], ["all-optimizer", "parallel.ep=2"]),
+        slow(["all-full", "parallel.ep=2"], ["zbv"]),
+    ],
+)
+def test_a_run_resumes_at_another_ep_with_its_balance_settings(cli, tmp_path, first, second):
+    cli(*runs.train("one", *MOE, *STRONG, "run.dir=unbroken"))
+    cli(*runs.train(*first, *MOE, *STRONG, "train.exit_at_step=2"))
+    cli(*runs.train(*second, *MOE))
+    run, unbroken = tmp_path / "run", tmp_path / "unbroken"
+    for key in ("loss", "mtp_loss", "grad_norm", "moe/balance_loss", "moe/max_load"):
+        found, expected = ([row[key] for row in metrics(each)] for each in (run, unbroken))
+        assert found == pytest.approx(expected, rel=2e-5), key
+    found, expected = (
+        runs.tensors(runs.checkpoint(r, runs.STEPS), ["weight"]) for r in (run, unbroken)
+    )
+    for key, tensor in expected.items():
+        assert tensor.any()
+        atol = 0 if key[1].endswith(BIAS) else 2e-4 * abs(tensor).max()
+        np.testing.assert_allclose(found[key], tensor, atol=atol, err_msg=key)
+
+
+def upset_routers(noise):
+    """On the ranks alone, so that they choose otherwise than one process."""
+
+    def setup():
+        decide = RouterModule._decide
+
+        def upset(router, scores, batch):
+            return decide(router, scores + noise(scores) * (router.context.ep.size > 1), batch)
+
+        RouterModule._decide = upset
+
+    return setup
+
+
+def tie_all_scores():
+    from training import weights
+
+    initialize = weights.initialize
+
+    def with_routers_at_zero(pieces, *arguments):
+        initialize(pieces, *arguments)
+        for piece in pieces:
+            piece.tensor.mul_(not piece.name.endswith("gate.weight"))
+
+    weights.initialize = with_routers_at_zero
+    upset_routers(lambda scores: 1e-6 * torch.rand_like(scores))()
+
+
+def shift_scores():
+    upset_routers(lambda scores: 0.01)()
+
+
+def test_verify_replays_near_ties_and_counts_them(cli):
+    job = [
+        "verify",
+        *runs.JOB,
+        *MOE,
+        *STRONG,
+        *runs.parallel("tp"),
+        "parallel.dp=2",
+        "parallel.ep=4",
+    ]
+    output = cli(*job, setup=tie_all_scores).stdout
+    assert "OK: equal" in output and "balance loss" in output
+    assert int(re.search(r"fell otherwise: (\d+) of 64 choices", output)[1]) > 30
+
+
+def test_verify_lets_no_wrong_score_pass_for_a_tie(cli):
+    job = ["verify", *runs.JOB, *MOE, "parallel.dp=2", "parallel.ep=2"]
+    assert "differ by up to 1.0e-02" in cli(*job, setup=shift_scores, status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("model.moe.top_k=4", "model.moe.top_k has no effect without experts"),
+        ("model.moe.bias_rate=0.1", "model.moe.bias_rate has no effect without experts"),
+        ("model.family=mixtral", "Set model.moe.experts"),
+        ("parallel.ep=2", "no layer with experts"),
+        ("model.moe.experts=1", "top_k=2 is more than"),
+        ("model.moe.experts=6 model.moe.groups=4", "do not form 4 equal groups"),
+        ("model.moe.experts=6 parallel.ep=4", "one of 1, 2, 3, 6"),
+        ("model.moe.experts=4 parallel.ep=4 parallel.dp=2", "Set parallel.dp=4, or parallel.ep to"),
+        ("model.moe.experts=4 model.moe.also_dense=[8]", "names layer 8"),
+        ("model.moe.experts=4 model.mlp_bias=true", "model.mlp_bias is not for experts"),
+        ("model.moe.experts=4 model.family=deepseek_v3 model.num_kv_heads=2", "key for each head"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(overrides, words):
+    with pytest.raises(UserError, match=words):
+        planned(*overrides.split())
+
+
+def test_defaults_follow_the_router_and_dp_follows_ep():
+    assert planned("model.moe.experts=4").balance == Balance(1e-2, 0, 0)
+    assert planned(*MOE).balance == Balance(1e-4, 0, 1e-3)
+    assert planned(*MOE, "model.moe.bias_rate=0").balance == Balance(1e-4, 0, 0)
+    assert planned(*MOE, "parallel.ep=4", "parallel.tp=2").setup.dp == 2
+
+
+@pytest.mark.parametrize(
+    ("preset", "billions", "active"),
+    [("deepseek_v3", 671.0, 36.6), ("qwen3_30b_a3b", 30.5, 3.0), ("qwen3_235b_a22b", 235.1, 21.6)],
+)
+def test_presets_have_the_published_sizes(preset, billions, active):
+    """`active` is without the embedding, which multiplies nothing."""
+    shape = planned(f"model={preset}", "train.global_batch_size=4").setup.architecture
+    total = sum(spec.numel() for spec in model_parameters(shape).values())
+    flops = sum(spec.flops(1) for specs in shape.specs.by_kind.values() for spec in specs)
+    assert (round(total / 1e9, 1), round(flops / 2e9, 1)) == (billions, active)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_30b_a3b"])
+def test_experiments_fit_on_h100s_and_state_their_imbalance(cli, name):
+    finished = cli("plan", f"+experiment={name}")
+    assert "assumed to get 1.2× the mean load" in finished.stdout and not finished.stderr
+
+
+@pytest.mark.system
+def test_the_small_mixture_beats_the_small_llama_and_is_balanced(cli, tmp_path):
+    ends = {}
+    for name in ("moe_pp2_ep2", "llama_pp4"):
+        cli("train", f"+experiment={name}", f"run.dir={name}")
+        ends[name] = json.loads((tmp_path / name / "metrics.jsonl").read_text().splitlines()[-1])
+    assert ends["moe_pp2_ep2"]["val_loss"] < ends["llama_pp4"]["val_loss"]
+    assert ends["moe_pp2_ep2"]["moe/max_load"] < 2
