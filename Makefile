@@ -47,3 +47,4 @@ wheels:
 
 bench: setup
 	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.experts

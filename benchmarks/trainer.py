@@ -28,9 +28,9 @@ LLAMA_3_8B_LAYER = [
 ]
 
 
-def make_job(overrides, folder):
+def make_job(overrides, folder, experiment="bench_cpu"):
     """The reference workload with these changes."""
-    arguments = ["+experiment=bench_cpu", "parallel.dp=1", f"run.dir={folder}/run", *overrides]
+    arguments = [f"+experiment={experiment}", "parallel.dp=1", f"run.dir={folder}/run", *overrides]
     return resolve_job(load_config(arguments, "train"))
 
 
@@ -77,7 +77,7 @@ def share_workload(job, folder, weights=True):
     tensors["learning_rates"] = torch.tensor(list(rates), dtype=torch.float64)
 
     save_file(tensors, file := f"{folder}/workload.safetensors")
-    return Workload(job.setup, config.optim, file)
+    return Workload(job.setup, config.optim, file, job.balance.balance_weight)
 
 
 def _check_plain(setup):

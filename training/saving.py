@@ -141,7 +141,7 @@ class Saving:
         # A NaN shows in both extremes, which need no temporary tensor.
         extremes = [value for shard in shards for value in torch.aminmax(shard.master)]
         names = []
-        if extremes and not torch.stack(extremes).isfinite().all():
+        if extremes and (~torch.stack(extremes).isfinite()).any():
             names = [p.name for p in engine.weight_pieces() if not p.tensor.isfinite().all()][:4]
         if names := list(dict.fromkeys(n for own in self._group.gather(names) for n in own)):
             raise RunFailure(

@@ -18,20 +18,26 @@ class Workload:
     setup: Setup
     optim: OptimConfig
     file: str
+    balance_weight: float = 0.0
 
     def tensors(self):
         return load_file(self.file)
 
 
 class Loop:
-    """`pipeline(inputs, targets)` leaves the gradients and returns the losses on this rank."""
+    """`pipeline(inputs, targets)` leaves the gradients and returns the losses on this rank.
 
-    def __init__(self, workload, device, modules, pipeline):
+    All ranks have the parameters in `copied`, and the first counts them in the norm.
+    """
+
+    def __init__(self, workload, device, modules, pipeline, copied=()):
         self.optim, self.device, self.pipeline = workload.optim, device, pipeline
         tensors = workload.tensors()
         rates = tensors["learning_rates"].tolist()
         self.batches = zip(tensors["tokens"], rates, strict=True)
         self.parameters = [parameter for module in modules for parameter in module.parameters()]
+        uncounted = set(copied if dist.get_rank() else ())
+        self.counted = [parameter for parameter in self.parameters if parameter not in uncounted]
         self.optimizer = torch.optim.AdamW(
             [
                 {"params": [p for p in self.parameters if p.dim() > 1]},
@@ -48,7 +54,8 @@ class Loop:
         tokens = tokens.to(self.device, non_blocking=True)
         losses = self.pipeline(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
 
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters], foreach=True)
+        gradients = [p.grad for p in self.counted if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         loss = torch.stack(losses).detach().mean() if losses else torch.zeros_like(norm)
         totals = torch.stack([loss, norm.square()])
         dist.all_reduce(totals)

@@ -7,40 +7,49 @@ optimizer where Megatron-LM would use those of Transformer Engine.
 import contextlib
 import functools
 import warnings
+from dataclasses import replace
 
 import torch
 from torch.nn import functional as F
 
+from benchmarks.peers import megatron_moe
 from benchmarks.peers.loop import Loop
 from conf.megatron import import_megatron
 
 
-def build(device, workload, layout):
+def build(device, workload, layout, ep=1, dispatcher="alltoall"):
+    """A layout of one stage makes the workload's pipeline ranks data-parallel ones."""
     warnings.filterwarnings("ignore", module="megatron")  # about GPU extras that are not installed
     setup = workload.setup
-    virtual_stages = len(layout.stages) // setup.pp
+    if len(layout.stages) == 1:
+        setup = replace(setup, pp=1, dp=setup.pp, microbatches=setup.microbatches // setup.pp)
+    virtual_stages = len(layout.stages) // setup.pp if setup.pp > 1 else None
     state = import_megatron("parallel_state")
     state.initialize_model_parallel(
-        pipeline_model_parallel_size=setup.pp, virtual_pipeline_model_parallel_size=virtual_stages
+        pipeline_model_parallel_size=setup.pp,
+        virtual_pipeline_model_parallel_size=virtual_stages,
+        expert_model_parallel_size=ep,
     )
     if device.type == "cpu":
         _shim_cuda()
     else:
         import_megatron("tensor_parallel.random").model_parallel_cuda_manual_seed(0)
 
-    config = _config(setup, str(layout), virtual_stages)
+    experts = megatron_moe.prepare(device, workload, ep, dispatcher)
+    config = _config(setup, str(layout), virtual_stages, experts)
     rank, chunks = state.get_pipeline_model_parallel_rank(), []
-    for virtual in range(virtual_stages):
-        kinds = layout.stages[virtual * setup.pp + rank]
+    for virtual in range(virtual_stages) if virtual_stages else [None]:
+        kinds = layout.stages[(virtual or 0) * setup.pp + rank]
         chunks.append(_model(setup, config, kinds, virtual).to(device))
         if "norm.weight" in (tensors := workload.tensors()):
             _load(chunks[-1], tensors, setup.architecture)
     schedule = import_megatron("pipeline_parallel").get_forward_backward_func()
 
     def pipeline(inputs, targets):
-        size = setup.micro_batch_size
+        size, part = setup.micro_batch_size, state.get_data_parallel_rank()
+        inputs, targets = (each.chunk(setup.dp)[part] for each in (inputs, targets))
         batches = list(zip(inputs.split(size), targets.split(size), strict=True))
-        return schedule(
+        losses = schedule(
             forward_step_func=_forward_step,
             data_iterator=[iter(batches) for _ in chunks],
             model=chunks,
@@ -48,8 +57,23 @@ def build(device, workload, layout):
             seq_length=setup.seq_len,
             micro_batch_size=size,
         )
+        if setup.dp > 1:
+            _average(parameters, copied, setup.dp)
+        return [loss / setup.dp for loss in losses]
 
-    return Loop(workload, device, chunks, pipeline)
+    parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
+    copied = [each for each in parameters if setup.dp > 1 and getattr(each, "allreduce", True)]
+    return Loop(workload, device, chunks, pipeline, copied)
+
+
+def _average(parameters, copied, dp):
+    """megatron-core's own data parallelism needs CUDA."""
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    for work in [torch.distributed.all_reduce(each.grad, async_op=True) for each in copied]:
+        work.wait()
+    torch._foreach_div_([parameter.grad for parameter in parameters], dp)
 
 
 def _forward_step(batches, model):
@@ -62,7 +86,7 @@ def _mean_loss(token_losses):
     return loss, loss.detach().clone()  # the schedule divides the first in place
 
 
-def _config(setup, layout, virtual_stages):
+def _config(setup, layout, virtual_stages, experts):
     shape = setup.architecture
     return import_megatron("transformer.transformer_config").TransformerConfig(
         num_layers=shape.num_layers,
@@ -85,17 +109,18 @@ def _config(setup, layout, virtual_stages):
         pipeline_dtype=torch.float32,
         pipeline_model_parallel_size=setup.pp,
         virtual_pipeline_model_parallel_size=virtual_stages,
-        pipeline_model_parallel_layout=layout,
+        pipeline_model_parallel_layout=layout if virtual_stages else None,
         deallocate_pipeline_outputs=True,
-        overlap_p2p_comm=True,
+        overlap_p2p_comm=bool(virtual_stages),
         batch_p2p_comm=False,  # on two ranks, batched transfers give wrong gradients
         batch_p2p_sync=False,
+        **experts,
     )
 
 
 def _model(setup, config, kinds, virtual):
     specs = import_megatron("models.gpt.gpt_layer_specs")
-    layer = specs.get_gpt_layer_local_spec(normalization="RMSNorm")
+    layer = specs.get_gpt_layer_local_spec(config.num_moe_experts, normalization="RMSNorm")
     layer.submodules.self_attention.submodules.core_attention = _Attention
     return import_megatron("models.gpt").GPTModel(
         config,
@@ -131,15 +156,23 @@ def _load(model, tensors, shape):
         weights["decoder.final_layernorm"] = tensors["norm.weight"]
         weights["output_layer"] = tensors["lm_head.weight"]
     for index, layer in enumerate(model.decoder.layers):
-        for name, weight in _layer_weights(tensors, layer.layer_number - 1, shape).items():
+        for name, weight in _layer_weights(tensors, layer, shape).items():
             weights[f"decoder.layers.{index}.{name}"] = weight
     for name, parameter in model.named_parameters():
         parameter.copy_(weights[name.removesuffix(".weight")])
 
 
-def _layer_weights(tensors, number, shape):
+def _layer_weights(tensors, layer, shape):
     def weight(name):
-        return tensors[f"layers.{number}.{name}.weight"]
+        return tensors[f"layers.{layer.layer_number - 1}.{name}.weight"]
+
+    def mlp(theirs, ours):
+        gate, up, down = (weight(f"{ours}.{name}_proj") for name in ("gate", "up", "down"))
+        return {f"{theirs}.linear_fc1": torch.cat([gate, up]), f"{theirs}.linear_fc2": down}
+
+    feed_forward = {"mlp.router": weight("mlp.gate")} if shape.moe.experts else mlp("mlp", "mlp")
+    for index, number in enumerate(getattr(layer.mlp, "local_expert_indices", ())):
+        feed_forward |= mlp(f"mlp.experts.local_experts.{index}", f"mlp.experts.{number}")
 
     # Megatron keeps each group's query heads next to its key and value head.
     by_group = [weight(f"self_attn.{x}_proj").unflatten(0, (shape.num_kv_heads, -1)) for x in "qkv"]
@@ -148,8 +181,7 @@ def _layer_weights(tensors, number, shape):
         "self_attention.linear_qkv": torch.cat(by_group, 1).flatten(0, 1),
         "self_attention.linear_proj": weight("self_attn.o_proj"),
         "pre_mlp_layernorm": weight("post_attention_layernorm"),
-        "mlp.linear_fc1": torch.cat([weight("mlp.gate_proj"), weight("mlp.up_proj")]),
-        "mlp.linear_fc2": weight("mlp.down_proj"),
+        **feed_forward,
     }
 
 

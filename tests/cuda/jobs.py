@@ -25,6 +25,17 @@ _OWN = {
     "model.sliding_layers=[0,2] model.tie_embeddings=true model.options.final_logit_softcapping=30",
     "biases": "parallel.tp=2 model.attention_bias=true model.mlp_bias=true",
 }
+_EXPERTS = "model.moe.experts=8 model.moe.ffn_size=1024 model.moe.dense_layers=1"
+_LATENT = f"""{_EXPERTS} model.family=deepseek_v3 model.num_kv_heads=4 parallel.ep_imbalance=1
+    model.moe.shared_ffn_size=1024 model.moe.groups=4 model.moe.top_groups=2"""
+_OWN |= {
+    "experts": f"{_EXPERTS} model.family=qwen3_moe parallel.pp=2 parallel.schedule=zero_bubble",
+    "experts-ep": f"{_LATENT} parallel.dp=2 parallel.ep=2 parallel.layout=Ett|tmL",
+    "experts-ep-sharded": f"{_LATENT} parallel.dp=2 parallel.tp=2 parallel.ep=2 "
+    "parallel.shard=full parallel.sequence_parallel=true parallel.recompute=full "
+    "data.mask_documents=true",
+    "experts-fp32": f"{_EXPERTS} train.precision=fp32 parallel.recompute=full",
+}
 
 
 def merged(*overrides):

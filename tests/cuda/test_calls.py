@@ -23,15 +23,32 @@ def last_steps(run):
 
 
 @each_job
-def test_the_host_waits_once_in_a_step(trained, name):
-    assert {len(of_kind(step, "sync")) for step in last_steps(trained(name, null=True))} == {1}
+def test_the_host_waits_once_in_a_step_and_where_it_needs_the_experts_loads(trained, name):
+    """With ep, or without grouped products: once for each of three layers and each micro-batch."""
+    routings = {"experts-ep": 3 * 2, "experts-ep-sharded": 3 * 2, "experts-fp32": 3 * 4}
+    syncs = {len(of_kind(step, "sync")) for step in last_steps(trained(name, null=True))}
+    assert syncs == {1 + routings.get(name, 0)}
+
+
+def test_hopper_multiplies_all_experts_at_once(trained):
+    """Two products forward, two for the input's gradient and two for the weights'."""
+    steps = last_steps(trained("experts", null=True))
+    names = [call.name for step in steps for call in of_kind(step, "kernel")]
+    assert sum("prepare_grouped_gemm_data" in name for name in names) == 6 * 3 * 4
+
+
+def test_the_shared_expert_computes_while_tokens_travel_there_and_back(trained):
+    for step in last_steps(trained("experts-ep", null=True)):
+        sends = log.overlaps(step, "collective", name="send")
+        hidden = Counter(beside for call, beside in sends if call.count == 16 * 2048 * 2 * 512)
+        assert hidden == {0: 2 * 3 * 2, 2: 3 * 2, 4: 3 * 2}
 
 
 @each_job
 def test_all_products_are_aligned_and_sum_gradients_in_fp32(trained, name):
     for calls in trained(name, null=True).ranks:
         assert of_kind(calls, "product", sum_bytes=4) and not of_kind(calls, "product", aligned=0)
-        assert not of_kind(calls, "product", factor_bytes=4) or name.startswith("fp32")
+        assert not of_kind(calls, "product", factor_bytes=4) or "fp32" in name
 
 
 @each_job

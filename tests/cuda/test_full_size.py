@@ -41,6 +41,21 @@ def test_a_preset_takes_the_planned_memory_and_leaves_room_for_nccl(alone, overr
         assert rank["retries"] == 0
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "+experiment=qwen3_30b_a3b train.global_batch_size=32",
+        "+experiment=deepseek_v3 train.global_batch_size=1024",
+    ],
+)
+def test_a_mixture_takes_the_planned_memory(alone, overrides):
+    """The null runtime leaves each rank the mean load."""
+    ranks, _ = alone(*overrides.split(), "parallel.ep_imbalance=1")
+    for rank in ranks:
+        assert rank["allocated"] == pytest.approx(rank["planned"], rel=0.03)
+        assert rank["retries"] == 0
+
+
 # Older versions of torch copy each of the two residuals to where the product then adds to it.
 @pytest.mark.parametrize(
     ("compiled", "most"), [(False, 40 if torch.__version__ >= "2.14" else 41), (True, 30)]

@@ -53,7 +53,9 @@ class LoneRank:
         self._store = _AgreeableStore()  # torch does not keep it alive
         number = setup.grid.moved(0, pp=pipeline_rank, tp=setup.tp - 1)
         dist.init_process_group("nccl", store=self._store, rank=number, world_size=setup.world_size)
-        self.engine = Engine(setup, plan.layout, plan.program, self.device, 0.1)
+        self.engine = Engine(
+            setup, plan.layout, plan.program, self.device, 0.1, balance=job.balance
+        )
         self.optimizer = Optimizer(self.engine.weights.trained, job.config.optim, 10)
         shape = setup.microbatches * setup.micro_batch_size, setup.seq_len + 1
         documents = np.broadcast_to(np.arange(shape[1], dtype=np.int32) // 1000, shape)
