@@ -27,7 +27,6 @@ from checkpoint.shards import Chunked, Tensors, cut_into_chunks, write_shard
 from checkpoint.snapshot import Snapshot
 from conf.disk import sync_path, wait_until_visible
 from conf.errors import UserError
-from conf.messages import silent
 
 
 class IndexWriter:
@@ -156,7 +155,7 @@ class Saver:
         if isinstance(parts, Exception):
             raise parts
         if not self._published:  # this node may remember that there was no such folder
-            wait_until_visible(scratch.parent, silent)
+            wait_until_visible(scratch.parent)
         return astuple(write_shard(scratch / folders.rank_file_name(self._rank), parts))
 
     def _publish(self, scratch: Path, folder: Path, state: RunState, written: list[Any]) -> None:

@@ -33,7 +33,7 @@ class NotCached(HubError):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class HubSnapshot:
     repository: str
     commit: str
 
@@ -99,7 +99,7 @@ class Snapshot:
         return None
 
 
-def open_snapshot(name: str, first_file: str) -> Snapshot | None:
+def open_snapshot(name: str, first_file: str) -> HubSnapshot | None:
     """The commit that `org/model` or `org/model@revision` names now. None if it lacks that file."""
     repository, pinned, revision = name.partition("@")
     if pinned and not revision.strip():
@@ -108,7 +108,7 @@ def open_snapshot(name: str, first_file: str) -> Snapshot | None:
     with progress(shown(f"downloading {first_file} of {repository}")):
         path = _cached_instead(repository, revision, first_file)
         path = path or _download(repository, revision, first_file)
-    return Snapshot(repository, path.parent.name) if path else None
+    return HubSnapshot(repository, path.parent.name) if path else None
 
 
 def _cached_instead(repository: str, revision: str, name: str) -> Path | None:

@@ -11,7 +11,7 @@ from model.parameters import model_parameters
 
 
 def select_parameters(architecture: Architecture, patterns: Sequence[str], key: str) -> set[str]:
-    """A pattern may be any run of a name's dotted words: `q_proj`, `layers.0` or `layers.*.mlp`."""
+    """A pattern may be any run of a name's dotted words: `mlp`, `layers.0` or `layers.*.mlp`."""
     if not patterns:
         return set()
     published_name = catalog_of(architecture).family(architecture).published_name

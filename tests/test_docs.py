@@ -108,11 +108,12 @@ def local_links(page):
 
 @pytest.fixture
 def users_folder(tmp_path, monkeypatch):
-    """An empty folder with the experiment that the docs have the user write."""
+    """A folder with the examples, and the experiment that the docs have the user write."""
     (own,) = blocks(ROOT / "docs/configuration.md", "yaml")
     (tmp_path / "mine/experiment").mkdir(parents=True)
     (tmp_path / "mine/experiment/wide.yaml").write_text(own)
     (tmp_path / "docs").mkdir()
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from conf.errors import UserError
 from conf.messages import shown
-from data.hub import HubError, Snapshot, open_snapshot
+from data.hub import HubError, HubSnapshot, open_snapshot
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -29,7 +29,7 @@ class Repository:
 
     @property
     def pinned_name(self) -> str:
-        return self._source.name if isinstance(self._source, Snapshot) else self.name
+        return self._source.name if isinstance(self._source, HubSnapshot) else self.name
 
     def file(self, name: str) -> Path | None:
         """A local path of one file, downloaded if need be. None if the model has no such file."""
@@ -65,7 +65,7 @@ class Repository:
         return UserError(f"cannot start from the model {name}: {shown(problem)}\n{advice}")
 
     @cached_property
-    def _source(self) -> Path | Snapshot:
+    def _source(self) -> Path | HubSnapshot:
         folder = Path(self.name).expanduser()
         if folder.is_dir():
             return folder

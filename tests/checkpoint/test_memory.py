@@ -33,9 +33,10 @@ def growth_mib(function, *arguments):
 def measure(run_dir):
     writer, out = runs.saver(run_dir), run_dir / "out"
     piece = Piece("embedding.weight", (1_000_000, 0), torch.zeros(1 << 16, 8))
-    growth = {
-        "save": growth_mib(writer.save, runs.state_at(1, LARGE), runs.blank(architecture=LARGE))
-    }
+    tensors = runs.blank(architecture=LARGE)
+    for weight in tensors["weight"]:
+        weight.tensor.zero_()  # an export refuses NaN
+    growth = {"save": growth_mib(writer.save, runs.state_at(1, LARGE), tensors)}
     growth["load"] = growth_mib(load, writer.wait(), {"weight": [piece]}, runs.alone)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("checkpoint.huggingface.export._BLOCK_ELEMENTS", 1 << 19)

@@ -218,7 +218,9 @@ def save_with_a_fault(run_dir, async_save, fault, victim):
         writer.wait()
 
     try:
-        return runs.error_of(attempt)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("conf.disk.VISIBLE_WITHIN_S", 0)
+            return runs.error_of(attempt)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -243,6 +245,19 @@ def test_one_ranks_failure_is_everyones_and_loses_nothing(
     assert names_in(tmp_path) == [good.name]
     assert_loads(good, 1)
     assert_loads(save(tmp_path, 2), 2)
+
+
+def test_a_save_says_which_folder_it_waits_to_see(tmp_path, monkeypatch, capsys):
+    said = []
+
+    def shows_once_it_is_named(*_):
+        said.append(capsys.readouterr().err)
+        return f"Still waiting for {tmp_path / 'checkpoints'} to show" in "".join(said)
+
+    monkeypatch.setattr("conf.progress._FIRST_S", 0)
+    monkeypatch.setattr(os, "access", shows_once_it_is_named)
+    assert_loads(save(tmp_path, 1), 1)
+    assert shows_once_it_is_named()
 
 
 @pytest.mark.parametrize(

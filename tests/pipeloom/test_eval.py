@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.marks import slow
 from tests.training import runs
 
 unbroken = runs.unbroken
@@ -54,7 +55,7 @@ def assert_reports(finished, losses):
         ("pp", ["parallel.dp=2"]),
         ("zbv", ["parallel.tp=2", "data.mask_documents=true"]),
         ("dp-full", ["data.mask_documents=true"]),
-        *[runs.slow_unless(False, shape, []) for shape in runs.SHAPES if shape != "one"],
+        *[slow(shape, []) for shape in runs.SHAPES if shape != "one"],
     ],
 )
 def test_a_checkpoint_has_the_loss_of_its_export(cli, tmp_path, unbroken, shape, overrides):

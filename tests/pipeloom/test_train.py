@@ -27,7 +27,9 @@ def metrics_of(run_dir):
 def test_the_first_run_from_a_fresh_interpreter(tmp_path):
     command = [sys.executable, ROOT / "train.py", "+experiment=llama_pp4", "train.steps=3"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr) == (0, "")
+    # Only a busy machine adds lines of progress.
+    complaints = [line for line in done.stderr.splitlines() if not line.startswith("Still ")]
+    assert (done.returncode, complaints) == (0, [])
     lines = done.stdout.splitlines()
     assert len(set(lines)) == len(lines) and "\x1b" not in done.stdout
     for words in ("pp rank", "step 3/3", "tokens/s", "left", "validation loss", "To resume"):

@@ -63,7 +63,7 @@ def test_a_run_trains_and_saves_on_a_slow_mount_without_locks_or_folder_syncs(
     assert ended.stderr.count("Still waiting for rank 1 to see") == 1
     assert losses(tmp_path / "run") == job_losses
     assert list(tmp_path.glob("run/checkpoints/step_*"))
-    assert [path.name for path in tmp_path.glob("run/.*")] == [".lock"]
+    assert {path.name for path in tmp_path.glob("run/.*")} == {".lock", ".started.json"}
 
 
 def test_doctor_waits_for_a_slow_mount_too(cli):

@@ -49,6 +49,22 @@ def stall_forward(rank, stall):
     faults.note_pids()
 
 
+def freeze_rank_0_after_its_first_send():
+    """A send goes on behind the next pass, and would freeze with it."""
+
+    def note(_, kind, what):
+        if kind == "compute" and isinstance(what, Action) and dist.get_rank() == 1:
+            Path("received").touch()
+
+    def stall():
+        while not Path("received").exists():
+            time.sleep(0.01)
+        freeze()
+
+    faults.before(activity.ActivityLog, "begin", note)
+    stall_forward(0, stall)
+
+
 def hang(cli, shape, setup, *overrides):
     """The report's lines on ranks."""
     command = train(shape, f"parallel.timeout_s={TIMEOUT_S}", *overrides)
@@ -59,7 +75,7 @@ def hang(cli, shape, setup, *overrides):
 
 def test_a_stopped_rank_is_named_as_in_the_docs_and_the_job_restarts(cli, tmp_path, unbroken):
     command = train("pp", f"parallel.timeout_s={TIMEOUT_S}", "launch.max_restarts=1")
-    report = cli(*command, setup=partial(stall_forward, 0, freeze)).stderr
+    report = cli(*command, setup=freeze_rank_0_after_its_first_send).stderr
     assert report == shown_output("error: the job hangs").replace("=600", f"={TIMEOUT_S}")
     assert "rank 0 stopped answering" in (tmp_path / "run/train.log").read_text()
     runs.assert_identical(tmp_path / "run", unbroken("pp"))

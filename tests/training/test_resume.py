@@ -203,9 +203,13 @@ def test_a_failed_save_ends_the_job_with_one_message(cli, tmp_path, unbroken, st
     command = train("zbv", f"train.steps={steps}", "checkpoint.every=3", "checkpoint.keep=1")
     finished = cli(*command, setup=partial(limit_file_size, 50_000), status=2)
     assert finished.stderr.count("error:") == 1 and "Traceback" not in finished.output
-    assert "could not save" in finished.stderr and "step_00000003" in finished.stderr
-    assert len(results(run)) <= 6
-    assert [name for name in names_in(run) if name[0] != "."] == ["step_00000001", "step_00000002"]
+    (retry,) = [line for line in finished.stdout.splitlines() if "Trying once more" in line]
+    assert "could not save" in retry and "step_00000003" in retry
+    last = len(results(run))  # the second try is of the step that training has reached by then
+    assert last <= 6 and f"could not save {checkpoint(run, last)}: File too" in finished.stderr
+    # Step 3 has shown that step 2 is sound, so step 1 was pruned to make room.
+    assert [name for name in names_in(run) if name[0] != "."] == ["step_00000002"]
+    assert contents(checkpoint(run, 2)) == contents(checkpoint(unbroken("zbv"), 2))
 
 
 def test_a_new_blend_more_steps_and_longer_samples_repeat_nothing(cli, tmp_path):
