@@ -3,6 +3,7 @@
 import re
 import shlex
 from functools import partial
+from itertools import groupby, zip_longest
 from pathlib import Path
 
 import pytest
@@ -42,10 +43,10 @@ def shown_output(start):
     return block
 
 
-def for_each(name, find):
+def for_each(name, find, is_slow=lambda _: False):
     """One case for each thing that `find` finds in a page, and so none that checks nothing."""
     cases = [
-        pytest.param(found, id=f"{page.name}-{number}")
+        pytest.param(found, id=f"{page.name}-{number}", marks=[pytest.mark.system] * is_slow(found))
         for page in PAGES
         for number, found in enumerate(find(page), 1)
     ]
@@ -118,7 +119,11 @@ def users_folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@for_each("command", pipeloom_commands)
+def searches_a_large_model(command):
+    return {"+experiment=llama3_70b", "parallel.schedule=auto"} <= set(command)
+
+
+@for_each("command", pipeloom_commands, searches_a_large_model)
 def test_a_command_has_real_flags_and_settings_that_can_be_planned(command, users_folder, capsys):
     name, *arguments = command
     with pytest.raises(SystemExit, match="0"):
@@ -175,8 +180,10 @@ def test_a_yaml_example_has_real_keys(block):
 
 @for_each_page_with("settings", named_settings)
 def test_settings_are_accepted(settings):
-    for setting in settings:
-        assert load_requests([setting], "train")
+    """Composing is slow, so settings of different keys share a command."""
+    by_key = groupby(sorted(settings), lambda setting: setting.partition("=")[0])
+    for together in zip_longest(*(list(values) for _, values in by_key)):
+        assert load_requests(list(filter(None, together)), "train")
 
 
 @for_each_page_with("targets", partial(in_code, r"^make ([\w-]+)"))

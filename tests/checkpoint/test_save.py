@@ -20,6 +20,7 @@ from checkpoint.snapshot import Snapshot
 from conf.errors import UserError
 from tests.checkpoint import runs
 from tests.checkpoint.runs import alone, assert_loads, filled, names_in, save, saver, state_at
+from tests.marks import slow
 from tests.processes import CONTEXT
 
 
@@ -164,10 +165,10 @@ def save_and_die(run_dir, point):
     writer.save(state_at(2), tensors)
 
 
-def kill_at_each_point(root):
+def kill_at_each_point(root, stride):
     """Forks from one small process, because there are dozens of points."""
     outcomes = []
-    for point in itertools.count():
+    for point in itertools.count(0, stride):
         run_dir = root / str(point)
         save(run_dir, 0, 1)
         if not (pid := os.fork()):
@@ -184,11 +185,12 @@ def kill_at_each_point(root):
         if status != -signal.SIGKILL:
             assert status == 0
             break
-    assert outcomes == sorted(outcomes) and min(map(outcomes.count, (1, 2))) > 10
+    assert outcomes == sorted(outcomes) and min(map(outcomes.count, (1, 2))) > 10 // stride
 
 
-def test_a_kill_at_any_point_leaves_a_good_checkpoint_and_blocks_nothing(tmp_path):
-    process = CONTEXT.Process(target=kill_at_each_point, args=(tmp_path,))
+@pytest.mark.parametrize("stride", [7, slow(1)])
+def test_a_kill_at_any_point_leaves_a_good_checkpoint_and_blocks_nothing(tmp_path, stride):
+    process = CONTEXT.Process(target=kill_at_each_point, args=(tmp_path, stride))
     process.start()
     process.join()
     assert process.exitcode == 0

@@ -1,7 +1,9 @@
 """One tiny job in many shapes, its unbroken runs, and what a run leaves in its folder."""
 
 import json
+import os
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -51,13 +53,16 @@ def unbroken(tmp_path_factory):
     """A shape's run from start to end, with every step's checkpoint. It is run only once."""
 
     def unbroken(shape):
-        folder = tmp_path_factory.getbasetemp() / f"unbroken-{shape}"
+        own = tmp_path_factory.getbasetemp()
+        shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+        folder = shared / f"unbroken-{shape}"
         if not folder.exists():
             draft = tmp_path_factory.mktemp("draft")
             command = train(shape, "checkpoint.every=1", "checkpoint.keep=0")
             finished = Command(command, draft).finish()
             assert finished.status == 0, finished.output
-            (draft / "run").rename(folder)
+            with suppress(OSError):  # another worker was quicker
+                (draft / "run").rename(folder)
         return folder
 
     return unbroken

@@ -19,11 +19,8 @@ from tests.training.runs import HALF, SHAPES, STEPS, checkpoint, results, train
 unbroken = runs.unbroken
 
 # `make test-system` runs all the other shapes and pairs.
-QUICK = ("one", "zbv", "dp-optimizer", "dp-full", "tp", "all-optimizer")
-PAIRS = [
-    ("dp-optimizer", "dp4"), ("one", "dp-full"), ("dp-full", "empty-rank"), ("tp", "dp-optimizer"),
-    ("all-optimizer", "dp-none"), ("zbv", "tp"),
-]  # fmt: skip
+QUICK = ("zbv", "dp-optimizer", "dp-full", "tp")
+PAIRS = [("dp-full", "empty-rank"), ("tp", "dp-optimizer"), ("zbv", "tp"), ("one", "dp-full")]
 
 
 @pytest.mark.parametrize("shape", [slow(shape, unless=shape in QUICK) for shape in SHAPES])

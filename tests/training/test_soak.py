@@ -94,14 +94,14 @@ def clean_up(folder, mishap, output, data):
 
 
 LONG = [pytest.mark.system, pytest.mark.timeout(3600)]
-QUICK = ["kill a rank", "kill the parent", "kill a rank", "truncate the data", "kill a rank"]
+QUICK = ["kill a rank", "kill the parent", "truncate the data"]
 HUNDRED = [*MISHAPS, "kill a rank", "kill a rank", "kill the parent", "kill a rank"] * 8
 
 
 @pytest.mark.parametrize(
     ("shape", "world_size", "mishaps"),
     [("pp", 2, QUICK), pytest.param("all-optimizer", 8, HUNDRED[:100], marks=LONG)],
-    ids=["five", "a hundred"],
+    ids=["three", "a hundred"],
 )
 def test_a_run_with_one_mishap_after_another_equals_the_unbroken_one(
     cli, tmp_path, shape, world_size, mishaps
