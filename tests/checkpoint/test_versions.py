@@ -1,7 +1,7 @@
-"""Every release must open the checkpoint in version_1/. Never make it anew.
+"""Every release must open the checkpoints in version_*/. Never make them anew.
 
-Pipeloom 0.1.0 wrote it at step 2 of `JOB`, with `parallel.pp=2 parallel.dp=2`. `expected.json` has
-the metrics of that run, which went on unbroken to its end.
+Each is of step 2 of `JOB`, with `parallel.pp=2 parallel.dp=2`; Pipeloom 0.1.0 wrote the first.
+`expected.json` has the metrics of that run, which went on unbroken to its end.
 """
 
 import json
@@ -12,6 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from checkpoint.manifest import FORMAT_VERSION
 from tests.training.runs import results
 
 JOB = [
@@ -26,15 +27,20 @@ JOB = [
 ]  # fmt: skip
 
 
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def version(request):
+    return request.param
+
+
 @pytest.fixture
-def expected(tmp_path):
-    shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
+def expected(tmp_path, version):
+    shutil.copytree(Path(__file__).with_name(f"version_{version}"), tmp_path, dirs_exist_ok=True)
     return json.loads((tmp_path / "expected.json").read_text())
 
 
-def test_it_resumes_as_the_release_that_wrote_it_went_on(cli, tmp_path, expected):
+def test_it_resumes_as_the_release_that_wrote_it_went_on(cli, tmp_path, version, expected):
     description = cli("inspect", "run").stdout
-    assert "version 1" in description and "all good" in description
+    assert f"version {version}" in description and "all good" in description
     cli("train", *JOB, "run.dir=run", "parallel.pp=2")
     assert results(tmp_path / "run") == [pytest.approx(row, rel=2e-5) for row in expected[2:]]
 
