@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from conf.errors import UserError
 from conf.messages import shown
 from pipeloom.settings.keys import KEY_TYPES
-from pipeloom.settings.megatron_flags import SETTINGS
+from pipeloom.settings.megatron_flags import SETTINGS, UNITS
 from pipeloom.settings.usage import GROUPS
 
 _CLOSE = 0.8  # one wrong letter in five
@@ -22,8 +22,9 @@ def unknown_flag(word: str, options: list[str]) -> UserError:
     name = flag.lstrip("-").replace("-", "_")
     if (megatron := flag.replace("_", "-")) in SETTINGS:
         setting = SETTINGS[megatron]
-        way_out = f"Write {_with_value(setting)}." if setting else "Leave it out: it is not needed."
-        return UserError(f"{flag} is a flag of Megatron-LM\n{way_out}")
+        way_out = f"Write {_with_value(setting)}" if setting else "Leave it out: it is not needed"
+        unit = f", {UNITS[megatron]}" if megatron in UNITS else ""
+        return UserError(f"{flag} is a flag of Megatron-LM\n{way_out}{unit}.")
     if name in KEY_TYPES or name in GROUPS:
         return UserError(f"{flag} needs its value after a '='\nWrite {name}=VALUE.")
     close = get_close_matches(flag, options, 1, _CLOSE) or [*map(_with_value, _close_keys(name))]

@@ -38,6 +38,8 @@ SETTINGS: dict[str, str | None] = {
     "--train-iters": "train.steps",
     "--eval-interval": "train.eval_every",
     "--seed": "train.seed",
+    "--train-samples": "train.tokens",
+    "--eval-iters": "train.eval_tokens",
     "--exit-interval": "train.exit_at_step",
     "--exit-duration-in-mins": "train.exit_after_minutes",
     "--exit-signal-handler": None,
@@ -47,6 +49,9 @@ SETTINGS: dict[str, str | None] = {
     "--min-lr": "optim.min_lr",
     "--lr-warmup-iters": "optim.warmup_steps",
     "--lr-decay-style": "optim.decay_style",
+    "--lr-decay-iters": "optim.decay_steps",
+    "--lr-wsd-decay-iters": "optim.decay_steps",
+    "--lr-wsd-decay-style": "optim.wsd_shape",
     "--weight-decay": "optim.weight_decay",
     "--clip-grad": "optim.clip_norm",
     "--adam-beta1": "optim.betas",
@@ -64,8 +69,17 @@ SETTINGS: dict[str, str | None] = {
     "--load": "run.dir",
     "--save-interval": "checkpoint.every",
     "--async-save": "checkpoint.async_save",
+    "--save-retain-interval": "checkpoint.keep_every",
     "--pretrained-checkpoint": "checkpoint.load",
     "--finetune": "checkpoint.weights_only=true",
     "--wandb-project": "wandb.project",
     "--wandb-exp-name": "wandb.name",
+}
+
+# Where the flag's own number would quietly mean something else.
+UNITS = {
+    "--distributed-timeout-minutes": "in seconds",
+    "--train-samples": "in tokens",
+    "--eval-iters": "in tokens",
+    "--lr-decay-iters": "less the steps of warm-up",
 }

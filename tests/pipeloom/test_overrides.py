@@ -94,6 +94,7 @@ def test_text_stays_text(text):
         ("--config-dri=mine", "Did you mean --config-dir"),
         ("--num-layers 8", "flag of Megatron-LM\nWrite model.num_layers=VALUE"),
         ("--lr=0.1", "Write optim.lr=VALUE"),
+        ("--lr-decay-iters 9", "Write optim.decay_steps=VALUE, less the steps of warm-up"),
         ("--bf16", "Write train.precision=bf16"),
         ("--swiglu", "Leave it out"),
         ("--num-experts 8", "arguments: --num-experts\n--help"),
