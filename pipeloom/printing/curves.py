@@ -1,6 +1,7 @@
 """An SVG of several runs' loss, validation loss and learning rate."""
 
 import math
+import textwrap
 from collections.abc import Iterator
 from html import escape
 from itertools import groupby
@@ -20,7 +21,7 @@ _PANELS = (
     ("val_loss", "Validation loss", 190),
     ("lr", "Learning rate", 120),
 )
-_LEGEND_LETTERS = 125
+_LEGEND_LETTERS, _LEGEND_LINES = 125, 3
 _MOST_DOTS = 60
 
 
@@ -53,7 +54,7 @@ def curves_svg(runs: list[History]) -> str:
     steps = [step for run in runs for step in run.series.get("loss", {})] or [1]
     across = _Axis(min(steps) - 1, max(steps), _LEFT, _RIGHT)
     parts = list(_legend(runs))
-    top = _MARGIN + len(runs) * _ROW + 40
+    top = _MARGIN + len(parts) * _ROW + 40
     for metric, title, height in _PANELS:
         curves = [run.series.get(metric, {}) for run in runs]
         parts += _panel(title, curves, across, top, height, from_zero=metric == "lr")
@@ -70,17 +71,23 @@ def curves_svg(runs: list[History]) -> str:
 
 
 def _legend(runs: list[History]) -> Iterator[str]:
-    keys = differing_keys(runs)
+    """One part for each row."""
+    keys, y = differing_keys(runs), _MARGIN + 12
     for number, run in enumerate(runs):
-        y = _MARGIN + 12 + number * _ROW
         given = [key for key in keys if run.settings.get(key) is not None]
         own = ", ".join(f"{shown(key)}={setting_text(run.settings[key])}" for key in given)
         name = _cut(run.name, _LEGEND_LETTERS - 20)
-        yield f'<path d="M{_MARGIN} {y - 4}h32" stroke-width="3" {_stroke(number)}/>'
+        width = _LEGEND_LETTERS - len(name)
+        first, *more = textwrap.wrap(own, width, max_lines=_LEGEND_LINES, placeholder=" …") or [""]
         yield (
+            f'<path d="M{_MARGIN} {y - 4}h32" stroke-width="3" {_stroke(number)}/>'
             f'<text x="{_MARGIN + 42}" y="{y}" fill="{_BRIGHT}">{escape(name)}<tspan dx="12" '
-            f'fill="{_DIM}">{escape(_cut(own, _LEGEND_LETTERS - len(name)))}</tspan></text>'
+            f'fill="{_DIM}">{escape(first)}</tspan></text>'
         )
+        for line in more:
+            y += _ROW
+            yield _text(_LEFT, y, line)
+        y += _ROW
 
 
 def _panel(
@@ -103,9 +110,11 @@ def _panel(
             yield _text(_LEFT - 8, up.place(value) + 4, f"{value:g}", anchor="end")
     else:
         yield _text((_LEFT + _RIGHT) / 2, top + height / 2, "no values", anchor="middle")
-    for number, curve in enumerate(curves):
+    dots = not from_zero and max(map(len, curves)) <= _MOST_DOTS
+    # The shortest last: a branch runs close to its trunk, which would hide it.
+    for number, curve in sorted(enumerate(curves), key=lambda each: -len(each[1])):
         if up:
-            yield from _curve(curve, number, across, up, dots=not from_zero)
+            yield from _curve(curve, number, across, up, dots)
         for x in sorted({round(across.place(step)) for step in curve if math.isnan(curve[step])}):
             yield f'<path d="M{x - 4} {top + 4}l8 8m0 -8l-8 8" stroke="{_color(number)}"/>'
 
@@ -130,7 +139,7 @@ def _curve(curve: Series, number: int, across: _Axis, up: _Axis, dots: bool) -> 
         f'<polyline points="{line}" fill="none" stroke-width="1.5" stroke-linejoin="round" '
         f'opacity="0.85" {_stroke(number)}/>'
     )
-    if len(points) <= (_MOST_DOTS if dots else 1):
+    if dots or len(points) == 1:
         for x, y in points:
             yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{_color(number)}"/>'
 
