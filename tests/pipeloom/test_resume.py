@@ -19,6 +19,7 @@ from pipeloom.settings.options import parse_options
 from pipeloom.settings.overrides import load_config
 from pipeloom.settings.saved_run import load_run
 from tests.data.helpers import save_tokenizer, train_tokenizer
+from tests.marks import slow
 from tests.training import runs
 from training.job.resolve import plan_job
 from training.saved_config import read_config, write_config
@@ -179,6 +180,19 @@ def test_a_moved_run_goes_on_from_another_folder_and_is_evaluated(cli, tmp_path)
     assert result["loss"] == pytest.approx(runs.results(moved)[-1]["val_loss"], rel=1e-5)
     other = cli("eval", "run.dir=moved", "data.sources=[project/text.txt]").stdout
     assert "For its own data: pipeloom eval moved" in other
+
+
+@pytest.mark.parametrize("length", ["train.epochs=1", slow("train.tokens=90")])
+def test_a_length_in_epochs_or_tokens_holds_until_steps_are_given(cli, tmp_path, length):
+    (tmp_path / "text.txt").write_text(TEXT[:90])
+    data = ["data.sources=[text.txt]", "data.validation_fraction=0"]
+    job = runs.train("one", *data, length, "train.exit_at_step=1")
+    cli(*(word for word in job if not word.startswith("train.steps=")))
+    for overrides, steps in ([], 3), (["train.steps=5"], 5):
+        cli("resume", "run", *overrides)
+        assert len(runs.results(tmp_path / "run")) == steps
+    config = read_config(tmp_path / "run").train
+    assert (config.steps, config.epochs, config.tokens) == (5, None, None)
 
 
 @pytest.mark.system
