@@ -20,6 +20,7 @@ from checkpoint.snapshot import Snapshot
 from conf.errors import UserError
 from tests.checkpoint import runs
 from tests.checkpoint.runs import alone, assert_loads, filled, names_in, save, saver, state_at
+from tests.marks import slow
 from tests.processes import CONTEXT
 
 
@@ -164,10 +165,10 @@ def save_and_die(run_dir, point):
     writer.save(state_at(2), tensors)
 
 
-def kill_at_each_point(root):
+def kill_at_each_point(root, stride):
     """Forks from one small process, because there are dozens of points."""
     outcomes = []
-    for point in itertools.count():
+    for point in itertools.count(0, stride):
         run_dir = root / str(point)
         save(run_dir, 0, 1)
         if not (pid := os.fork()):
@@ -184,11 +185,12 @@ def kill_at_each_point(root):
         if status != -signal.SIGKILL:
             assert status == 0
             break
-    assert outcomes == sorted(outcomes) and min(map(outcomes.count, (1, 2))) > 10
+    assert outcomes == sorted(outcomes) and min(map(outcomes.count, (1, 2))) > 10 // stride
 
 
-def test_a_kill_at_any_point_leaves_a_good_checkpoint_and_blocks_nothing(tmp_path):
-    process = CONTEXT.Process(target=kill_at_each_point, args=(tmp_path,))
+@pytest.mark.parametrize("stride", [7, slow(1)])
+def test_a_kill_at_any_point_leaves_a_good_checkpoint_and_blocks_nothing(tmp_path, stride):
+    process = CONTEXT.Process(target=kill_at_each_point, args=(tmp_path, stride))
     process.start()
     process.join()
     assert process.exitcode == 0
@@ -218,7 +220,9 @@ def save_with_a_fault(run_dir, async_save, fault, victim):
         writer.wait()
 
     try:
-        return runs.error_of(attempt)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("conf.disk.VISIBLE_WITHIN_S", 0)
+            return runs.error_of(attempt)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -243,6 +247,19 @@ def test_one_ranks_failure_is_everyones_and_loses_nothing(
     assert names_in(tmp_path) == [good.name]
     assert_loads(good, 1)
     assert_loads(save(tmp_path, 2), 2)
+
+
+def test_a_save_says_which_folder_it_waits_to_see(tmp_path, monkeypatch, capsys):
+    said = []
+
+    def shows_once_it_is_named(*_):
+        said.append(capsys.readouterr().err)
+        return f"Still waiting for {tmp_path / 'checkpoints'} to show" in "".join(said)
+
+    monkeypatch.setattr("conf.progress._FIRST_S", 0)
+    monkeypatch.setattr(os, "access", shows_once_it_is_named)
+    assert_loads(save(tmp_path, 1), 1)
+    assert shows_once_it_is_named()
 
 
 @pytest.mark.parametrize(
