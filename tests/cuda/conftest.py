@@ -41,7 +41,8 @@ class Run:
     def __getattr__(self, stream):
         if stream not in ("stdout", "stderr"):
             raise AttributeError(stream)
-        return (self.folder / stream).read_text()
+        lines = (self.folder / stream).read_text().splitlines(keepends=True)
+        return "".join(line for line in lines if not line.startswith("Still "))  # on a busy machine
 
     @property
     def metrics(self):
