@@ -11,6 +11,7 @@ from typing import Any
 from checkpoint import folders
 from checkpoint.agreement import Gather, together
 from checkpoint.damage import checksum
+from checkpoint.frozen import FrozenFile
 from checkpoint.index import INDEX, PagedIndex, Roots, build_index
 from checkpoint.manifest import (
     CHUNK_BYTES,
@@ -27,6 +28,7 @@ from checkpoint.shards import Chunked, Tensors, cut_into_chunks, write_shard
 from checkpoint.snapshot import Snapshot
 from conf.disk import sync_path, wait_until_visible
 from conf.errors import UserError
+from model.pieces import Piece
 
 
 class IndexWriter:
@@ -40,10 +42,10 @@ class IndexWriter:
     def write(
         self, folder: Path, shards: dict[str, RankFile], shapes: dict[str, tuple[int, ...]]
     ) -> PagedIndex:
-        """`shards` are in the order of the ranks."""
-        inputs = ([shard.header_checksum for shard in shards.values()], shapes)
+        inputs = ({name: shard.header_checksum for name, shard in shards.items()}, shapes)
         if inputs != self._built_from:
-            ranks = (slices_in(folder / name, shard) for name, shard in shards.items())
+            names = map(folders.rank_file_name, range(2 * len(shards)))
+            ranks = (slices_in(folder / n, shards[n]) if n in shards else [] for n in names)
             self._content, self._roots = build_index(ranks, shapes)
             self._built_from = inputs
         size = folders.write_durably(folder / INDEX, [self._content])
@@ -63,8 +65,12 @@ class Saver:
         tokenizer_files: dict[str, bytes],
         keep_every: int = 0,
         check_folder: Callable[[], None] = lambda: None,
+        frozen: Sequence[Piece] = (),
     ) -> None:
-        """`check_folder` raises on rank 0 if `run_dir` is no longer this job's folder."""
+        """`check_folder` raises on rank 0 if `run_dir` is no longer this job's folder.
+
+        The `frozen` weights are part of every save, besides its `tensors`.
+        """
         self.run_dir = Path(run_dir)
         self._rank = rank
         self._gather = gather
@@ -72,7 +78,7 @@ class Saver:
         self._check_folder = check_folder
         self._snapshot = Snapshot() if async_save else None
         self._tokenizer_files = tokenizer_files
-        self._index_writer = IndexWriter()
+        self._index_writer, self._frozen = IndexWriter(), FrozenFile(frozen)
         self._published: Path | None = None
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
@@ -119,9 +125,10 @@ class Saver:
 
     def _save(self, state: RunState, parts: Sequence[Chunked] | Exception) -> None:
         folder = folders.step_folder(self.run_dir, state.step)
-        scratch = folder.with_name(self._lead(folder, lambda: self._make_room(folder, state)))
+        answers = self._all(folder, lambda: None if self._rank else self._make_room(folder, state))
+        scratch, ranks = folder.with_name(answers[0]), len(answers)
         try:
-            written = self._all(folder, lambda: self._write(scratch, parts))
+            written = self._all(folder, lambda: self._write(scratch, parts, ranks))
             self._lead(folder, lambda: self._publish(scratch, folder, state, written))
         except Exception:
             if self._rank == 0:
@@ -151,19 +158,24 @@ class Saver:
         self.pruner.prune(self.run_dir, state)  # the one kept for being sound may have a successor
         return folders.new_scratch(folder).name
 
-    def _write(self, scratch: Path, parts: Sequence[Chunked] | Exception) -> tuple[Any, ...]:
+    def _write(self, scratch: Path, parts: Sequence[Chunked] | Exception, ranks: int) -> list[Any]:
+        """Each file's number and record. Those of frozen weights are numbered after the ranks'."""
         if isinstance(parts, Exception):
             raise parts
         if not self._published:  # this node may remember that there was no such folder
             wait_until_visible(scratch.parent)
-        return astuple(write_shard(scratch / folders.rank_file_name(self._rank), parts))
+        own, further = self._rank, ranks + self._rank
+        files = {
+            own: write_shard(scratch / folders.rank_file_name(own), parts),
+            further: self._frozen.write(scratch / folders.rank_file_name(further), self._published),
+        }
+        return [(number, astuple(file)) for number, file in files.items() if file]
 
     def _publish(self, scratch: Path, folder: Path, state: RunState, written: list[Any]) -> None:
         (scratch / TOKENIZER).mkdir()
         shapes = tensor_shapes(state.architecture)
-        shards = {
-            folders.rank_file_name(rank): RankFile(*file) for rank, file in enumerate(written)
-        }
+        files = sorted(file for own in written for file in own)
+        shards = {folders.rank_file_name(number): RankFile(*file) for number, file in files}
         manifest = Manifest(
             folder=scratch,
             state=state,

@@ -35,11 +35,12 @@ class Chunked(NamedTuple):
         return Slice(self.kind, self.name, self.box).key
 
 
-def cut_into_chunks(tensors: Tensors, chunk_bytes: int) -> list[Chunked]:
+def cut_into_chunks(tensors: Tensors, chunk_bytes: int, widens: bool = False) -> list[Chunked]:
+    """`widens` admits narrower floats, which are written as float32."""
     parts = []
     for kind, pieces in tensors.items():
         for piece in pieces:
-            if piece.tensor.dtype != torch.float32:
+            if piece.tensor.dtype != torch.float32 and not widens:
                 raise TypeError(f"{kind} {piece.name} is {piece.tensor.dtype}, not float32")
             if piece.tensor.numel():
                 chunks = piece.tensor.detach().view(-1).split(chunk_bytes // ELEMENT_BYTES)
@@ -57,7 +58,7 @@ def write_shard(path: Path, parts: Sequence[Chunked]) -> RankFile:
     def contents() -> Iterator[bytes | memoryview]:
         yield header
         for chunk in chunks:
-            content = bytes_of(chunk.cpu())
+            content = bytes_of(chunk.cpu().float())
             table.extend(bytes.fromhex(checksum(content)))
             yield content
         yield bytes(table)

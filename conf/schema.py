@@ -63,6 +63,13 @@ class MoeConfig(MoeShape):
 
 
 @dataclass
+class LoraConfig(Group):
+    rank: int = key(0, "Of the adapters, which then train alone; 0: no LoRA", minimum=0)
+    alpha: float | None = key(None, "Adapters are scaled by alpha / rank; unset: 2 × rank", above=0)
+    targets: list[str] = key([], "Names or wildcards; unset: attention's and dense MLPs' matrices")
+
+
+@dataclass
 class ModelConfig(Group):
     init_from: str | None = key(None, "Hugging Face name or folder: weights, shape and tokenizer")
     family: str = key(
@@ -96,6 +103,8 @@ class ModelConfig(Group):
     attention_bias: bool = key(False, "Biases on attention's four projections")
     mlp_bias: bool = key(False, "Biases on the feed-forward network's projections")
     moe: MoeConfig = field(default_factory=MoeConfig)
+    freeze: list[str] = key([], "Parameters that do not train, by name or wildcard")
+    lora: LoraConfig = field(default_factory=LoraConfig)
     attention: str | None = key(None, "A plug-in's part, in the place of attention")
     mlp: str | None = key(None, "A plug-in's part, in the place of the feed-forward network")
     options: dict[str, Any] = key({}, "Settings of the family or a part: model.options.NAME=VALUE")

@@ -1,19 +1,22 @@
 """A model's settings, with nothing left unset, and the specs of its blocks that follow."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from conf.schema import MoeShape, RopeConfig
+from conf.schema import LoraConfig, MoeShape, RopeConfig
 
 if TYPE_CHECKING:
     from model.blocks.model_spec import ModelSpec
     from model.families import Catalog
+    from model.tuning import Tuning
+
+_GROUPS = {"rope": RopeConfig, "moe": MoeShape, "lora": LoraConfig}
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that decides which function a set of weights computes. Fields are `model.*` keys."""
+    """What a set of weights computes, and which of them train. Fields are `model.*` keys."""
 
     num_layers: int
     hidden_size: int
@@ -32,6 +35,8 @@ class Architecture:
     attention_bias: bool = False
     mlp_bias: bool = False
     moe: MoeShape = field(default_factory=MoeShape, hash=False)
+    freeze: list[str] = field(default_factory=list, hash=False)
+    lora: LoraConfig = field(default_factory=LoraConfig, hash=False)
     attention: str | None = None
     mlp: str | None = None
     options: dict[str, Any] = field(default_factory=dict, hash=False)
@@ -53,19 +58,31 @@ class Architecture:
 
         return catalog_of(self).specs(self)
 
+    @cached_property
+    def tuning(self) -> "Tuning":
+        from model.tuning import choose_tuning
+
+        return choose_tuning(self)
+
+    @property
+    def untuned(self) -> Self:
+        """Without adapters, and with nothing frozen."""
+        return (
+            replace(self, freeze=[], lora=LoraConfig()) if self.freeze or self.lora.rank else self
+        )
+
     @classmethod
     def key_names(cls) -> list[str]:
         return [each.name for each in fields(cls) if each.name != "catalog"]
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON can hold it."""
-        groups = {"rope": asdict(self.rope), "moe": asdict(self.moe)}
+        groups = {key: asdict(getattr(self, key)) for key in _GROUPS}
         return {key: getattr(self, key) for key in self.key_names()} | groups
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        rope, moe = RopeConfig(**values["rope"]), MoeShape(**values.get("moe", {}))
-        return cls(**{**values, "rope": rope, "moe": moe})
+        return cls(**values | {key: kind(**values.get(key, {})) for key, kind in _GROUPS.items()})
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank makes its own specs, which may hold a plug-in's lambda."""

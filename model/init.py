@@ -24,6 +24,8 @@ def initialize(pieces: Iterable[Piece], architecture: Architecture, seed: int, s
         spec = table[piece.name]
         if spec.init in stds:
             _draw(piece, spec.shape[1], seed, stds[spec.init])
+        elif spec.init == "fan_in":  # the variance that peft gives an adapter's A
+            _draw(piece, spec.shape[1], seed, (3 * spec.shape[1]) ** -0.5)
         else:
             piece.tensor.fill_(spec.init == "ones")
 

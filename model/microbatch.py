@@ -35,6 +35,7 @@ class Microbatch:
     documents: Documents | None = None
     routing: Routing = field(default_factory=Routing)
     depth: int = 0  # of the block that is given it
+    scored: tuple[Tensor, ...] = ()  # for each depth the tokens with a target, where few have one
 
     def table(self, spec: Hashable) -> Tensor:
         """A row for each token, by its position in its sample or masked document."""
@@ -84,9 +85,7 @@ class Batcher:
         inputs, targets = on_device[:-1].clamp(min=0), on_device[1:]
         if scored is None:
             return inputs, targets
-        padded = np.pad(scored, ((0, 0), (0, self.depths)))
-        counts = [padded[:, depth + 1 :][:, : ahead.shape[2]] for depth in range(self.depths)]
-        return inputs, targets.where(self._to_device(np.stack(counts)), NO_TARGET)
+        return inputs, targets.where(self._to_device(self._counting(documents, scored)), NO_TARGET)
 
     def real(self, documents: NDArray[np.int32]) -> Tensor:
         """[depths, samples, seq_len]: whether each input is a token, and no padding."""
@@ -99,9 +98,11 @@ class Batcher:
         documents: NDArray[np.int32],
         loss_weights: Tensor,
         routing: Routing | None = None,
+        scored: NDArray[np.bool_] | None = None,
     ) -> list[Microbatch]:
         """The `real` of `routing` is that of all these samples."""
         parts = [slice(start, start + self.size) for start in range(0, len(documents), self.size)]
+        counting = () if scored is None else self._counting(documents, scored)
         return [
             Microbatch(
                 self.size,
@@ -112,6 +113,7 @@ class Batcher:
                 loss_weights,
                 self._documents(documents[part, :-1]) if self.mask_documents else None,
                 routing.of_samples(part) if routing else Routing(),
+                scored=tuple(self._to_device(np.flatnonzero(own[part])) for own in counting),
             )
             for part in parts
         ]
@@ -120,6 +122,14 @@ class Batcher:
         """For a rank that reads no samples."""
         nothing = torch.empty(0, device=self.device)
         return [Microbatch(self.size, self.seq_len, self.tables, nothing, nothing, nothing)] * count
+
+    def _counting(
+        self, documents: NDArray[np.int32], scored: NDArray[np.bool_]
+    ) -> NDArray[np.bool_]:
+        """[depths, samples, seq_len]: whether the target there carries a loss."""
+        padded, length = np.pad(scored, ((0, 0), (0, self.depths))), scored.shape[1] - 1
+        ahead = np.stack([padded[:, depth + 1 :][:, :length] for depth in range(self.depths)])
+        return np.logical_and(ahead, self._reachable(documents)[1:])
 
     def _reachable(self, documents: NDArray[np.int32]) -> NDArray[np.bool_]:
         """For each distance up to the last depth's target: is there a token so far ahead?"""

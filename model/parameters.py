@@ -5,7 +5,7 @@ Initialisation, weight decay, gradient sums, the norm, checkpoints and the plann
 
 import math
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Literal, NamedTuple
 
 from conf.errors import UserError
@@ -16,7 +16,7 @@ from model.layout import Block, Layout
 __getattr__ = released_names(__name__)
 
 EMBEDDING = "embedding.weight"
-Init = Literal["normal", "residual", "ones", "zeros"]
+Init = Literal["normal", "residual", "fan_in", "ones", "zeros"]
 
 
 class Box(NamedTuple):
@@ -85,6 +85,7 @@ class ParameterSpec:
     padded: bool = False  # stored with rows of zeros after it, up to an aligned number
     called: bool = True  # read inside its own module's call, so FSDP can gather it there
     expert: tuple[int, int] | None = None  # whose it is, of how many
+    linear: bool = False  # a linear layer's weight or bias
 
     def __post_init__(self) -> None:
         if len(self.shape) not in ((1, 2) if self.init in ("ones", "zeros") else (2,)):
@@ -125,13 +126,23 @@ class ParameterSpec:
 def block_parameters(architecture: Architecture, block: Block) -> list[ParameterSpec]:
     """Every parameter that a block uses, shared ones included."""
     specs = architecture.specs
-    return specs[block].parameters(specs.path(block))
+    return architecture.tuning.apply(specs[block].parameters(specs.path(block)))
 
 
 def stage_parameters(architecture: Architecture, layout: Layout, stage: int) -> list[ParameterSpec]:
     return [
         spec for block in layout.blocks[stage] for spec in block_parameters(architecture, block)
     ]
+
+
+def frozen_blocks(architecture: Architecture) -> int:
+    """How many blocks come before the first that trains. No gradient has to pass these."""
+    blocks = Layout((architecture.blocks,)).blocks[0]
+    frozen = (
+        not any(spec.spread.trains for spec in block_parameters(architecture, block))
+        for block in blocks
+    )
+    return len(list(takewhile(bool, frozen)))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ PADDING = ""  # the name of a box that belongs to no tensor
 
 
 class Piece(NamedTuple):
-    """Part of a logical tensor. `tensor` is a contiguous fp32 view of the rank's own memory."""
+    """Part of a logical tensor. `tensor` is a contiguous view of the rank's own memory."""
 
     name: str
     offsets: tuple[int, ...]

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from model.context import Context
 from model.layout import Layout
 from model.microbatch import Microbatch
+from model.ops.linear import Linear
 from model.ops.router import RouterModule
-from model.parameters import stage_parameters, stored_tensors
+from model.parameters import StoredTensor, stage_parameters, stored_tensors
 
 
 class Stage(nn.Module):
@@ -41,6 +42,7 @@ class Stage(nn.Module):
         self.stored = [stored for stored in tensors if not stored.spec.spread.buffer]
         self.stored_buffers = [stored for stored in tensors if stored.spec.spread.buffer]
         for stored in self.stored:
+            self._tune(stored, context)
             empty = torch.empty(stored.shape, device="meta")
             self.attach(stored.spec.path, nn.Parameter(empty, stored.spec.spread.trains))
 
@@ -48,6 +50,20 @@ class Stage(nn.Module):
         """A parameter, or a buffer as a plain tensor, which FSDP then leaves alone."""
         module, _, name = path.rpartition(".")
         setattr(self.get_submodule(module), name, tensor)
+
+    def _tune(self, stored: StoredTensor, context: Context) -> None:
+        """Tell a linear layer what model/tuning.py has made of its matrices."""
+        if not stored.spec.linear or len(stored.shape) == 1:
+            return
+        module = stored.spec.path.rpartition(".")[0]
+        if isinstance(stack := self.get_submodule(module.rpartition(".")[0]), Linear):
+            stack.unstack_next()
+        layer, start = self.get_submodule(module), 0
+        assert isinstance(layer, Linear)
+        for name, box in stored.boxes:
+            if name in context.architecture.tuning.adapted:
+                layer.adapted_columns.append(slice(start, start + box.shape[0]))
+            start += box.shape[0]
 
     def block_of(self, path: str) -> nn.Module:
         """The outermost module around a parameter that `forward` calls."""

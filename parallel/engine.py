@@ -197,7 +197,9 @@ class Engine:
                 torch.div(self._depth_weights, over_dp.wait().clamp(min=1), out=loss_weights)
 
             hook = self._head.register_forward_pre_hook(before_the_head)
-        batches = self._batcher.split(inputs, targets, samples.documents, loss_weights, routing)
+        batches = self._batcher.split(
+            inputs, targets, samples.documents, loss_weights, routing, samples.scored
+        )
         return batches, counts
 
 

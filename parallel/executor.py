@@ -41,7 +41,7 @@ class _Graph(NamedTuple):
     """What a forward leaves for its backward. Edges in place of the outputs let those be freed."""
 
     inputs: Sequence[Tensor]
-    outputs: list[GradientEdge]
+    outputs: list[GradientEdge | None]  # None where nothing that trains has touched one
 
 
 class Executor:
@@ -63,6 +63,7 @@ class Executor:
         self._parcels: dict[_Address, _Parcel] = {}
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._weight_work: dict[tuple[int, int], Work] = {}
+        self._frozen_stages = 0
         self._moves: dict[Action, Moves] = {}
         self._offloaded: dict[tuple[int, int], Offloaded] = {}
 
@@ -80,6 +81,7 @@ class Executor:
         finished: Counter[int] = Counter()
         actions = program.ranks[self.links.rank]
         self._moves = offload_moves(actions) if self.copies else {}
+        self._frozen_stages, training = program.frozen_stages, torch.is_grad_enabled()
         for action in actions:
             if action.peer is None:
                 self.links.release_sent(self._note_wait_for_send)
@@ -91,7 +93,8 @@ class Executor:
                 case Op.SEND:
                     self._send(action)
                 case Op.FORWARD:
-                    self._forward(action, batches[action.microbatch], losses)
+                    with torch.set_grad_enabled(training and action.stage >= self._frozen_stages):
+                        self._forward(action, batches[action.microbatch], losses)
                 case Op.BACKWARD:
                     self._backward(action, losses)
                 case Op.BACKWARD_INPUT:
@@ -112,11 +115,13 @@ class Executor:
         stage, training = action.stage, torch.is_grad_enabled()
         inputs = self._take(_Address(stage - 1, action.microbatch, False)) if stage else []
         self.activity.begin("compute", action)
-        inputs = [tensor.requires_grad_(training) for tensor in inputs]
+        inputs = [
+            tensor.requires_grad_(stage > self._frozen_stages and training) for tensor in inputs
+        ]
         with self._saving(action, inputs):
             outputs = self.stages[stage](batch, *inputs)
         if training:
-            edges = [get_gradient_edge(output) for output in outputs]
+            edges = [get_gradient_edge(x) if x.requires_grad else None for x in outputs]
             self._graphs[stage, action.microbatch] = _Graph(inputs, edges)
         if stage == self.last_stage:
             losses += outputs[0].detach()
@@ -131,8 +136,9 @@ class Executor:
             gradients = self._take(_Address(action.stage + 1, action.microbatch, True))
         self.activity.begin("compute", action)
         with torch.autograd.set_multithreading_enabled(False):  # handing over to a thread is slow
-            torch.autograd.backward(graph.outputs, gradients)
-        if action.stage:
+            pairs = [pair for pair in zip(graph.outputs, gradients, strict=True) if pair[0]]
+            torch.autograd.backward(*zip(*pairs, strict=True))
+        if action.stage > self._frozen_stages:
             self._put(action, [_gradient_of(tensor) for tensor in graph.inputs], gradient=True)
 
     def _backward_weight(self, action: Action) -> None:

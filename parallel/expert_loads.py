@@ -38,7 +38,8 @@ class ExpertLoads:
             loads = self._loads
             steps = (loads.sum(1, keepdim=True) - loads * loads.shape[1]).sign()
             for router, step in zip(self.routers.values(), steps, strict=True):
-                router.e_score_correction_bias.add_(step, alpha=rate)
+                if router.weight.requires_grad:  # a frozen router stays as it is
+                    router.e_score_correction_bias.add_(step, alpha=rate)
 
 
 def highest_load(loads: Tensor) -> Tensor:

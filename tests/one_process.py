@@ -22,10 +22,21 @@ def random_samples(count, seq_len, vocab_size, seed=0):
     return tokens, starts.cumsum(1).astype(np.int32)
 
 
+def initialize_all(pieces, architecture, seed, std):
+    """Also each adapter's B, as at zero it would leave A without a gradient."""
+    initialize(pieces, architecture, seed, std)
+    for name, (top, *left), tensor in pieces:
+        if ".lora_B." in name:
+            rows, columns = (torch.arange(length) for length in tensor.shape)
+            tensor.copy_(
+                std * torch.sin((rows + top)[:, None] * 1.7 + (columns + left[0]) * 2.9 + len(name))
+            )
+
+
 class OneProcess(WholeModel):
     def __init__(self, architecture, seed=0, std=0.3, z_loss=0.0, balance=None):
         super().__init__(architecture, torch.device("cpu"), z_loss=z_loss, balance=balance)
-        initialize(self.pieces, architecture, seed, std)
+        initialize_all(self.pieces, architecture, seed, std)
 
     def logits(self, tokens):
         """Next-token logits [samples, seq_len, vocabulary] for [samples, seq_len + 1] tokens."""

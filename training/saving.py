@@ -37,6 +37,7 @@ class Saving:
             job.tokenizer_files,
             self._settings.keep_every,
             self._folder.check if self._folder else lambda: None,
+            trainer.frozen_weights(),
         )
         self._last_time, self._last_step = time.monotonic(), trainer.steps_done
         trainer.wants_to_save = self._is_wanted
@@ -102,7 +103,7 @@ class Saving:
         self._check_finite()
         self._saver.run_dir = Path(together(self._group.gather, self._follow_folder)[0])
         with progress(f"saving step {trainer.steps_done}", notify=self._notify):
-            self._saver.save(trainer.state(), trainer.tensors(owned_only=True))
+            self._saver.save(trainer.state(), trainer.changing_tensors())
         self._last_time, self._last_step = time.monotonic(), trainer.steps_done
 
     def _wait(self) -> Path | None:

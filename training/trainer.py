@@ -18,6 +18,7 @@ from model.names import select_parameters
 from model.pieces import Piece
 from parallel import device
 from parallel.engine import StepResult
+from parallel.weights.shard import Shard
 from training.job.job import TrainingJob
 from training.job.origin import differences
 from training.launch.rank import Rank
@@ -119,18 +120,23 @@ class Trainer:
 
     def tensors(self, owned_only: bool) -> dict[str, list[Piece]]:
         """Only trained weights have the optimizer's state."""
+        return self._pieces(lambda shard: self.engine.owns(shard) or not owned_only)
+
+    def changing_tensors(self) -> dict[str, list[Piece]]:
+        """Those that this rank writes at every save."""
+        return self._pieces(lambda shard: self.engine.owns(shard) and not shard.is_frozen)
+
+    def frozen_weights(self) -> list[Piece]:
+        return self._pieces(lambda shard: self.engine.owns(shard) and shard.is_frozen)["weight"]
+
+    def _pieces(self, wanted: Callable[[Shard], bool]) -> dict[str, list[Piece]]:
         shards, optimizer = self.engine.weights.shards, self.optimizer
         flats = {"weight": [(shard, shard.master) for shard in shards]}
         for kind, moments in optimizer.moments.items():
             flats[kind] = list(zip(optimizer.shards, moments, strict=True))
         return {
-            kind: [
-                piece
-                for shard, flat in flats[kind]
-                if self.engine.owns(shard) or not owned_only
-                for piece in shard.pieces(flat)
-            ]
-            for kind in flats
+            kind: [piece for shard, flat in own if wanted(shard) for piece in shard.pieces(flat)]
+            for kind, own in flats.items()
         }
 
     def _compute_gradients(self) -> tuple[StepResult, str]:

@@ -123,6 +123,14 @@ def over_source(published: Published, source: dict[str, Any], model: Architectur
     return published._replace(config=config)
 
 
+def describes(config: dict[str, Any], model: Architecture, family: Family) -> bool:
+    """Whether a config.json gives this model's next-token logits."""
+    with suppress(Unsupported):
+        theirs = _parse(config, family, model.catalog).architecture
+        return replace(theirs, mtp_layers=0).specs == replace(model, mtp_layers=0).specs
+    return False
+
+
 def _parse(document: dict[str, Any], family: Family, catalog: Catalog | None) -> Pretrained:
     config = Settings({**family.defaults, **document})
     # The first Llama conversions spell the class in another letter case.
@@ -147,7 +155,7 @@ def _fp8_block(config: Settings) -> tuple[int, ...]:
 
 
 def _exported(model: Architecture, family: Family) -> Architecture:
-    return model if family.publishes_mtp else replace(model, mtp_layers=0)
+    return model.untuned if family.publishes_mtp else replace(model.untuned, mtp_layers=0)
 
 
 def _written(family: Family, architecture: Architecture, max_positions: int) -> dict[str, Any]:

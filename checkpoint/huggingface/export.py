@@ -2,24 +2,20 @@
 
 import json
 import math
-import secrets
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from checkpoint.folders import write_durably
 from checkpoint.huggingface import carried
 from checkpoint.huggingface.config import Published, over_source, publish
+from checkpoint.huggingface.destination import write_folder
 from checkpoint.huggingface.repository import CONFIG, INDEX
+from checkpoint.huggingface.tensors import WholeTensors, dtype_name
 from checkpoint.manifest import TOKENIZER, Manifest
-from checkpoint.shards import ShardReader
 from checkpoint.tensor_file import bytes_of, encode_header
-from conf.disk import sync_path
 from conf.errors import UserError
 from data.tokenizing.tokenizer import tokenizer_from
 from data.tokenizing.tokenizer_files import DEFINITION, Files, as_json
@@ -28,12 +24,8 @@ from model.blocks.router import BIAS
 from model.families.family import Family
 from model.families.published_mtp import mtp_copies
 from model.families.settings import Settings
-from model.pieces import Piece
 
 Shapes = dict[str, tuple[int, ...]]
-
-_BLOCK_ELEMENTS = 1 << 23
-_UNFINISHED = ".unfinished_export_"
 
 
 @dataclass(frozen=True)
@@ -52,10 +44,10 @@ def export(
 ) -> Exported:
     """Write into `out`, which must be new or empty. `progress` hears each further share done."""
     architecture = manifest.state.architecture
-    (family, _, notices), settings = _settings(manifest, dtype)
+    (family, _, notices), settings = export_settings(manifest, dtype)
     sources = {theirs: ours for ours, theirs in family.published_names(architecture).items()}
-    reader = ShardReader(manifest)
-    _check_biases(reader, manifest.shapes, family)
+    tensors = WholeTensors(manifest)
+    _check_biases(tensors, manifest.shapes, family)
     sources |= mtp_copies(architecture) if family.publishes_mtp else {}
     shapes = {name: manifest.shapes[source] for name, source in sources.items()}
     parameters = sum(map(math.prod, shapes.values()))
@@ -71,27 +63,22 @@ def export(
         # Wider elements first, so that each tensor starts at a multiple of its own.
         shard = dict(sorted(shard.items(), key=lambda item: -dtypes[item[0]].itemsize))
         yield encode_header(shard, dtype, dtypes)
-        for name, shape in shard.items():
-            for block in _blocks(reader, sources[name], shape, dtypes[name]):
+        for name in shard:
+            for block in tensors.blocks(sources[name], dtypes[name]):
                 yield bytes_of(block)
                 progress(block.numel() / parameters)
 
-    with _filling(out) as scratch:
-        for name, shard in shards.items():
-            write_durably(scratch / name, contents(shard))
-        for name, content in {**settings, INDEX: as_json(index)}.items():
-            (scratch / name).parent.mkdir(exist_ok=True)
-            write_durably(scratch / name, [content])
+    files = {name: [content] for name, content in {**settings, INDEX: as_json(index)}.items()}
+    write_folder(
+        out, {**{name: contents(shard) for name, shard in shards.items()}, **files}, CONFIG
+    )
     notices += family.export_notices(settings[DEFINITION])
     return Exported(parameters, len(shards), _left_out(architecture, family) + notices)
 
 
-def _check_biases(reader: ShardReader, shapes: Shapes, family: Family) -> None:
+def _check_biases(tensors: WholeTensors, shapes: Shapes, family: Family) -> None:
     for name in (name for name in shapes if name.endswith(BIAS) and name.startswith("layers.")):
-        if (
-            not family.publishes_router_bias
-            and next(_blocks(reader, name, shapes[name], torch.float32)).any()
-        ):
+        if not family.publishes_router_bias and tensors.whole(name).any():
             raise UserError(
                 f"this model cannot be exported: model.moe.bias_rate has moved {name}, and "
                 f"transformers' {next(iter(family.classes.values()))} has no such bias\n"
@@ -115,39 +102,13 @@ def _plan_shards(shapes: Shapes, max_elements: int) -> dict[str, Shapes]:
     }
 
 
-def _blocks(
-    reader: ShardReader, name: str, shape: tuple[int, ...], dtype: torch.dtype
-) -> Iterator[torch.Tensor]:
-    rows, *rest = shape
-    step = max(1, _BLOCK_ELEMENTS // math.prod(rest))
-    for start in range(0, rows, step):
-        block = torch.empty(min(step, rows - start), *rest, dtype=torch.float32)
-        reader.fill({"weight": [Piece(name, (start, *(0 for _ in rest)), block)]})
-        converted = block.to(dtype)
-        if not converted.isfinite().all():
-            if block.isfinite().all():
-                wider = "bfloat16" if dtype == torch.float16 else "float32"
-                raise UserError(
-                    f"{name} has values too large for {_name(dtype)}\nUse --dtype {wider}."
-                )
-            raise UserError(
-                f"{name} is not finite, so the run had diverged by this step\n"
-                "Export an earlier step's folder. `pipeloom inspect` checks one."
-            )
-        yield converted
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _settings(manifest: Manifest, dtype: torch.dtype) -> tuple[Published, Files]:
+def export_settings(manifest: Manifest, dtype: torch.dtype) -> tuple[Published, Files]:
     """All files but the weights and their index."""
     architecture, files = manifest.state.architecture, manifest.tokenizer_files()
     context = came_with = manifest.state.config["model"]["max_positions"]
     published = publish(architecture, context)
     files.pop(carried.DATA_RULES, None)
-    own: dict[str, Any] = {"dtype": _name(dtype), "torch_dtype": _name(dtype)}
+    own: dict[str, Any] = dict.fromkeys(["dtype", "torch_dtype"], dtype_name(dtype))
     if source := json.loads(files.pop(carried.SOURCE_CONFIG, b"{}")):
         published = over_source(published, source, architecture)
         came_with = Settings(published.family.defaults | source).count("max_position_embeddings")
@@ -161,47 +122,11 @@ def _settings(manifest: Manifest, dtype: torch.dtype) -> tuple[Published, Files]
 
 def _left_out(architecture: Architecture, family: Family) -> list[str]:
     notices = ["Left out: the optimizer state."]
+    if architecture.lora.rank:
+        notices.append("The adapter is merged into the weights; --adapter writes it alone.")
     if (count := architecture.mtp_layers) and not family.publishes_mtp:
         notices.append(
             f"Left out: {count} multi-token-prediction (MTP) layer{'s' * (count > 1)}, which "
             "transformers has no place for. Next-token logits do not depend on them."
         )
     return notices
-
-
-@contextmanager
-def _filling(out: Path) -> Iterator[Path]:
-    """A scratch folder whose files move to `out` on success. It lies inside `out`, which may be
-    a mount point or the working folder, and so cannot be replaced by a rename."""
-    scratch, is_new = out / f"{_UNFINISHED}{secrets.token_hex(4)}", False
-    try:
-        _require_empty(out)
-        is_new = not out.exists()
-        for debris in out.glob(f"{_UNFINISHED}*"):
-            shutil.rmtree(debris)
-        scratch.mkdir(parents=True)
-        yield scratch
-        _require_empty(out)
-        # The config comes last: without it, nothing takes the folder for a model.
-        for path in sorted(scratch.iterdir(), key=lambda path: path.name == CONFIG):
-            path.rename(out / path.name)
-        sync_path(out)
-    except OSError as error:
-        raise UserError(
-            f"cannot write {out}: {error.strerror}\nGive a folder with room and write access."
-        ) from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        if is_new:
-            with suppress(OSError):
-                out.rmdir()  # only if nothing arrived
-
-
-def _require_empty(out: Path) -> None:
-    if out.exists() and (
-        not out.is_dir() or any(not path.name.startswith(_UNFINISHED) for path in out.iterdir())
-    ):
-        raise UserError(
-            f"{out} already exists and is not an empty folder; an export never overwrites\n"
-            "Give another folder, or remove that one first."
-        )

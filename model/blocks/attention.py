@@ -110,7 +110,8 @@ class Attention(Sublayer):
         query = work.split(self.heads * self.head_dim)
         qkv = query + 2 * work.split(self.kv_heads * self.head_dim)
         head_scalars = 4 * work.tokens * self.heads // work.tp
-        saved = qkv + query + head_scalars + hidden * (work.recompute != "selective")
+        keeps_input = work.recompute != "selective" and work.saves_input_of("qkv_proj")
+        saved = qkv + query + head_scalars + hidden * keeps_input
         if self.head_norm:
             saved += qkv + 2 * head_scalars
         if work.device == "cuda" and work.element == 4:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -22,6 +22,25 @@ class Workload:
     device: str = "cpu"
     ep: int = 1
     ep_imbalance: float = 1.0  # the busiest ep rank's rows over the mean
+    # The frozen modules in the part that is asked, by their paths, with their adapters' sizes.
+    frozen: tuple[tuple[str, int], ...] = ()
+
+    def within(self, name: str) -> "Workload":
+        """For one of the part's own parts."""
+        inner = [(path.partition("."), size) for path, size in self.frozen]
+        own = tuple((rest, size) for (first, _, rest), size in inner if first == name)
+        return replace(self, frozen=own) if self.frozen else self
+
+    @property
+    def trains(self) -> bool:
+        return "" not in dict(self.frozen)
+
+    @property
+    def adapter_size(self) -> int:
+        return dict(self.frozen).get("", 0)
+
+    def saves_input_of(self, name: str) -> bool:
+        return dict(self.frozen).get(name, 1) > 0
 
     @property
     def tokens(self) -> int:

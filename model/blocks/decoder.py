@@ -82,7 +82,7 @@ class DecoderLayer(Part):
     def footprint(self, work: Workload) -> Footprint:
         hidden, scales = work.between(self.norm.width), self.norm.scale_bytes(work)
         norms = scales + (hidden + scales) * self.sandwich
-        steps = [branch.sublayer.footprint(work) for branch in self._branches]
+        steps = [each.sublayer.footprint(work.within(each.name)) for each in self._branches]
         steps = [step._replace(saved=step.saved + norms) for step in steps]
         saved, deferred, forward, backward, split, _ = in_sequence(steps, hidden)
         again = 0

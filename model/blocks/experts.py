@@ -62,10 +62,11 @@ class Experts(Part):
         calls = 3 if grouped else 3 + loop
         # Each expert has few rows, so reading its weights takes a time of its own.
         read = weights * work.element
+        for_weights = Load(flops, elementwise=4 * outer, accumulated=8 * weights, operations=loop)
         return Effort(
             Load(flops, elementwise=4 * outer + 7 * inner, accumulated=read, operations=calls),
             Load(flops, elementwise=4 * outer + 18 * inner, accumulated=read, operations=calls),
-            Load(flops, elementwise=4 * outer, accumulated=8 * weights, operations=loop),
+            for_weights if work.trains else Load(),
         )
 
     def check_degrees(self, work: Workload) -> None:

@@ -62,8 +62,9 @@ class Mixture(Sublayer):
         return {"moe.shared_ffn_size": Narrowest(16)}
 
     def effort(self, work: Workload) -> Effort:
-        parts = self.router, self.experts
-        effort = sum((part.effort(work) for part in parts), Effort())
+        effort = self.router.effort(work.within("gate")) + self.experts.effort(
+            work.within("experts")
+        )
         if self.shared:
             effort += self.shared.effort(_one_rank(work))
         joins = work.tp > 1 and not work.sequence_parallel
@@ -84,13 +85,14 @@ class Mixture(Sublayer):
         # The shared expert's input is the router's.
         shared_saved = shared.saved - own * bool(self.shared and work.recompute != "selective")
         shared_saved += own * (self.gates_shared and bool(self.shared))
-        saved = hidden + 2 * scores + places + outer * travels + 2 * inner + shared_saved
+        trains = work.within("experts").trains
+        saved = hidden + 2 * scores + places + outer * travels * trains + 2 * inner + shared_saved
         arriving = outer if travels else own  # the gradient of the experts' output
         deferred = hidden + self.router.deferred_bytes(work) + outer * travels + arriving
-        deferred += 3 * inner + places // 2 + max(shared.deferred - 2 * own, 0)
+        deferred = (deferred + 3 * inner + places // 2) * trains + max(shared.deferred - 2 * own, 0)
         # A grouped product gives the weights' gradient in bf16, which is then added.
         grouped = work.device == "cuda" and work.element == 2 and not travels
-        product = grouped * 2 * experts.own_weights(work) * work.element // 3
+        product = grouped * trains * 2 * experts.own_weights(work) * work.element // 3
         forward = max(inner + outer, outer + arriving) + own * bool(self.shared)
         split = arriving * travels + max(4 * inner, 3 * inner + outer + arriving)
         backward = max(split, arriving * travels + 3 * inner + outer + product)
@@ -98,5 +100,6 @@ class Mixture(Sublayer):
 
 
 def _one_rank(work: Workload) -> Workload:
-    """A tp rank's share of the tokens, as if it were alone."""
+    """The shared expert's: a tp rank's share of the tokens, as if it were alone."""
+    work = work.within("shared_experts")
     return replace(work, samples=1, seq_len=work.token_share, tp=1, sequence_parallel=False)

@@ -65,10 +65,13 @@ class GatedMlp(Sublayer):
         # Backward is fullest in the activation, or at the gathers after it.
         activation = inner if slopes else 2 * inner + inner * bool(remade)
         backward = max(activation + gathered * slopes, 2 * gathered + hidden + remade - inner)
+        inputs = hidden * work.saves_input_of("gate_up_proj") + inner * work.saves_input_of(
+            "down_proj"
+        )
         return Footprint(
-            saved=hidden + 3 * inner - remade,
+            saved=2 * inner + inputs * (not remade),
             deferred=self.deferred_bytes(work),
-            forward_scratch=remade + 2 * inner * slopes + gathered,
+            forward_scratch=(remade or hidden + inner - inputs) + 2 * inner * slopes + gathered,
             backward_scratch=backward,
             split_scratch=activation + inner * (not slopes) + gathered,
         )

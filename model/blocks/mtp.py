@@ -52,7 +52,10 @@ class MultiTokenLayer(Part):
         return own.output_norm(output) if self.final_norm else output
 
     def footprint(self, work: Workload) -> Footprint:
-        layer, hidden = self.layer.footprint(work), work.between(self.embedding.hidden)
+        layer, hidden = (
+            self.layer.footprint(work.within("layer")),
+            work.between(self.embedding.hidden),
+        )
         joining = 4 * hidden  # the tokens, two norms, the projection
         further_norms = (1 + (self.depth == 1)) * bool(self.final_norm)
         scales = self.layer.norm.scale_bytes(work)

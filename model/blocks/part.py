@@ -46,7 +46,9 @@ class Part:
         return sum(part.flops(seq_len) for part in self.parts().values())
 
     def effort(self, work: Workload) -> Effort:
-        return sum((part.effort(work) for part in self.parts().values()), Effort())
+        return sum(
+            (part.effort(work.within(name)) for name, part in self.parts().items()), Effort()
+        )
 
     def footprint(self, work: Workload) -> Footprint:
         """Asked of whole blocks and sublayers."""
@@ -54,7 +56,7 @@ class Part:
 
     def deferred_bytes(self, work: Workload) -> int:
         """What its deferred weight gradients hold."""
-        return sum(part.deferred_bytes(work) for part in self.parts().values())
+        return sum(part.deferred_bytes(work.within(name)) for name, part in self.parts().items())
 
     def check_degrees(self, work: Workload) -> None:
         """Raise a UserError if it cannot be split so. Inner parts are asked separately."""

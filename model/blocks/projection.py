@@ -46,12 +46,14 @@ class Projection(Part):
         summed_over = ("dp", "tp" if self.split == "tokens" else "sp")
         spread = Spread(_TP_DIMS.get(self.split), summed_over, self.trains)
         specs = [
-            ParameterSpec(f"{name}.weight", (rows, self.inputs), init, f"{path}.weight", spread)
+            ParameterSpec(
+                f"{name}.weight", (rows, self.inputs), init, f"{path}.weight", spread, linear=True
+            )
             for name, rows in modules.items()
         ]
         spread = spread._replace(tp_dim=0 if self.split == "column" else None)
         return specs + [
-            ParameterSpec(f"{name}.bias", (rows,), "zeros", f"{path}.bias", spread)
+            ParameterSpec(f"{name}.bias", (rows,), "zeros", f"{path}.bias", spread, linear=True)
             for name, rows in modules.items()
             if self.bias
         ]
@@ -61,14 +63,24 @@ class Projection(Part):
 
     def effort(self, work: Workload) -> Effort:
         weights = self.inputs * self.width / (work.tp if self.split in _TP_DIMS else 1)
-        flops = 2 * weights * (work.tokens if self.split in _TP_DIMS else self._own_tokens(work))
-        column = self.split == "column"
+        tokens = work.tokens if self.split in _TP_DIMS else self._own_tokens(work)
+        flops, column = 2 * weights * tokens, self.split == "column"
         gathers_again = 0.5 * (column and work.sequence_parallel)
-        return Effort(
+        for_weight = Load(flops, accumulated=8 * weights, tp_sums=gathers_again)
+        effort = Effort(
             Load(flops, operations=1, tp_sums=self.split == "row"),
             Load(flops, operations=1, tp_sums=column),
-            Load(flops, accumulated=8 * weights, tp_sums=gathers_again) if self.trains else Load(),
+            for_weight if self.trains and work.trains else Load(),
         )
+        if not work.adapter_size:
+            return effort
+        # An adapter's products are too thin to count for more than the bytes that they move.
+        moved, flops = (
+            self.input_bytes(work) + self.output_bytes(work),
+            2 * work.adapter_size * tokens,
+        )
+        forward = Load(flops, elementwise=1.5 * moved, operations=0.7)
+        return effort + Effort(forward, forward + forward + Load(tp_sums=gathers_again))
 
     def input_bytes(self, work: Workload) -> int:
         if self.split == "row":
@@ -85,7 +97,7 @@ class Projection(Part):
         return self._own_tokens(work) * self.width * work.element
 
     def deferred_bytes(self, work: Workload) -> int:
-        return (self.input_bytes(work) + self.output_bytes(work)) * self.trains
+        return (self.input_bytes(work) + self.output_bytes(work)) * (self.trains and work.trains)
 
     def check_degrees(self, work: Workload) -> None:
         widths = [self.outputs] if isinstance(self.outputs, int) else self.outputs.values()

@@ -54,7 +54,7 @@ class Router(Part):
         return Effort(
             Load(flops, elementwise=20 * scores, operations=6),
             Load(flops, elementwise=14 * scores, operations=4),
-            Load(flops),
+            Load(flops * work.trains),
         )
 
     def score_bytes(self, work: Workload) -> int:

@@ -51,7 +51,7 @@ class Lookup(_Vocabulary):
 
     def effort(self, work: Workload) -> Effort:
         rows = Load(elementwise=6 * work.whole(self.hidden), operations=1.6)
-        return Effort(rows + Load(tp_sums=1), Load(operations=0.8), rows)
+        return Effort(rows + Load(tp_sums=1), Load(operations=0.8), rows if work.trains else Load())
 
     def footprint(self, work: Workload) -> Footprint:
         rows = work.whole(self.hidden)
@@ -84,9 +84,9 @@ class Logits(_Vocabulary):
         weights, logits = self.own_rows(work) * self.hidden, work.tokens * self.own_rows(work)
         chunks = math.ceil(work.tokens / head_chunk_tokens(work.tokens))
         forward = Load(
-            products=6 * work.tokens * weights,
+            products=(6 if work.trains else 4) * work.tokens * weights,
             elementwise=4 * logits * (18 if self.cap else 9),
-            accumulated=8 * chunks * weights,
+            accumulated=8 * chunks * weights * work.trains,
             operations=7,
             tp_sums=1,
         )
@@ -125,7 +125,8 @@ class Output(Part):
     def footprint(self, work: Workload) -> Footprint:
         head, hidden = self.head, work.between(self.head.hidden)
         saved = self.depths * (hidden + self.norm.scale_bytes(work))
-        if work.fully_sharded:  # the weight's gradient waits for backward to reach FSDP
+        if work.fully_sharded and work.within("lm_head").trains:
+            # The weight's gradient waits for backward to reach FSDP.
             saved += 4 * head.own_rows(work) * head.hidden
         forward = head.chunk_bytes(work) + 2 * work.gathered(head.hidden) + self.depths * hidden
         return Footprint(saved, 0, forward, 3 * hidden, 3 * hidden)

@@ -51,7 +51,7 @@ class Family(ABC):
         """The same for each parameter that its files have a place for."""
         return {
             name: self.published_name(as_further_layer(name, model.num_layers))
-            for name in model_parameters(model)
+            for name in model_parameters(model.untuned)
             if self.publishes_mtp or not name.startswith("mtp.")
             if self.publishes_router_bias or not name.endswith(BIAS)
         }

@@ -52,7 +52,7 @@ class _Experts(torch.autograd.Function):
         ctx.weights = gate_up_weight, down_weight
         scales = weights.flatten().index_select(0, sorting.slots)[:, None]
         gate_up = kernels.project_groups(sorting.spread(x), experts.each(gate_up_weight), groups)
-        ctx.save_for_backward(x, scales, gate_up)
+        ctx.save_for_backward(scales, gate_up, *[x] * gate_up_weight.requires_grad)
         inner = kernels.scaled_glu(gate_up, scales, experts.spec.activation)
         rows = kernels.project_groups(inner, experts.each(down_weight), groups)
         del inner
@@ -63,7 +63,7 @@ class _Experts(torch.autograd.Function):
         experts: ExpertsModule = ctx.experts
         sorting: Sorting = ctx.sorting
         kernels, gradients = experts.context.kernels, experts.context.weight_gradients
-        x, scales, gate_up = (saved.detach() for saved in ctx.saved_tensors)
+        scales, gate_up, *x = (saved.detach() for saved in ctx.saved_tensors)
         (gate_up_weight, down_weight), groups = ctx.weights, ctx.groups
 
         inner_grad = kernels.project_groups(
@@ -78,7 +78,9 @@ class _Experts(torch.autograd.Function):
         )
 
         def add_to_gate_up(total: Tensor) -> None:
-            kernels.add_group_products(experts.each(total), gate_up_grad, sorting.spread(x), groups)
+            kernels.add_group_products(
+                experts.each(total), gate_up_grad, sorting.spread(*x), groups
+            )
 
         def add_to_down(total: Tensor) -> None:
             kernels.add_group_products(experts.each(total), sorting.spread(grad), inner, groups)

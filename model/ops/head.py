@@ -4,7 +4,7 @@ Logits exist for one chunk of tokens at a time. Their gradient needs nothing fro
 forward pass also computes the input's and the weight's gradients while it has the chunk.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +38,7 @@ class Head(nn.Module):
         if torch.is_grad_enabled():
             sums: Tensor = _Losses.apply(self.weight, self, batch, *hiddens)
             return sums
-        return _losses(self.weight, None, self, batch, hiddens)[0]
+        return _losses(self.weight, None, False, self, batch, hiddens)[0]
 
 
 class _Losses(torch.autograd.Function):
@@ -46,8 +46,10 @@ class _Losses(torch.autograd.Function):
     def forward(
         ctx: Any, weight: Tensor, head: Head, batch: Microbatch, *hiddens: Tensor
     ) -> Tensor:
-        weight_grad, for_autograd = gradient_buffer(weight)
-        sums, hidden_grads = _losses(weight, weight_grad, head, batch, hiddens)
+        weight_grad, for_autograd = (
+            gradient_buffer(weight) if weight.requires_grad else (None, None)
+        )
+        sums, hidden_grads = _losses(weight, weight_grad, True, head, batch, hiddens)
         ctx.save_for_backward(for_autograd, *hidden_grads)
         return sums
 
@@ -60,43 +62,70 @@ class _Losses(torch.autograd.Function):
 def _losses(
     weight: Tensor,
     weight_grad: Tensor | None,
+    trains: bool,
     head: Head,
     batch: Microbatch,
     hiddens: tuple[Tensor, ...],
 ) -> tuple[Tensor, list[Tensor]]:
-    sums = weight.new_zeros(len(hiddens), dtype=torch.float32)
-    hidden_grads, context, kernels = [], head.context, head.context.kernels
-    vocabulary = len(own_vocabulary(context))
-    for depth, hidden in enumerate(map(context.tp.gather, hiddens)):
-        targets = batch.targets[depth]
-        rows, present = own_rows(targets, context)
+    sums, hidden_grads = weight.new_zeros(len(hiddens), dtype=torch.float32), []
+    tp = head.context.tp
+    for depth, hidden in enumerate(map(tp.gather, hiddens)):
+        x, targets, chunk = hidden, batch.targets[depth], head_chunk_tokens(len(hidden))
+        if batch.scored:
+            x, targets = (each.index_select(0, batch.scored[depth]) for each in (x, targets))
         weights = (targets != NO_TARGET)[:, None] * batch.loss_weights[depth]
-        losses, hidden_grad = torch.empty_like(weights), torch.empty_like(hidden)
-        by_token = hidden, hidden_grad, losses, rows[:, None], weights, weights * present
-        chunks = (tensor.split(head_chunk_tokens(len(hidden))) for tensor in by_token)
-        for x, x_grad, loss, columns, scale, target_weights in zip(*chunks, strict=True):
-            logits = head.logits(x, weight)
-            slopes = _slopes(logits, head) if weight_grad is not None else None
-            if vocabulary < len(weight):  # the rest of its rows are padding
-                logits[:, vocabulary:].fill_(-torch.inf)
-            right = logits.gather(1, columns)
-            exponentials, top, total = kernels.exponentiate(logits)
-            normalizer = _log_normalizer(top, total, context)
-            torch.add(top - right, normalizer, out=loss)
-            if weight_grad is not None:
-                if context.z_loss:  # the slope of log Z is the softmax, too
-                    scale = scale * (1 + 2 * context.z_loss * (top + normalizer))
-                scale = scale / normalizer.exp_()
-                kernels.logit_gradient(logits, exponentials, top, scale, columns, target_weights)
-                if slopes is not None:
-                    logits.mul_(slopes)
-                x_grad.copy_(project(logits, weight.T))
-                kernels.add_product(weight_grad, logits, x)
-            del logits, exponentials, slopes  # before the next chunk's are made
-        sums[depth] = losses.mul_(present).sum()
-        if weight_grad is not None:
-            hidden_grads.append(context.tp.reduce(hidden_grad))
+        x_grad = torch.empty_like(x)
+        if len(x):
+            gradients = _Gradients(x_grad, weight_grad, weights) if trains else None
+            sums[depth] = _summed_loss(x, targets, weight, head, chunk, gradients)
+        if trains:
+            if batch.scored:
+                x_grad = torch.zeros_like(hidden).index_copy_(0, batch.scored[depth], x_grad)
+            hidden_grads.append(tp.reduce(x_grad))
     return sums, hidden_grads
+
+
+class _Gradients(NamedTuple):
+    of_input: Tensor  # to fill
+    of_weight: Tensor | None  # to add to, unless the head is frozen
+    token_weights: Tensor
+
+
+def _summed_loss(
+    hidden: Tensor,
+    targets: Tensor,
+    weight: Tensor,
+    head: Head,
+    chunk: int,
+    gradients: _Gradients | None,
+) -> Tensor:
+    context, kernels = head.context, head.context.kernels
+    vocabulary, (rows, present) = len(own_vocabulary(context)), own_rows(targets, context)
+    losses = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
+    for own in (slice(start, start + chunk) for start in range(0, len(hidden), chunk)):
+        x, columns = hidden[own], rows[own, None]
+        logits = head.logits(x, weight)
+        slopes = _slopes(logits, head) if gradients else None
+        if vocabulary < len(weight):  # the rest of its rows are padding
+            logits[:, vocabulary:].fill_(-torch.inf)
+        right = logits.gather(1, columns)
+        exponentials, top, total = kernels.exponentiate(logits)
+        normalizer = _log_normalizer(top, total, context)
+        torch.add(top - right, normalizer, out=losses[own])
+        if gradients:
+            scale = gradients.token_weights[own]
+            target_weights = scale * present[own]
+            if context.z_loss:  # the slope of log Z is the softmax, too
+                scale = scale * (1 + 2 * context.z_loss * (top + normalizer))
+            scale = scale / normalizer.exp_()
+            kernels.logit_gradient(logits, exponentials, top, scale, columns, target_weights)
+            if slopes is not None:
+                logits.mul_(slopes)
+            gradients.of_input[own] = project(logits, weight.T)
+            if gradients.of_weight is not None:
+                kernels.add_product(gradients.of_weight, logits, x)
+        del logits, exponentials, slopes  # before the next chunk's are made
+    return losses.mul_(present).sum()
 
 
 def _slopes(logits: Tensor, head: Head) -> Tensor | float | None:

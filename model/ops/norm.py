@@ -58,9 +58,12 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, residual_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         x, scale = ctx.saved_tensors
-        weight_grad, for_autograd = gradient_buffer(ctx.weight)
-        # Detached, it is no view of its bucket, whose size the compiler would specialize on.
+        weight_grad = for_autograd = None
+        if ctx.needs_input_grad[1]:
+            total, for_autograd = gradient_buffer(ctx.weight)
+            # Detached, it is no view of its bucket, whose size the compiler would specialize on.
+            weight_grad = total.detach()
         x_grad = ctx.norm.kernels.rms_norm_backward(
-            grad, residual_grad, x.detach(), ctx.norm.gain(ctx.weight), scale, weight_grad.detach()
+            grad, residual_grad, x.detach(), ctx.norm.gain(ctx.weight), scale, weight_grad
         )
         return x_grad, for_autograd, None

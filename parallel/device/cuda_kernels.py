@@ -29,6 +29,8 @@ class CudaKernels(Kernels):
         else:
             torch.addmm(total, output_grad.T, inputs, out_dtype=total.dtype, out=total)
 
+    add_thin_product = add_product
+
     def project_in_fp32(self, x: Tensor, weight: Tensor) -> Tensor:
         if x.dtype == torch.float32:
             return super().project_in_fp32(x, weight)

@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
 
-from model.blocks.costs import Footprint, in_sequence
+from model.blocks.costs import Footprint, Workload, in_sequence
 from model.layout import Block, Layout
+from model.parameters import frozen_blocks
 from parallel.planner.state import BlockSize, State, StateSizes, total
 from parallel.planner.times import Passes, Times
 from parallel.schedule import Schedule, StageCost
@@ -20,11 +21,12 @@ from parallel.setup import Setup
 
 @dataclass(frozen=True, eq=False)
 class BlockCost:
-    """One for all blocks with equal specs."""
+    """One for all blocks with equal specs, of which the same parts train."""
 
     passes: Passes
     footprint: Footprint
     size: BlockSize
+    has_backward: bool = True
 
 
 Blocks = tuple[BlockCost, ...]
@@ -35,8 +37,14 @@ class CostModel:
         self.setup, self.work, specs = setup, setup.workload, setup.architecture.specs
         self.hidden = self.work.between(setup.architecture.hidden_size)  # a state's bytes
         self.sizes, self.times = StateSizes(setup), Times(setup)
-        costs = {spec: self._block(block) for spec, block in specs.distinct_blocks.items()}
-        self.blocks = {kind: [costs[spec] for spec in own] for kind, own in specs.by_kind.items()}
+        self.blocks: dict[str, list[BlockCost]] = {kind: [] for kind in specs.by_kind}
+        costs: dict[object, BlockCost] = {}
+        frozen = frozen_blocks(setup.architecture)
+        for index, block in enumerate(Layout((setup.architecture.blocks,)).blocks[0]):
+            work = self.sizes.workload_of(block)
+            if (key := (specs[block], work, index < frozen)) not in costs:
+                costs[key] = self._block(block, work, has_backward=index >= frozen)
+            self.blocks[block.kind].append(costs[key])
         # A search meets the same few stages again and again.
         self.stage, self.state = cache(self._stage), cache(self._state)
         self.orders, self.in_flight = cache(self._orders), cache(self._in_flight)
@@ -57,18 +65,26 @@ class CostModel:
         boundaries = [count * self.hidden for count in states[1:]]
         return Pipeline(self, layout, schedule, ranks, blocks, costs, footprints, boundaries)
 
-    def _block(self, block: Block) -> BlockCost:
+    def _block(self, block: Block, work: Workload, has_backward: bool) -> BlockCost:
         spec, size = self.setup.architecture.specs[block], self.sizes.of_block(block)
-        footprint = spec.footprint(self.work)
-        passes = self.times.block(spec.effort(self.work), size.used, footprint.saved)
-        return BlockCost(passes, footprint, size)
+        if has_backward:
+            footprint = spec.footprint(work)
+            passes = self.times.block(spec.effort(work), size.used, footprint.saved)
+            return BlockCost(passes, footprint, size)
+        passing = spec.footprint(replace(work, recompute="full"))  # which saves nothing either
+        footprint = Footprint(forward_scratch=passing.saved + passing.forward_scratch)
+        forward = self.times.block(spec.effort(work), size.used, 0).forward
+        return BlockCost(Passes(forward), footprint, size, has_backward=False)
 
     def _stage(
         self, blocks: Blocks, incoming: int, outgoing: int, receives: bool, sends: bool
     ) -> tuple[StageCost, Footprint]:
         remote = incoming * receives + outgoing * sends
         passes = self.times.stage((block.passes for block in blocks), remote)
-        own = in_sequence([block.footprint for block in blocks], self.hidden)
+        own = in_sequence([each.footprint for each in blocks if each.has_backward], self.hidden)
+        if frozen := [each.footprint.forward_scratch for each in blocks if not each.has_backward]:
+            incoming = int(len(frozen) < len(blocks))  # what the last of these hands on
+            own = own._replace(forward_scratch=max(own.forward_scratch, max(frozen) - own.saved))
         leaves = self.setup.offload and self.setup.device != "cpu"  # which is its own host
         saved = incoming * self.hidden + own.saved
         footprint = own._replace(saved=saved, offloadable=own.saved * leaves)
@@ -110,6 +126,11 @@ class Pipeline:
         for stage, rank in enumerate(self.stage_ranks):
             stages[rank].append(stage)
         return stages
+
+    @cached_property
+    def frozen_stages(self) -> int:
+        trains = [any(block.has_backward for block in own) for own in self.blocks]
+        return trains.index(True)
 
     @cached_property
     def states(self) -> list[State]:

@@ -124,6 +124,7 @@ def _run(pipeline: Pipeline, orders: Orders) -> Plan:
     late = pipeline.model.times.hardware.asynchronous
     shape = pipeline.schedule, len(costs), setup.pp, setup.microbatches
     program = build_program(*shape, setup.overlap_p2p, costs, late=late, orders=orders)
+    program = program.without_backward(pipeline.frozen_stages)
     timeline = simulate(program, costs, setup.overlap_p2p)
     # The gradient norm makes all ranks wait for the last, and the next step waits for them all.
     step = timeline.length + max(pipeline.updates)

@@ -113,13 +113,14 @@ class _Change(NamedTuple):
 def _changes(pipeline: Pipeline, stage: int) -> dict[Op, _Change]:
     saved, deferred, forward, backward, split, _ = pipeline.footprints[stage]
     before = pipeline.boundary_bytes[stage - 1] if stage else 0
+    back = before * (stage > pipeline.frozen_stages)
     after = pipeline.boundary_bytes[stage]
     gathered = _gathered(pipeline, stage)
     split = max(split, deferred - saved)
     return {
         Op.FORWARD: _Change(saved, saved + forward, before, after, gathered[0]),
-        Op.BACKWARD: _Change(-saved, backward, after, before, gathered[1]),
-        Op.BACKWARD_INPUT: _Change(deferred - saved, split, after, before),
+        Op.BACKWARD: _Change(-saved, backward, after, back, gathered[1]),
+        Op.BACKWARD_INPUT: _Change(deferred - saved, split, after, back),
         Op.BACKWARD_WEIGHT: _Change(-deferred, 0),
     }
 

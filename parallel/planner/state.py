@@ -3,9 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from model.blocks.costs import Workload
 from model.layout import Block
 from model.parameters import ParameterSpec, block_parameters
 from parallel.setup import Setup
@@ -71,6 +73,21 @@ class StateSizes:
                 own.append(count)
         return BlockSize(total(own), shared)
 
+    def workload_of(self, block: Block) -> Workload:
+        """With the block's frozen modules."""
+        architecture, work = self.setup.architecture, self.setup.workload
+        if not architecture.tuning.frozen:
+            return work
+        prefix, adapters, training = architecture.specs.path(block), Counter[str](), set()
+        for spec, size in self._held(block):
+            module = spec.path.removeprefix(prefix).rpartition(".")[0].lstrip(".")
+            is_adapter = spec.spread.trains and architecture.lora.rank > 0
+            adapters[module] += size * is_adapter
+            training |= {module} if spec.spread.trains and not is_adapter else set()
+        return replace(
+            work, frozen=tuple(each for each in adapters.items() if each[0] not in training)
+        )
+
     def state(self, blocks: list[BlockSize]) -> State:
         """For a rank with these blocks."""
         shared = {name: count for block in blocks for name, count in block.shared.items()}
@@ -79,10 +96,10 @@ class StateSizes:
         moments = 8 * count.updated(shard)
         if shard == "full":  # each use of a shared parameter has a copy
             uses = total([own, *(each for block in blocks for each in block.shared.values())])
-            weights, gradients = 4 * math.ceil(uses.held_part), 4 * uses.updated(shard)
-            return State(count, weights, gradients, moments, shared)
-        kept = count.held if shard == "none" else math.ceil(count.held_part)
-        masters = 0 if self.element == 4 else 4 * kept
+            gradients = 4 * uses.updated(shard)
+            frozen = self.element * math.ceil(uses.held_part - uses.trained_part)
+            return State(count, gradients + frozen, gradients, moments, shared)
+        masters = 0 if self.element == 4 else 4 * count.updated(shard)
         return State(count, self.element * count.held, 4 * count.trained, moments + masters, shared)
 
     def fsdp_units(self, block: Block) -> tuple[int, int]:

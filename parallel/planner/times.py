@@ -32,7 +32,8 @@ class Times:
             return Passes(forward, backward, deferred)
         # FSDP gathers a block's weights for both passes, and scatters its gradients.
         moved = (parameters.held - parameters.held_part) / hardware.dp_bytes
-        gather, scatter = self._element * moved, 4 * moved
+        gather = self._element * moved
+        scatter = 4 * (parameters.trained - parameters.trained_part) / hardware.dp_bytes
         return Passes(
             self._beside(forward, gather), self._beside(backward + deferred, gather + scatter)
         )

@@ -45,7 +45,8 @@ def check_passes(program: Program, rank: int, forward_only: bool = False) -> lis
             raise BrokenProgram(f"rank {rank} has not yet computed {action}")
         transfers.append(action)
 
-    backwards = dict.fromkeys(forwards, 0) if forward_only else everything
+    idle = (stage for stage in forwards if forward_only or stage < program.frozen_stages)
+    backwards = everything | dict.fromkeys(idle, 0)
     if forwards != everything or inputs != backwards or weights != backwards:
         raise BrokenProgram(f"rank {rank} does not do each stage's work once for each micro-batch")
     return transfers
@@ -63,6 +64,6 @@ def _transfers(program: Program, rank: int, forward_only: bool) -> list[Action]:
     return [
         Action(op, stage, microbatch, peer, gradient)
         for op, stage, peer, gradient in halves
-        if peer != rank and not (gradient and forward_only)
+        if peer != rank and not (gradient and (forward_only or stage <= program.frozen_stages))
         for microbatch in range(program.microbatches)
     ]

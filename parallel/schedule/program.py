@@ -36,6 +36,20 @@ class Program:
     ranks: tuple[tuple[Action, ...], ...]
     stage_ranks: tuple[int, ...]  # the pipeline rank of each stage
     microbatches: int
+    frozen_stages: int = 0  # so many at the start run no backward, as nothing in them trains
+
+    def without_backward(self, frozen_stages: int) -> "Program":
+        """Both halves of each transfer go, so the rest still cannot deadlock."""
+
+        def stays(action: Action) -> bool:
+            if action.peer is not None:
+                return not action.gradient or action.stage > frozen_stages
+            return action.op is Op.FORWARD or action.stage >= frozen_stages
+
+        if not frozen_stages:
+            return self
+        ranks = tuple(tuple(filter(stays, actions)) for actions in self.ranks)
+        return Program(ranks, self.stage_ranks, self.microbatches, frozen_stages)
 
     def stages_of(self, rank: int) -> list[int]:
         return [stage for stage, holder in enumerate(self.stage_ranks) if holder == rank]

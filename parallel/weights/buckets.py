@@ -53,7 +53,8 @@ class _Bucket:
 
         own = slice(part * length, (part + 1) * length)
         self.own_weights = self.weights[own]
-        master = self.own_weights.float()  # in fp32, the very same memory
+        # In fp32 that is the very same memory. Frozen weights need no other copy in bf16 either.
+        master = self.own_weights.float() if self.trains else self.own_weights
         self.shard = Shard(master, self.grads[own], tensors[0].spec, tuple(boxes), own.start)
 
     def start_reduction(self) -> dist.Work:

@@ -24,6 +24,9 @@ class FullyShardedWeights(Weights):
         first: dict[str, Shard] = {}
         self._copies: list[tuple[Shard, Shard]] = []
         for stage in (stage for stage in stages.values() if stage.stored):
+            for frozen in (each for each in stage.stored if not each.spec.spread.trains):
+                empty = torch.empty(frozen.shape, dtype=dtype, device="meta")
+                stage.attach(frozen.spec.path, torch.nn.Parameter(empty, requires_grad=False))
             _wrap(stage, mesh, dtype, units)
             stage.to_empty(device=mesh.device)
             for stored in stage.stored:

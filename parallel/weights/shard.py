@@ -14,11 +14,15 @@ from model.pieces import Piece, cut_into_pieces
 class Shard:
     """A flat run of fp32 master weights, and of their gradient summed over dp."""
 
-    master: Tensor
+    master: Tensor  # if it is frozen, in the precision of the compute
     grad: Tensor  # empty if it does not train
     spec: ParameterSpec  # one of its parameters; all of them decay and are spread alike
     boxes: tuple[tuple[str, Box], ...]  # laid end to end, these contain the run
     start: int
+
+    @property
+    def is_frozen(self) -> bool:
+        return not (self.spec.spread.trains or self.spec.spread.buffer)
 
     def pieces(self, flat: Tensor) -> Iterator[Piece]:
         """Name the parts of `master`, `grad`, or any tensor laid out like them."""

@@ -25,10 +25,14 @@ def main(arguments: list[str]) -> int:
     # Imported only now, so that --help and mistakes don't wait for torch.
     import torch
 
+    from checkpoint.huggingface.adapter import export_adapter
     from checkpoint.huggingface.export import export
 
     with progress("exporting", 1) as meter:
-        exported = export(manifest, out, getattr(torch, dtype), max_shard_bytes, meter.advance)
+        if options.adapter:
+            exported = export_adapter(manifest, out, getattr(torch, dtype))
+        else:
+            exported = export(manifest, out, getattr(torch, dtype), max_shard_bytes, meter.advance)
     files = f"{exported.weight_files} file{'s' * (exported.weight_files > 1)}"
     print(f"Exported step {manifest.state.step} from {manifest.folder} to {out}")
     print(f"{exported.parameters:,} parameters as {dtype} in {files}, with config and tokenizer.")
@@ -44,6 +48,9 @@ def _parser() -> argparse.ArgumentParser:
         "checkpoint", metavar="CHECKPOINT", help="a step's folder, or a run's for its newest"
     )
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
+    parser.add_argument(
+        "--adapter", action="store_true", help="write LoRA's adapter for peft; without: merge it"
+    )
     parser.add_argument("--dtype", default="float32", help="float32 (default), bfloat16 or float16")
     parser.add_argument(
         "--max-shard-size", default="5GB", metavar="SIZE", help="of a weight file (default: 5GB)"

@@ -84,8 +84,10 @@ def _describe(manifest: Manifest) -> dict[str, str]:
 
 def _is_said(key: str, value: Any) -> bool:
     """Most models lack these, so they are named only where they are in use."""
-    rare = key.startswith("sliding_") or key.endswith("_bias") or key in ("attention", "mlp")
-    return not rare or value not in (None, False)
+    if key in ("moe", "lora"):
+        return bool(value["experts" if key == "moe" else "rank"])
+    rare = key.startswith("sliding_") or key.endswith("_bias")
+    return not (rare or key in ("attention", "mlp", "freeze")) or value not in (None, False, [])
 
 
 def _kinds(manifest: Manifest) -> str:

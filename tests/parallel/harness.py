@@ -9,13 +9,12 @@ import torch
 from conf.schema import FsdpConfig
 from data.samples import Samples
 from model.blocks.router import Balance
-from model.init import initialize
 from model.layout import parse_layout
 from parallel.engine import Engine
 from parallel.planner import make_plan
 from parallel.setup import Setup
 from parallel.weights.fsdp_units import choose_units
-from tests.one_process import OneProcess, random_samples, tiny
+from tests.one_process import OneProcess, initialize_all, random_samples, tiny
 
 SEED, STD, MTP_WEIGHT = 0, 0.3, 0.3
 STRONG = Balance(0.7, 0.2, 0.05)  # so that a wrong scale of either loss shows in the gradients
@@ -63,7 +62,7 @@ class Case:
             z_loss=self.z_loss,
             balance=self.balance,
         )
-        initialize(engine.weight_pieces(), self.setup.architecture, SEED, STD)
+        initialize_all(engine.weight_pieces(), self.setup.architecture, SEED, STD)
         engine.weights.publish()
         return engine
 
@@ -75,7 +74,7 @@ def case(layout, schedule="1f1b", model=None, fsdp=None, **settings):
 def report(engine, of):
     """(name, offsets, values, owned) for each piece of each shard's `master` or `grad`."""
     return [
-        (piece.name, piece.offsets, piece.tensor.numpy().copy(), engine.owns(shard))
+        (piece.name, piece.offsets, piece.tensor.float().numpy().copy(), engine.owns(shard))
         for shard in (engine.weights.trained if of == "grad" else engine.weights.shards)
         for piece in shard.pieces(getattr(shard, of))
     ]
@@ -112,7 +111,10 @@ def assert_equals_one_process(ranks, case, tolerance=2e-5, step=one_step):
             highest = max(load.max() / load.mean() for load in loads)
             assert result.max_load == pytest.approx(highest.item(), rel=tolerance)
         for name, offsets, values, owned in weights:
-            expected = reference.weights[name].numpy()[region(offsets, values)]
+            expected = reference.weights[name]
+            if setup.precision == "bf16" and name not in reference.gradients:  # it has no master
+                expected = expected.bfloat16().float()
+            expected = expected.numpy()[region(offsets, values)]
             assert np.array_equal(values, expected), name
             owners[name][region(offsets, values)] += owned
         for name, offsets, values, _ in gradients:

@@ -52,6 +52,7 @@ def check_architecture(architecture: Architecture, origin: Origin, notify: Notif
     if origin.architecture is None:
         return
     ours, theirs = _keys(architecture), _keys(origin.architecture)
+    ours.setdefault("lora.rank", 0)
     changed = [key for key in ours if key in theirs and ours[key] != theirs[key]]
     free = ("mtp_layers",) if origin.kind == "pretrained" else ()
     allowed = [
@@ -60,6 +61,8 @@ def check_architecture(architecture: Architecture, origin: Origin, notify: Notif
         if _is_rope(key) or key in free or (key in _GROWING and ours[key] > theirs[key])
     ]
     resumes = origin.kind == "resume"
+    if resumes and ours["lora.rank"] and "lora.rank" not in theirs:
+        raise UserError(f"{origin.name} has no adapters\n{_way_out(origin, only_allowed=True)}")
     if refused := {key: ours[key] for key in changed if resumes or key not in allowed}:
         lines = differences(refused, theirs, "  model.{key} is {ours} here, and {theirs} there")
         raise UserError(
@@ -97,4 +100,7 @@ def _is_rope(key: str) -> bool:
 
 def _keys(architecture: Architecture) -> dict[str, Any]:
     options = catalog_of(architecture).default_options(architecture) | architecture.options
-    return flatten(architecture.to_dict() | {"options": options})
+    values = architecture.to_dict() | {"options": options}
+    if not architecture.lora.rank:  # adapters may be added, and what is frozen may change
+        del values["lora"], values["freeze"]
+    return flatten(values)

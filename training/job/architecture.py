@@ -34,6 +34,7 @@ def complete_model(config: Config, vocab_size: int, catalog: Catalog) -> Config:
         "model.num_kv_heads": model.num_kv_heads or model.num_heads,
         "model.head_dim": model.head_dim or model.hidden_size // model.num_heads,
         "model.sliding_layers": model.sliding_layers and sorted(set(model.sliding_layers)),
+        "model.lora.alpha": model.lora.alpha or 2.0 * model.lora.rank or None,
         "model.options": defaults | model.options,
     }
     return with_keys(config, filled)

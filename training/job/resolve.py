@@ -31,6 +31,7 @@ from training.job.origin import Origin, find_origin
 from training.job.placement import adopt_pod, outer_placement
 from training.job.plugins import load_plugins
 from training.job.recipe import choose_length, complete_recipe
+from training.job.tuning import complete_tuning
 from training.tracking.labels import check_labels
 
 __all__ = ["Job", "fetch_origin", "plan_job", "resolve_job"]
@@ -52,6 +53,7 @@ def plan_job(config: Config) -> Job:
     architecture = build_architecture(config.model, plugins.catalog)
     check_architecture(architecture, origin, notices.append)
     config = complete_balance(config, architecture, origin, notices.append)
+    config = complete_tuning(config, architecture, origin, notices.append)
     select_parameters(architecture, config.optim.no_decay, "optim.no_decay")
     config = choose_length(config)
     if not config.train.epochs:  # those need the data

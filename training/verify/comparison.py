@@ -152,7 +152,9 @@ def _differences(
             magnitude = largest
         for piece in by_name[name]:
             part = expected[tuple(slice(o, o + n) for o, n in zip(*piece.box, strict=True))]
-            size = _share((piece.tensor - part).abs().max().item(), magnitude)
+            size = _share(
+                (piece.tensor - part.to(piece.tensor.dtype)).abs().max().item(), magnitude
+            )
             own[name] = max(size, own.get(name, 0))
     found = [
         Difference(size, name, number)

@@ -53,6 +53,10 @@ class Kernels:
     def add_product(self, total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
         add_product(total, output_grad, inputs)
 
+    def add_thin_product(self, total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
+        """The same where one factor has few columns, for which oneDNN is slower."""
+        total.addmm_(output_grad.T.float(), inputs.float())
+
     def project_in_fp32(self, x: Tensor, weight: Tensor) -> Tensor:
         return project(x.float(), weight.float())
 

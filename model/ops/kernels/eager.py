@@ -18,12 +18,13 @@ def rms_norm_backward(
     x: Tensor,
     weight: Tensor,
     scale: Tensor,
-    weight_grad: Tensor,
+    weight_grad: Tensor | None,
 ) -> Tensor:
     """Adds to `weight_grad`. Returns the gradient of `x`, with the residual path's added."""
     normed = x * scale
     product = normed * grad
-    weight_grad.add_(product.flatten(0, -2).sum(0))
+    if weight_grad is not None:
+        weight_grad.add_(product.flatten(0, -2).sum(0))
     along = product.mul_(weight).mean(-1, keepdim=True)
     unscaled = normed.mul_(-along).addcmul_(grad, weight)
     if residual_grad is None:

@@ -99,7 +99,7 @@ def test_a_model_that_no_class_of_transformers_computes_is_refused(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_slices_are_joined_into_files_that_the_index_lists(ranks, tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr("checkpoint.huggingface.export._BLOCK_ELEMENTS", 60)
+    monkeypatch.setattr("checkpoint.huggingface.tensors._BLOCK_ELEMENTS", 60)
     folder, out = runs.save_split(ranks, tmp_path, 1, tp=2, dp=2), tmp_path / "out"
     export(read_manifest(folder), out, dtype, 1000)
     index, weights = json.loads((out / "model.safetensors.index.json").read_text()), weights_in(out)

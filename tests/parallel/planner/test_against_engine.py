@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks.tensor_memory import tensor_memory
-from conf.schema import MoeShape, OptimConfig
+from conf.schema import LoraConfig, MoeShape, OptimConfig
 from data.samples import Samples
 from parallel.engine import Engine
 from parallel.planner import make_plan
@@ -53,6 +53,9 @@ CASES = {
     "latent, mtp": sized("Ett|tmL", model=LATENT, pp=2),
     "latent, full recompute": sized("EttL", model=LATENT, dp=2, ep=2, recompute="full"),
     "latent, fully sharded": sized("EttL", model=LATENT, dp=4, ep=2, shard="full"),
+    "lora": sized("Ett|tL", "zero_bubble", {"lora": LoraConfig(4)}, pp=2),
+    "lora on two matrices": sized("EtttL", model={"lora": LoraConfig(4, 8, ["q_proj", "v_proj"])}),
+    "frozen start": sized("Et|ttL", model={"freeze": ["embedding", "layers.[01]"]}, pp=2),
     "one rank, documents": sized("EttL", mask_documents=True),
 }
 

@@ -1,0 +1,87 @@
+"""Which parameters are frozen, and which linear layers get a LoRA adapter.
+
+It rewrites the table that the blocks' specs fill, so no part has to know of it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from conf.errors import UserError
+from conf.messages import shown
+from model.architecture import Architecture
+from model.names import select_parameters
+from model.parameters import ParameterSpec, Spread, model_parameters
+
+
+@dataclass(frozen=True)
+class Tuning:
+    frozen: frozenset[str] = frozenset()
+    adapted: frozenset[str] = frozenset()
+    rank: int = 0
+    scale: float = 1.0  # of what an adapter adds
+
+    def apply(self, specs: list[ParameterSpec]) -> list[ParameterSpec]:
+        if not self.frozen:
+            return specs
+        modules = groupby(specs, key=lambda spec: spec.path.rpartition(".")[0])
+        return [spec for module, own in modules for spec in self._of_module(module, list(own))]
+
+    def _of_module(self, module: str, specs: list[ParameterSpec]) -> Iterator[ParameterSpec]:
+        stacks = [list(stack) for _, stack in groupby(specs, key=lambda spec: spec.path)]
+        mixed = [stack for stack in stacks if len({s.name in self.frozen for s in stack}) > 1]
+        if mixed and not specs[0].linear:
+            raise UserError(
+                f"model.freeze has only some of the matrices in {mixed[0][0].path}\n"
+                f"Freeze all of {module}, or none."
+            )
+        for stack in stacks:
+            for index, spec in enumerate(stack):
+                if mixed:  # a tensor trains as a whole, so each of these gets its own layer
+                    spec = replace(spec, path=f"{module}.{index}.{spec.path.rpartition('.')[2]}")
+                trains = spec.spread.trains and spec.name not in self.frozen
+                yield replace(spec, spread=spec.spread._replace(trains=trains))
+        adapted = [spec for spec in specs if spec.name in self.adapted]
+        for spec in adapted:
+            name, shape = adapter_names(spec.name)[0], (self.rank, spec.shape[1])
+            yield ParameterSpec(name, shape, "fan_in", f"{module}.lora_a", _spread(spec, 1))
+        for spec in adapted:
+            name, shape = adapter_names(spec.name)[1], (spec.shape[0], self.rank)
+            yield ParameterSpec(name, shape, "zeros", f"{module}.lora_b", _spread(spec, 0))
+
+
+def adapter_names(weight: str) -> tuple[str, str]:
+    """Of its A and B, as peft has them."""
+    module = weight.removesuffix(".weight")
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
+
+def _spread(matrix: ParameterSpec, dim: int) -> Spread:
+    """Of the factor that shares `dim` with the matrix. It is whole if tp splits the other."""
+    return matrix.spread if matrix.tp_dim in (None, dim) else Spread(summed_over=("dp", "tp"))
+
+
+def choose_tuning(model: Architecture) -> Tuning:
+    base, lora = model.untuned, model.lora
+    if base is model:
+        return Tuning()
+    table, frozen = model_parameters(base), select_parameters(base, model.freeze, "model.freeze")
+    if not lora.rank:
+        return Tuning(frozenset(frozen))
+    linear = {
+        name
+        for name, spec in table.items()
+        if spec.linear and spec.spread.trains and len(spec.shape) == 2
+    }
+    # Neither the projection that joins a multi-token layer's inputs, nor a gate of one row.
+    inner = {name for name in linear if ".proj." not in name and table[name].shape[0] > 1}
+    targets = set() if lora.targets else inner
+    for pattern in lora.targets:
+        if not (matches := select_parameters(base, [pattern], "model.lora.targets") & linear):
+            raise UserError(
+                f"model.lora.targets has {shown(pattern)}, which matches no linear layer\n"
+                "Remove it: the embedding, the head, routers and experts take no adapter."
+            )
+        targets |= matches
+    scale = (lora.alpha or 2 * lora.rank) / lora.rank
+    return Tuning(frozenset(table), frozenset(targets - frozen), lora.rank, scale)

@@ -1,0 +1,135 @@
+"""With LoRA or frozen weights too, every mix of parallelism equals one process."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from conf.errors import UserError
+from conf.schema import LoraConfig, OptimConfig
+from model.parameters import model_parameters
+from parallel.planner import make_plan
+from parallel.schedule import Op
+from tests.marks import slow
+from tests.one_process import OneProcess, tiny
+from tests.parallel.harness import assert_equals_one_process, case, report
+from tests.parallel.test_experts import LATENT, PLAIN, SHARED
+from training.optimizer import Optimizer
+
+LORA = {"lora": LoraConfig(3, 5.0)}
+QUERIES_AND_VALUES = {"lora": LoraConfig(2, 7.0, ["q_proj", "v_proj", "down_proj"])}
+
+
+@pytest.mark.parametrize(
+    ("schedule", "settings"),
+    [
+        ("1f1b", {"tp": 2}),
+        ("zbv", {"tp": 2, "sequence_parallel": True, "recompute": "selective"}),
+        ("zero_bubble", {"dp": 2, "shard": "optimizer", "recompute": "full", "offload": True}),
+        ("gpipe", {"dp": 2, "shard": "full", "recompute": "full"}),
+        slow("1f1b", {"dp": 2, "tp": 2, "shard": "none", "mask_documents": True}),
+        slow("1f1b", {"dp": 2, "tp": 2, "shard": "full", "sequence_parallel": True}),
+    ],
+)
+@pytest.mark.parametrize("lora", [LORA, QUERIES_AND_VALUES], ids=["all", "some"])
+def test_lora(ranks, schedule, settings, lora):
+    model = {**lora, "family": "qwen2", "tie_embeddings": True}
+    assert_equals_one_process(ranks, case("E|t|tm|L", schedule, model, pp=2, **settings))
+
+
+@pytest.mark.parametrize("model", [LATENT, slow(SHARED)], ids=["latent", "shared"])
+@pytest.mark.parametrize("settings", [{"tp": 2}, {"dp": 2, "shard": "full"}])
+def test_lora_beside_frozen_experts(ranks, model, settings):
+    assert_equals_one_process(ranks, case("Et|tmL", model=model | LORA, pp=2, ep=2, **settings))
+
+
+@pytest.mark.parametrize("shard", ["optimizer", "full"])
+def test_lora_in_bf16(ranks, shard):
+    low = case("EttL", model=LORA, dp=2, shard=shard, precision="bf16")
+    assert_equals_one_process(ranks, low, tolerance=0.08)
+
+
+@pytest.mark.parametrize(
+    "freeze",
+    [
+        ["embedding", "layers.0", "layers.1.self_attn"],
+        ["embedding", "layers", "norm", "lm_head"],
+        ["k_proj", "up_proj", "*norm", "lm_head"],
+        slow(["embedding", "layers", "mtp"]),
+        slow(["layers.1", "mtp", "q_proj.bias"]),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("schedule", "settings"),
+    [("zbv", {"tp": 2, "overlap_p2p": False}), ("1f1b", {"dp": 2, "shard": "full"})],
+)
+def test_frozen_weights(ranks, freeze, schedule, settings):
+    model = {"freeze": freeze, "attention_bias": True}
+    assert_equals_one_process(ranks, case("Et|t|m|L", schedule, model, pp=2, **settings))
+
+
+def test_frozen_experts_or_routers(ranks):
+    for freeze in (["experts"], ["embedding", "layers.0", "gate"]):
+        model = {**PLAIN, "freeze": freeze}
+        assert_equals_one_process(ranks, case("Et|tL", model=model, pp=2, dp=2, ep=2))
+
+
+def test_freezing_changes_no_other_gradient():
+    shape = tiny(mtp_layers=1, attention_bias=True)
+    whole, part = (
+        OneProcess(shape),
+        OneProcess(replace(shape, freeze=["layers.0", "v_proj", "norm"])),
+    )
+    for model in (whole, part):
+        model.backward(case("EtL").samples()[0])
+    assert 0 < len(part.gradients) < len(whole.gradients)
+    torch.testing.assert_close(part.gradients, {n: whole.gradients[n] for n in part.gradients})
+
+
+def test_a_part_of_the_experts_cannot_be_frozen():
+    with pytest.raises(UserError, match=r"Freeze all of layers\.0\.mlp\.experts"):
+        model_parameters(tiny(**PLAIN, freeze=["experts.1"]))
+
+
+def three_steps(case):
+    engine = case.engine()
+    optimizer = Optimizer(engine.weights.trained, OptimConfig(min_lr=0.0), 3)
+    for step in range(3):
+        optimizer.step(0.01, engine.compute_gradients(case.own_samples(engine, step)).grad_norm)
+        engine.weights.publish()
+    frozen = [shard for shard in engine.weights.shards if shard.is_frozen]
+    held = {(shard.master.dtype, shard.grad.numel()) for shard in frozen}
+    return report(engine, "master"), held, sum(map(len, optimizer.moments["exp_avg"]))
+
+
+def test_copies_of_a_factor_stay_equal_and_frozen_weights_have_no_state(ranks):
+    split = case("EtL", model=LORA, tp=2, sequence_parallel=True, precision="bf16")
+    (first, held, moments), (second, *_) = ranks.run(2, three_steps, split)
+    start = OneProcess(split.setup.architecture).weights
+    copies = [(one, other) for one, other in zip(first, second, strict=True) if not other[3]]
+    assert sum("lora" in one[0] for one, _ in copies) == 7
+    for (name, _, values, _), other in copies:
+        assert np.array_equal(values, other[2])
+        assert np.array_equal(values, start[name].numpy()) != ("lora" in name)
+    assert held == {(torch.bfloat16, 0)}
+    assert moments < 1.2 * sum(values.size for name, _, values, _ in first if "lora" in name)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble"])
+def test_stages_before_the_first_trained_weight_run_no_backward(schedule):
+    frozen = case("Et|t|t|L", schedule, {"freeze": ["embedding", "layers.0", "layers.1"]}, pp=4)
+    ranks = frozen.program().ranks
+    assert {action.op for action in ranks[0] + ranks[1]} == {Op.FORWARD, Op.SEND, Op.RECV}
+    assert [any(action.gradient for action in own) for own in ranks] == [False, False, True, True]
+
+
+def test_the_search_gives_frozen_layers_to_fewer_ranks():
+    def first_stage(freeze):
+        shape = {"hidden_size": 512, "head_dim": 128, "ffn_size": 2048, "freeze": freeze}
+        setup = case("Et*12L", model=shape, seq_len=256, microbatches=16).setup
+        return make_plan(replace(setup, pp=2), "auto", "1f1b", 1, None).layout.stages[0]
+
+    assert first_stage([]) == "E" + "t" * 6
+    assert first_stage(["embedding", "layers.[0-5]"]) == "E" + "t" * 8
