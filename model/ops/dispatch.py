@@ -13,59 +13,65 @@ from model.ops.experts import ExpertsModule
 from model.ops.sorting import CollectRows, Groups, Sorting, SpreadRows
 
 
-class _Route(NamedTuple):
-    sorting: Sorting  # of this rank's tokens, by expert
-    groups: Groups  # of this rank's experts
-    regrouping: Sorting  # of the rows that these are given
-    sent: list[int]
+class _Traffic(NamedTuple):
+    sent: list[int]  # rows, for each rank
     received: list[int]
+    incoming: Tensor  # [source rank, own expert]
+    starts: list[int]  # of the own experts' rows, but for the first's
 
 
 def start_experts(
     experts: ExpertsModule, x: Tensor, weights: Tensor, choices: Tensor, batch: Microbatch
 ) -> Callable[[], Tensor]:
     """`weights` and `choices` are [tokens, top_k]. Call the result for the weighted sums."""
-    ep = experts.context.ep
-    route = batch.routing.once(experts, lambda: _route(experts, choices, x.dtype))
+    ep, once = experts.context.ep, batch.routing.once
+    sorting, ends = once((experts, "sorting"), lambda: _sort(choices, experts.spec.count))
     if ep.size == 1:
-        return lambda: experts(x, weights, route.sorting, route.groups)
+        groups = once((experts, "groups"), lambda: _own_groups(experts, ends, x.dtype))
+        return lambda: experts(x, weights, sorting, groups)
 
-    sizes = route.sent, route.received
-    row_weights = ep.start_exchange(weights.flatten().gather(0, route.sorting.slots), *sizes)
-    rows = ep.start_exchange(SpreadRows.apply(x, route.sorting), *sizes)
+    # Queued before the host waits for the counts, so that the rows can leave right after.
+    rows, row_weights = SpreadRows.apply(x, sorting), weights.flatten().gather(0, sorting.slots)
+    traffic = once((experts, "traffic"), lambda: _exchange_counts(ends, len(rows), ep))
+    sizes = traffic.sent, traffic.received
+    arrived_weights, arrived = (ep.start_exchange(each, *sizes) for each in (row_weights, rows))
+    groups = Groups(traffic.incoming.sum(0).cumsum(0, dtype=torch.int32), traffic.starts)
+    regrouping = _regrouping(traffic.incoming, sum(traffic.received))
 
     def finish() -> Tensor:
-        outputs = experts(rows(), row_weights()[:, None], route.regrouping, route.groups)
+        outputs = experts(arrived(), arrived_weights()[:, None], regrouping, groups)
         returned = ep.start_exchange(outputs, *sizes[::-1])()
-        summed: Tensor = CollectRows.apply(returned, route.sorting)
+        summed: Tensor = CollectRows.apply(returned, sorting)
         return summed
 
     return finish
 
 
-def _route(experts: ExpertsModule, choices: Tensor, dtype: torch.dtype) -> _Route:
-    spec, context = experts.spec, experts.context
+def _sort(choices: Tensor, experts: int) -> tuple[Sorting, Tensor]:
+    """Also where each expert's rows end."""
     # A GPU sorts a byte at a time, so narrow keys are quicker.
     ordered, slots = choices.flatten().to(torch.int16).sort(stable=True)
-    sorting = Sorting.of(slots, spec.top_k)
-    numbers = torch.arange(spec.count, dtype=torch.int16, device=choices.device)
+    numbers = torch.arange(experts, dtype=torch.int16, device=choices.device)
     ends = torch.searchsorted(ordered, numbers, right=True, out_int32=True)
-    if context.ep.size > 1:
-        return _across_ranks(sorting, ends, context.ep)
-    grouped = context.kernels.multiplies_groups(dtype, spec.hidden, spec.width)
-    return _Route(sorting, Groups(ends, None if grouped else ends.tolist()[:-1]), sorting, [], [])
+    return Sorting.of(slots, choices.shape[1]), ends
 
 
-def _across_ranks(sorting: Sorting, ends: Tensor, ep: ExpertGroup) -> _Route:
+def _own_groups(experts: ExpertsModule, ends: Tensor, dtype: torch.dtype) -> Groups:
+    spec, kernels = experts.spec, experts.context.kernels
+    if kernels.multiplies_groups(dtype, spec.hidden, spec.width):
+        return Groups(ends, None)
+    return Groups(ends, ends.tolist()[:-1])
+
+
+def _exchange_counts(ends: Tensor, rows: int, ep: ExpertGroup) -> _Traffic:
     outgoing = ends.diff(prepend=ends.new_zeros(1)).view(ep.size, -1)
-    incoming = ep.exchange(outgoing)  # [source rank, own expert]
+    incoming = ep.exchange(outgoing)
     by_rank, from_rank = torch.stack([outgoing, incoming]).tolist()  # the one wait for the device
     sent, received = [sum(counts) for counts in by_rank], [sum(counts) for counts in from_rank]
     # What is not sent away stays. So the sizes add up on the null runtime too, which has no values.
-    sent[ep.rank] = received[ep.rank] = len(sorting.slots) - (sum(sent) - sent[ep.rank])
+    sent[ep.rank] = received[ep.rank] = rows - (sum(sent) - sent[ep.rank])
     starts = list(accumulate(map(sum, zip(*from_rank, strict=True))))[:-1]
-    groups = Groups(incoming.sum(0).cumsum(0, dtype=torch.int32), starts)
-    return _Route(sorting, groups, _regrouping(incoming, sum(received)), sent, received)
+    return _Traffic(sent, received, incoming, starts)
 
 
 def _regrouping(counts: Tensor, rows: int) -> Sorting:

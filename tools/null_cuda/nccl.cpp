@@ -3,8 +3,11 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 
 #include "null.h"
+
+static std::map<ncclComm_t, int> sizes;
 
 static ncclResult_t collective(const char* name, size_t count, ncclComm_t communicator,
                                cudaStream_t stream) {
@@ -43,11 +46,18 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int ranks, ncclUniqueId, int rank,
                                     ncclConfig_t* config) {
   *communicator = static_cast<ncclComm_t>(new_handle());
+  sizes[*communicator] = ranks;
   const char* host = getenv("NCCL_HOSTID");
   note("connect communicator=%zu ranks=%d rank=%d max_ctas=%d host=%s gpu=%d in_use=%zu",
        reinterpret_cast<size_t>(*communicator), ranks, rank, config->maxCTAs, host ? host : "own",
        current_device(), device_bytes_in_use());
   if (ranks > 1) report_transport();
+  return ncclSuccess;
+}
+
+// An uneven all-to-all is a send and a receive for each rank that this counts.
+ncclResult_t ncclCommCount(const ncclComm_t communicator, int* ranks) {
+  *ranks = sizes.at(communicator);
   return ncclSuccess;
 }
 
