@@ -94,7 +94,9 @@ class Mixture(Sublayer):
         grouped = work.device == "cuda" and work.element == 2 and not travels
         product = grouped * trains * 2 * experts.own_weights(work) * work.element // 3
         forward = max(inner + outer, outer + arriving) + own * bool(self.shared)
-        split = arriving * travels + max((4 if work.compiled else 5) * inner, 3 * inner + outer + arriving)
+        split = arriving * travels + max(
+            (4 if work.compiled else 5) * inner, 3 * inner + outer + arriving
+        )
         backward = max(split, arriving * travels + 3 * inner + outer + product)
         return Footprint(saved, deferred, forward, backward, split)
 
