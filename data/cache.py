@@ -5,20 +5,26 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from conf.errors import UserError
 from conf.messages import Notify, counted, shown, to_stderr
 from conf.progress import progress
+from data.chat.encoder import ChatEncoder
+from data.chat.prepare import prepare_conversations
+from data.chat.reader import ConversationReader
 from data.indexed import Advance, Contents, fingerprint_files, pair, scan
 from data.locks import locked
 from data.prepare import Record, prepare, read_record
-from data.reading.documents import Document, DocumentReader
+from data.reading.documents import Document, DocumentReader, FileReader
 from data.reading.files import file_format
 from data.tokenizing.tokenizer import Tokenizer
 
 _VERSION = 1  # raise it when the same files would give other tokens
+
+Item = TypeVar("Item")
 
 
 class Cache:
@@ -45,19 +51,16 @@ class Cache:
     def prepare_files(self, name: str, files: list[Path], key: str, tokenizer: Tokenizer) -> Path:
         stamps, identity = _stamps(files), self._identity(files, key)
         reader = DocumentReader(files, key)
-        size = max(1, sum(file.stat().st_size for file in files))
+        documents = self._unchanged(reader, name, files, stamps)
+        return self.prepare(name, identity, documents, tokenizer, _share_read(reader, files))
 
-        def documents() -> Iterator[Document]:
-            yield from reader
-            if _stamps(files) != stamps:
-                raise UserError(
-                    f"{shown(name)} changed while it was read\nStart again when it is complete."
-                )
-            self._notify(f"Prepared {shown(name)}, once, into {shown(self._folder)}")
-
-        return self.prepare(
-            name, identity, documents(), tokenizer, lambda: reader.bytes_read / size
-        )
+    def prepare_chats(self, name: str, files: list[Path], key: str, encoder: ChatEncoder) -> Path:
+        stamps, identity = _stamps(files), self._identity(files, key)
+        reader, template = ConversationReader(files, key), encoder.template
+        prefix = self._prefix([identity, template.fingerprint], template.tokenizer)
+        conversations = self._unchanged(reader, name, files, stamps)
+        write = partial(prepare_conversations, conversations, encoder, prefix, name)
+        return self._once(prefix, name, write, _share_read(reader, files))
 
     def prepare(
         self,
@@ -69,6 +72,16 @@ class Cache:
     ) -> Path:
         """The prefix of these documents' tokens. `identity` is JSON that stands for their text."""
         prefix = self._prefix(identity, tokenizer)
+        write = partial(prepare, documents, tokenizer, prefix, name)
+        return self._once(prefix, name, write, share_done)
+
+    def _once(
+        self,
+        prefix: Path,
+        name: str,
+        write: Callable[[Callable[[Record], None]], object],
+        share_done: Callable[[], float],
+    ) -> Path:
         if not self._is_whole(prefix):
             with locked(prefix, self._live):
                 if not self._is_whole(prefix):
@@ -78,8 +91,18 @@ class Cache:
                             meter.doing = f"preparing {shown(name)} ({record.describe()})"
                             meter.done = share_done()
 
-                        prepare(documents, tokenizer, prefix, name, report)
+                        write(report)
         return prefix
+
+    def _unchanged(
+        self, reader: Iterable[Item], name: str, files: list[Path], stamps: list[Any]
+    ) -> Iterator[Item]:
+        yield from reader
+        if _stamps(files) != stamps:
+            raise UserError(
+                f"{shown(name)} changed while it was read\nStart again when it is complete."
+            )
+        self._notify(f"Prepared {shown(name)}, once, into {shown(self._folder)}")
 
     def _identity(self, files: list[Path], key: str) -> Any:
         sums = self._remember(files, "sums", lambda on: [fingerprint_files([f], on) for f in files])
@@ -118,6 +141,11 @@ class Cache:
                 f"cannot use {shown(error.filename or self._folder)}: {error.strerror}\n"
                 "Check that it is there, its permissions, and the room in data.cache_dir."
             ) from None
+
+
+def _share_read(reader: FileReader, files: list[Path]) -> Callable[[], float]:
+    size = max(1, sum(file.stat().st_size for file in files))
+    return lambda: reader.bytes_read / size
 
 
 def _recall(path: Path) -> Any:

@@ -6,7 +6,6 @@ import resource
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from conf.errors import UserError
@@ -14,7 +13,9 @@ from conf.messages import Notify, counted, shown, silent, to_stderr
 from conf.moves import released_names
 from conf.progress import progress
 from conf.schema import DataConfig
+from data.chat.parts import packed, report_packing
 from data.choice import Chooser
+from data.entries import parse_entries
 from data.indexed import TokenFile
 from data.parts import (
     Portion,
@@ -26,8 +27,8 @@ from data.parts import (
     weigh,
 )
 from data.progress import Progress
-from data.reference import REFERENCE_NAME
-from data.sources import SourceFinder, parse_entries
+from data.resuming import resume_notices
+from data.sources import SourceFinder
 from data.tokenizing.tokenizer import Tokenizer
 
 __getattr__ = released_names(__name__)
@@ -52,6 +53,10 @@ class Corpus:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "files"}
+
+    @property
+    def has_conversations(self) -> bool:
+        return any(part.packing for part in (*self.training, *self.validation))
 
     @property
     def validation_tokens(self) -> int:
@@ -84,53 +89,15 @@ class Corpus:
             for part in parts[:3]
         ]
         more = f" and {len(parts) - 3} more" if len(parts) > 3 else ""
+        held_out = sum(part.own_tokens for part in self.validation)
         if not self.training:
-            return f"{', '.join(names)}{more}: {counted(self.validation_tokens, 'token')}"
-        tokens = counted(self.training_tokens, "training token")
-        return f"{', '.join(names)}{more}: {tokens}, {self.validation_tokens:,} for validation"
+            return f"{', '.join(names)}{more}: {counted(held_out, 'token')}"
+        tokens = counted(sum(part.own_tokens for part in self.training), "training token")
+        return f"{', '.join(names)}{more}: {tokens}, {held_out:,} for validation"
 
     def check_resume(self, state: dict[str, Any] | None) -> list[str]:
         """Notices on how this corpus differs from the one that a stream's `state` comes from."""
-        if not state:
-            return []
-        saved = Progress.from_json(state)
-        names = {_place(position.name) for position in saved.positions.values()}
-        held_out = {part.key for part in self.validation}
-        notices, new, leaking = [], [], []
-        for part in self.training:
-            name, position = part.source.name, saved.positions.get(part.key)
-            if position is None and _place(name) in names:
-                notices.append(_changed(name))
-            elif position is None:
-                new.append(name)
-            elif position.tokens and position.end > part.end and part.key in held_out:
-                leaking.append(name)
-        weights = {part.key: part.weight for part in self.training}
-        gone = saved.weights.keys() - weights.keys()
-        left = [position.name for key, position in saved.positions.items() if key in gone]
-        for sources, news in (
-            (new, "is a new source, and starts at its beginning"),
-            (leaking, "now holds out text that may have been trained on"),
-            (left, "has left the blend; its position is kept"),
-        ):
-            if sources:
-                notices.append(f"{first_of(sources)} {news}")
-        if weights.keys() == saved.weights.keys() and weights != saved.weights:
-            notices.append("The blend's weights changed; each source goes on from its position")
-        return notices
-
-
-def _place(name: str) -> str:
-    return name if name == REFERENCE_NAME else str(Path(name).expanduser().absolute())
-
-
-def _changed(name: str) -> str:
-    if name == REFERENCE_NAME:  # it comes with the interpreter, so users cannot put it back
-        return f"{name} has changed since the checkpoint, and starts at its beginning"
-    raise UserError(
-        f"the content of {shown(name)} has changed since the checkpoint, so its position is void\n"
-        "Restore it, or rename it (a link will do) to train on it as a new source."
-    )
+        return resume_notices(self.training, self.validation, state) if state else []
 
 
 def open_corpus(
@@ -182,15 +149,23 @@ def open_corpus(
             if head.end < head.source.contents.tokens:
                 validation.append(replace(head, start=head.end, end=head.source.contents.tokens))
         if need_training:
+            heads = [[packed(head, seq_len, live) for head in group] for group in heads]
             weights = [weight for _, weight in entries] or [None]
+            for group, weight in zip(heads, weights, strict=True):
+                report_packing(group if weight != 0 else [], "training", notify)
             training = weigh(heads, weights)
             for group, weight in zip(heads, weights, strict=True):
                 if weight != 0:
                     check_length(group, seq_len, notify)
+    validation = [packed(part, seq_len, live) for part in validation]
+    report_packing(validation if need_validation else [], "validation", notify)
+    has_conversations = any(part.packing for part in (*training, *validation))
+    if has_conversations and config.add_bos != "auto":
+        notify("data.add_bos has no effect on conversations, which start as their template says")
     end_id = None
     if config.mask_documents and was_masked and saved.positions and not saved.cut_at_ends:
         notify("data.mask_documents follows the index alone, as it did when this run began")
-    elif config.mask_documents:
+    elif config.mask_documents or has_conversations:
         end_id = _end_id([*training, *validation], tokenizer, notify)
     corpus = Corpus(tuple(training), tuple(validation), end_id)
     if need_validation:
@@ -211,9 +186,11 @@ def _end_id(parts: list[Portion], tokenizer: Tokenizer, notify: Notify) -> int |
 
 def _check_validation(corpus: Corpus, notify: Notify) -> None:
     if corpus.validation_tokens < 2:
+        longer = "train.seq_len or " if any(part.packing for part in corpus.validation) else ""
         raise UserError(
             f"there is nothing to validate on ({counted(corpus.validation_tokens, 'token')})\n"
-            "Raise data.validation_fraction, give data.validation, or set train.eval_every=0."
+            f"Raise {longer}data.validation_fraction, give data.validation, "
+            "or set train.eval_every=0."
         )
     ends = {part.key: part.end for part in corpus.training}
     if seen := [p.source.name for p in corpus.validation if p.start < ends.get(p.key, 0)]:

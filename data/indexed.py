@@ -143,6 +143,10 @@ class TokenFile:
     def document_at(self, token: int) -> int:
         return self._files.use(IDX, lambda file: _Index(file, self.contents).document_at(token))
 
+    def sequences(self, documents: Numbers) -> tuple[Numbers, Numbers, Numbers]:
+        """The starts and lengths of these documents' sequences, and how many each has."""
+        return self._files.use(IDX, lambda file: _Index(file, self.contents).sequences(documents))
+
     def edges(self, start: int, stop: int) -> Numbers:
         """Where the documents of these tokens start, and where the last of them ends."""
 
@@ -175,6 +179,7 @@ class _Index:
     def __init__(self, file: OpenFile, contents: Contents) -> None:
         _, _, code, sequences, boundaries = _HEADER.unpack_from(file.mapped)
         self._contents, self._token_bytes = contents, np.dtype(_TOKEN_TYPES[code]).itemsize
+        self._lengths = np.frombuffer(file.mapped, "<i4", sequences, _HEADER.size)
         self._pointers = np.frombuffer(file.mapped, "<i8", sequences, _HEADER.size + 4 * sequences)
         self._firsts = np.frombuffer(file.mapped, "<i8", boundaries, _HEADER.size + 12 * sequences)
 
@@ -183,6 +188,13 @@ class _Index:
         sequences = self._firsts[np.minimum(documents, self._contents.documents)]
         pointers = self._pointers[np.minimum(sequences, count - 1)]
         return np.where(sequences < count, pointers // self._token_bytes, self._contents.tokens)
+
+    def sequences(self, documents: Numbers) -> tuple[Numbers, Numbers, Numbers]:
+        firsts = self._firsts[documents]
+        counts = self._firsts[documents + 1] - firsts
+        numbers = np.arange(counts.sum()) + (firsts + counts - np.cumsum(counts)).repeat(counts)
+        starts = self._pointers[numbers] // self._token_bytes
+        return starts, self._lengths[numbers].astype(np.int64), counts
 
     def document_at(self, token: int) -> int:
         # np.searchsorted would copy the tables, as they are not aligned.

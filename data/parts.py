@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
+import numpy as np
+
 from conf.errors import UserError
 from conf.messages import Notify, shown
+from data.chat.packing import Packing
 from data.sources import Source
 
 
@@ -18,10 +21,16 @@ class Portion:
     end: int
     weight: float = 0.0  # its share of the training samples
     label: str = ""  # of the entry that names it, in metrics; a folder's shards share one
+    packing: Packing | None = None  # of conversations
 
     @property
     def tokens(self) -> int:
-        return self.end - self.start
+        """What one pass over it takes of a run. Packed rows count with their padding."""
+        return self.packing.rows * self.packing.seq_len if self.packing else self.end - self.start
+
+    @property
+    def own_tokens(self) -> int:
+        return self.packing.tokens if self.packing else self.tokens
 
     @property
     def key(self) -> str:
@@ -49,6 +58,10 @@ def refuse_doubles(sources: list[Source]) -> None:
 def held_out_start(source: Source, fraction: float) -> int:
     """The source's end is held out: whole documents, unless that would miss the share by half."""
     total = source.contents.tokens
+    if source.chat:
+        count = source.contents.documents
+        held = min(max(round(count * fraction), fraction > 0), count - 1)
+        return int(source.open().starts(np.array([count - held]))[0])
     wanted = round(total * fraction)
     if not wanted:
         return total
@@ -75,6 +88,8 @@ def weigh(groups: list[list[Portion]], given: list[float | None]) -> list[Portio
 
 
 def check_length(group: list[Portion], seq_len: int, notify: Notify) -> None:
+    if all(part.packing for part in group):  # a row may be partly empty
+        return
     tokens, names = sum(part.tokens for part in group), [part.source.name for part in group]
     if tokens <= seq_len:
         raise UserError(
@@ -82,7 +97,7 @@ def check_length(group: list[Portion], seq_len: int, notify: Notify) -> None:
             f"tokens, and {first_of(names)} has {tokens:,} to train on\n"
             "Lower train.seq_len, or give more text (a folder or glob is one source)."
         )
-    if short := [part.source.name for part in group if part.tokens <= seq_len]:
+    if short := [part.source.name for part in group if part.tokens <= seq_len and not part.packing]:
         notify(f"{first_of(short)} is shorter than a sample, so it repeats within one")
 
 

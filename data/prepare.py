@@ -3,28 +3,23 @@
 import errno
 import json
 import shutil
-import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
 
 from conf.disk import sync_path
 from conf.errors import UserError
-from conf.megatron import import_megatron
 from conf.messages import counted, shown
-from data.indexed import INDEX_COUNTS_OFFSET, fingerprint_files, pair
+from data.chat.record import ChatRecord
+from data.indexed import fingerprint_files, pair
 from data.reading.documents import Document
 from data.reading.files import RECORD_SUFFIX
-from data.tokenizing.batches import Encoded, encode_documents
+from data.tokenizing.batches import encode_documents
 from data.tokenizing.tokenizer import Tokenizer
+from data.writer import Writer
 
-MAX_DOCUMENT_TOKENS = 2**31 - 1  # the index stores lengths as int32
-_RECORD_VERSION = 1
-_INDEX_CHUNK = 2**16
+_TEXT_VERSION, _CHAT_VERSION = 1, 2  # so that older releases refuse what they would misread
 
 
 @dataclass
@@ -41,9 +36,13 @@ class Record:
     # Version 0.1.0 wrote neither.
     tokenizer_identity: str = ""
     start_ids: list[int] = field(default_factory=list)  # before each document
+    chat: ChatRecord | None = None  # if the documents are conversations
 
     def describe(self) -> str:
-        text = f"{counted(self.tokens, 'token')} in {counted(self.documents, 'document')}"
+        kind = "conversation" if self.chat else "document"
+        text = f"{counted(self.tokens, 'token')} in {counted(self.documents, kind)}"
+        if self.chat:
+            text += f"; {self.chat.trained_tokens:,} are trained"
         if self.empty_documents:
             text += f"; skipped {counted(self.empty_documents, 'empty document')}"
         if self.unknown_tokens:
@@ -56,15 +55,17 @@ def read_record(prefix: Path) -> Record | None:
     path = Path(f"{prefix}{RECORD_SUFFIX}")
     try:
         fields = json.loads(path.read_bytes())
-        if fields.pop("version") != _RECORD_VERSION:
+        if (version := fields.pop("version")) not in (_TEXT_VERSION, _CHAT_VERSION):
             raise UserError(f"{shown(path)} is from a later Pipeloom\nUpgrade Pipeloom.")
+        if version == _CHAT_VERSION:
+            fields["chat"] = ChatRecord(**fields["chat"])
         return Record(**fields)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise UserError(
             f"cannot read {shown(path)}: {shown(error)}\n"
-            "Restore it, or delete it to use the tokens without a check of their tokenizer."
+            "Restore it, or delete it to use the tokens as plain text of any tokenizer."
         ) from None
 
 
@@ -78,8 +79,7 @@ def prepare(
     """Tokenize `documents`, which messages call `name`. The caller holds the lock of `prefix`."""
     record = Record(tokenizer.name, tokenizer.fingerprint)
     record.tokenizer_identity, record.start_ids = tokenizer.identity, list(tokenizer.start_ids)
-    with _draft_of(prefix) as draft, draft.with_name("lengths").open("w+b") as lengths:
-        writer = _Writer(draft, lengths, tokenizer.vocab_size, name)
+    with writing(prefix, record, tokenizer.vocab_size, name) as writer:
         for batch in encode_documents(documents, tokenizer):
             writer.add(batch)
             record.tokens += len(batch.tokens)
@@ -92,57 +92,24 @@ def prepare(
                 f"{shown(name)} holds no text ({counted(record.empty_documents, 'empty document')})"
                 "\nCheck the files, and the key that names their text."
             )
-        writer.finish(record.documents)
-        record.fingerprint = fingerprint_files(pair(draft))
-        stored = json.dumps({"version": _RECORD_VERSION, **asdict(record)}, indent=2)
-        Path(f"{draft}{RECORD_SUFFIX}").write_text(stored + "\n")
     return record
 
 
-class _Writer:
-    """Megatron's builder, less its lists of all documents: their lengths wait on disk instead."""
-
-    def __init__(self, prefix: Path, lengths: BinaryIO, vocab_size: int, name: str) -> None:
-        megatron = import_megatron("datasets.indexed_dataset")
-        self._bin, self._idx = pair(prefix)
-        dtype = megatron.DType.optimal_dtype(vocab_size)
-        self._builder = megatron.IndexedDatasetBuilder(str(self._bin), dtype)
-        self._token_bytes = np.dtype(dtype).itemsize
-        self._lengths, self._name = lengths, name
-        self._unfinished = 0  # tokens of the document that the last batch left open
-
-    def add(self, batch: Encoded) -> None:
-        lengths = np.diff(batch.ends, prepend=-self._unfinished, append=len(batch.tokens))
-        if lengths.max() > MAX_DOCUMENT_TOKENS:
-            raise UserError(
-                f"{shown(self._name)} has a document of over {MAX_DOCUMENT_TOKENS:,} tokens\n"
-                "A text file is one document: split the largest."
-            )
-        self._unfinished = int(lengths[-1])
-        self._lengths.write(lengths[:-1].astype("<i4").tobytes())
-        self._builder.add_document(batch.tokens, [])
-
-    def finish(self, documents: int) -> None:
-        self._builder.finalize(str(self._idx))  # the header; its empty tables are replaced
-        with self._idx.open("r+b") as index:
-            index.seek(INDEX_COUNTS_OFFSET)
-            index.truncate()
-            index.write(struct.pack("<QQ", documents, documents + 1))
-            for lengths in self._stored_lengths():
-                index.write(lengths.tobytes())
-            offset = 0
-            for lengths in self._stored_lengths():
-                sizes = lengths.astype("<i8") * self._token_bytes
-                index.write((offset + np.cumsum(sizes) - sizes).tobytes())
-                offset += int(sizes.sum())
-            for first in range(0, documents + 1, _INDEX_CHUNK):
-                last = min(first + _INDEX_CHUNK, documents + 1)
-                index.write(np.arange(first, last, dtype="<i8").tobytes())
-
-    def _stored_lengths(self) -> Iterator[np.ndarray[Any, Any]]:
-        self._lengths.seek(0)
-        while chunk := self._lengths.read(4 * _INDEX_CHUNK):
-            yield np.frombuffer(chunk, "<i4")
+@contextmanager
+def writing(prefix: Path, record: Record, vocab_size: int, name: str) -> Iterator[Writer]:
+    """If all goes well, the files appear, with `record` as it is by then."""
+    with (
+        _draft_of(prefix) as draft,
+        draft.with_name("lengths").open("w+b") as lengths,
+        draft.with_name("ends").open("w+b") as ends,
+    ):
+        yield (writer := Writer(draft, lengths, ends, vocab_size, name))
+        writer.finish(record.documents)
+        record.fingerprint = fingerprint_files(pair(draft))
+        fields = {key: value for key, value in asdict(record).items() if value is not None}
+        version = _CHAT_VERSION if record.chat else _TEXT_VERSION
+        stored = json.dumps({"version": version, **fields}, indent=2)
+        Path(f"{draft}{RECORD_SUFFIX}").write_text(stored + "\n")
 
 
 @contextmanager

@@ -20,6 +20,15 @@ class Position:
     epoch: int = 0
     slot: int = 0  # in the epoch's order of documents
     offset: int = 0  # in that slot's document
+    # Of conversations, whose slots are packed rows: how many an epoch has, and of what length.
+    rows: int = 0
+    seq_len: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        fields = dict(vars(self))
+        if not self.rows:
+            del fields["rows"], fields["seq_len"]
+        return fields
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class Progress:
     def to_json(self) -> dict[str, Any]:
         return {  # asdict takes ten times as long, which tells with thousands of shards
             "version": _VERSION,
-            "positions": {key: dict(vars(position)) for key, position in self.positions.items()},
+            "positions": {key: position.to_json() for key, position in self.positions.items()},
             "weights": dict(self.weights),
             "drawn": dict(self.drawn),
             **({"cut_at_ends": True} if self.cut_at_ends else {}),

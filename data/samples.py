@@ -18,6 +18,14 @@ class Samples:
     documents: NDArray[np.int32]
     scored: NDArray[np.bool_] | None = None  # the tokens whose prediction counts, if not all
 
+    def trained(self, mask_documents: bool) -> NDArray[np.bool_]:
+        """The tokens that carry a next-token loss."""
+        trained = self.documents >= 0
+        trained[:, 0] = False
+        if mask_documents:
+            trained[:, 1:] &= self.documents[:, 1:] == self.documents[:, :-1]
+        return trained if self.scored is None else trained & self.scored
+
     @classmethod
     def padding(cls, rows: int, seq_len: int) -> "Samples":
         shape = (rows, seq_len + 1)

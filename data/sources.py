@@ -1,13 +1,10 @@
 """Turns the entries of data.sources and data.validation into checked token files."""
 
-import math
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +14,8 @@ from conf.progress import progress
 from conf.schema import DataConfig
 from conf.shell import shell_line
 from data.cache import Cache
+from data.chat.reader import holds_conversations
+from data.chat.sources import ChatSources
 from data.indexed import Contents, TokenFile, pair
 from data.prepare import Record, read_record
 from data.reading.files import RECORD_SUFFIX, text_files, token_prefixes
@@ -32,28 +31,10 @@ class Source:
     contents: Contents
     stamps: tuple[Stamp, ...] = field(default=(), compare=False)  # from before it was checked
     start_ids: tuple[int, ...] = ()  # before each document, as far as its record says
+    chat: bool = False  # its documents are conversations
 
     def open(self) -> TokenFile:
         return TokenFile(self.prefix, self.contents, self.stamps)
-
-
-def parse_entries(entries: list[Any], key: str) -> list[tuple[str, float | None]]:
-    """Each entry's path, and its weight if it has one."""
-    parsed = []
-    for index, entry in enumerate(entries):
-        fields = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
-        path, weight = fields.pop("path", None), fields.pop("weight", None)
-        if fields or not isinstance(path, str | Path) or not str(path).strip():
-            raise UserError(
-                f"{key}[{index}] is {shown(entry) or 'empty'}, which is no path or {{path, weight}}"
-                f"\nWrite it like {key}='[a.txt, b.jsonl]', or each as {{path: a.txt, weight: 2}}."
-            )
-        if weight is not None and not (type(weight) in (int, float) and 0 <= weight < math.inf):
-            raise UserError(
-                f"{key}[{index}] has the weight {weight!r}\nGive a number that is 0 or more."
-            )
-        parsed.append((str(path), weight))
-    return parsed
 
 
 class SourceFinder:
@@ -70,6 +51,7 @@ class SourceFinder:
         self._config, self._tokenizer, self._vocab_size = config, tokenizer, vocab_size
         self._notify, self._live = notify, live
         self._cache = Cache(config.cache_dir, notify, live)
+        self._chat = ChatSources(tokenizer, config.chat_template)
         self._said_no_tokenizer = False
         self._otherwise: dict[
             str, list[str]
@@ -88,7 +70,7 @@ class SourceFinder:
         return [self.text(name, text_files([name], self._notify))]
 
     def text(self, name: str, files: list[Path]) -> Source:
-        prefix = self._prepare(name, files)
+        prefix = self._prepare(name, files, self._notify)
         if (record := read_record(prefix)) and (record.empty_documents or record.unknown_tokens):
             self._notify(f"{shown(name)}: {record.describe()}")
         return self._check(os.path.normpath(name), prefix)
@@ -105,8 +87,10 @@ class SourceFinder:
         has = self._cache.has(files, self._config.text_key, self._tokenizer)
         return self.prepared(str(files[0]), files) if has else None
 
-    def _prepare(self, name: str, files: list[Path]) -> Path:
-        return self._cache.prepare_files(name, files, self._config.text_key, self._tokenizer)
+    def _prepare(self, name: str, files: list[Path], notify: Notify = silent) -> Path:
+        if holds_conversations(files, key := self._config.text_key, notify):
+            return self._cache.prepare_chats(name, files, key, self._chat.encoder)
+        return self._cache.prepare_files(name, files, key, self._tokenizer)
 
     def shards(self, name: str, prefixes: list[Path]) -> list[Source]:
         shards = []
@@ -137,7 +121,7 @@ class SourceFinder:
         source = Source(name, prefix, self._cache.contents(prefix), stamps)
         if record := read_record(prefix):
             self._check_record(source, record)
-            source = replace(source, start_ids=tuple(record.start_ids))
+            source = replace(source, start_ids=tuple(record.start_ids), chat=bool(record.chat))
         largest = source.contents.largest_id
         if largest >= self._vocab_size:
             raise UserError(
@@ -170,7 +154,12 @@ class SourceFinder:
         # A tokenizer that is known by its fingerprint alone has nothing finer to compare.
         elif record.tokenizer_identity not in ("", ours.identity) and ours.identity != made_by:
             self._note("with other settings of the tokenizer", source)
-        self._check_start(source, tuple(record.start_ids))
+        if record.chat:
+            self._chat.check(source.name, record.chat)
+            for notice in record.chat.notices():
+                self._notify(f"{shown(source.name)} has {notice}")
+        else:
+            self._check_start(source, tuple(record.start_ids))
 
     @cached_property
     def _released_fingerprint(self) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from conf.moves import released_names
+from data.chat.rows import ChatRoute, repacked
 from data.corpus import Corpus
 from data.indexed import Numbers
 from data.order import Route, draw
@@ -27,7 +28,7 @@ class _Moment:
     """Where the sources stand between two steps. Arrays, so that a step visits few of them."""
 
     drawn: Numbers
-    routes: dict[int, Route]  # of those that this stream has drawn from
+    routes: dict[int, Route | ChatRoute]  # of those that this stream has drawn from
     passed: Numbers  # tokens of its route that each has behind it
     left: Numbers  # and ahead
 
@@ -69,6 +70,8 @@ class TrainingStream:
         self._start = _starting_point(corpus, seed, state)
         self._keys = sorted(self._start.weights)
         self._files = [corpus.files[key] for key in self._keys]
+        packings = {part.key: part.packing for part in corpus.training if part.packing}
+        self._packings = {n: packings[key] for n, key in enumerate(self._keys) if key in packings}
         self._weights = np.array([self._start.weights[key] for key in self._keys])
         spare = np.clip(self._weights * _SPARE_SLOTS, _FEWEST_SPARE, _MOST_SPARE)
         # Unequal, or equal shards would all need a new route in the same step.
@@ -121,9 +124,14 @@ class TrainingStream:
         for row, source in enumerate(chosen[ours.start : ours.stop].tolist()):
             rows_by_source.setdefault(source, []).append(row)
         samples = Samples.padding(len(ours), seq_len)
+        if self._packings:
+            samples = replace(samples, scored=np.ones(samples.tokens.shape, bool))
         for source, rows in rows_by_source.items():
-            first = int(firsts[source])
-            starts, lengths = now.routes[source].spans(first, first + len(rows) * seq_len + 1)
+            first, route = int(firsts[source]), now.routes[source]
+            if isinstance(route, ChatRoute):
+                route.fill(samples, rows, first)
+                continue
+            starts, lengths = route.spans(first, first + len(rows) * seq_len + 1)
             tokens = self._files[source].read(starts, lengths)
             fill_rows(samples, rows, tokens, number_documents(tokens, lengths, self._end_id))
         after = _Moment(now.drawn + counts, now.routes, now.passed + needed, now.left - needed)
@@ -138,8 +146,12 @@ class TrainingStream:
         routes, passed, left = dict(moment.routes), moment.passed.copy(), moment.left.copy()
         for source in ending:
             origin, count = self._position(moment, source), int(needed[source])
-            route = Route(self._files[source], origin, count, self._seed, int(self._spare[source]))
-            routes[source], passed[source], left[source] = route, 0, route.tokens
+            file, spare = self._files[source], int(self._spare[source])
+            if packing := self._packings.get(source):
+                routes[source] = ChatRoute(file, packing, origin, self._seed)
+            else:
+                routes[source] = Route(file, origin, count, self._seed, spare)
+            passed[source], left[source] = 0, routes[source].tokens
         return _Moment(moment.drawn, routes, passed, left)
 
 
@@ -148,6 +160,7 @@ def _starting_point(corpus: Corpus, seed: int, state: dict[str, Any] | None) -> 
     positions = dict(saved.positions)
     for part in corpus.training:
         position = positions.get(part.key) or Position(part.source.name, part.end, seed)
+        position = repacked(position, part.packing) if part.packing else position
         positions[part.key] = replace(position, name=part.source.name, end=part.end)
     weights = {part.key: part.weight for part in corpus.training}
     # A new blend holds from now on: it does not make up for the past.

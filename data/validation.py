@@ -1,7 +1,8 @@
 """The batches that a rank validates on.
 
 All validation text is laid end to end and cut into rows of seq_len targets. Which rows are read
-depends on nothing else but the limit, so every shape scores the same tokens.
+depends on nothing else but the limit, so every shape scores the same tokens. Conversations come
+after the text, packed as for training but always in one order.
 """
 
 import math
@@ -12,8 +13,10 @@ from itertools import accumulate, groupby
 
 import numpy as np
 
+from data.chat.rows import PackedRows
 from data.corpus import Corpus
 from data.indexed import Numbers
+from data.parts import Portion
 from data.samples import Samples
 from data.stream import fill_rows, number_documents
 
@@ -25,21 +28,33 @@ class Stretch:
     label: str
     targets: range
     rows: Numbers  # the numbers of those that are read
+    packed: Portion | None = None  # if they are rows of these conversations instead
 
 
 def choose_rows(corpus: Corpus, seq_len: int, limit: float = 0) -> list[Stretch]:
     """Under a limit, each source keeps its share of the rows, evenly spread, and at least one."""
     kept = min(limit / max(corpus.validation_tokens - 1, 1), 1) if limit else 1
     stretches, end = [], 0
-    for label, parts in groupby(corpus.validation, lambda part: part.label):
+    for label, parts in groupby(_text(corpus), lambda part: part.label):
         start, end = max(end, 1), end + sum(part.tokens for part in parts)
         if start < end:
             first, last = (start - 1) // seq_len, (end - 2) // seq_len
             every = last - first + 1
             count = every if kept == 1 else max(int((end - start) * kept / seq_len), 1)
-            rows = first + (2 * np.arange(count) + 1) * every // (2 * count)
-            stretches.append(Stretch(label, range(start, end), rows))
+            stretches.append(Stretch(label, range(start, end), first + _spread(count, every)))
+    for part in corpus.validation:
+        if part.packing and (every := part.packing.rows):
+            rows = _spread(max(int(every * kept), 1), every)
+            stretches.append(Stretch(part.label, range(0), rows, part))
     return stretches
+
+
+def _spread(count: int, every: int) -> Numbers:
+    return (2 * np.arange(count) + 1) * every // (2 * count)
+
+
+def _text(corpus: Corpus) -> list[Portion]:
+    return [part for part in corpus.validation if not part.packing]
 
 
 def validation_batches(
@@ -55,15 +70,25 @@ def validation_batches(
 
     The last may have fewer micro-batches.
     """
-    begins = [0, *accumulate(part.tokens for part in corpus.validation)]
+    parts, packed = _text(corpus), None
+    if stretch and stretch.packed and stretch.packed.packing:
+        packed = PackedRows(corpus.files[stretch.packed.key], stretch.packed.packing)
+    begins = [0, *accumulate(part.tokens for part in parts)]
     rows = stretch.rows if stretch else np.arange(math.ceil((begins[-1] - 1) / seq_len))
     multiple = micro_batch_size or batch_size
     for done in range(0, len(rows), batch_size * dp):
         size = min(batch_size, math.ceil((len(rows) - done) / dp / multiple) * multiple)
         starts = rows[done + dp_rank * size :][:size] * seq_len
         samples = Samples.padding(size, seq_len)
+        if packed:
+            samples = replace(samples, scored=np.zeros(samples.tokens.shape, bool))
+            for row, start in enumerate(starts.tolist()):
+                packed.fill(samples, row, start // seq_len)
+            yield samples
+            continue
         for row, start in enumerate(starts.tolist()):
-            tokens, lengths = _read(corpus, begins, start, min(start + seq_len + 1, begins[-1]))
+            stop = min(start + seq_len + 1, begins[-1])
+            tokens, lengths = _read(corpus, parts, begins, start, stop)
             fill_rows(samples, [row], tokens, number_documents(tokens, lengths, corpus.end_id))
         if stretch:
             places = np.pad(starts, (0, size - len(starts)))[:, None] + np.arange(seq_len + 1)
@@ -72,12 +97,14 @@ def validation_batches(
         yield samples
 
 
-def _read(corpus: Corpus, begins: list[int], start: int, stop: int) -> tuple[Numbers, Numbers]:
+def _read(
+    corpus: Corpus, parts: list[Portion], begins: list[int], start: int, stop: int
+) -> tuple[Numbers, Numbers]:
     """These tokens of the text, and the lengths of the documents among them."""
     tokens, lengths = [], []
     while start < stop:
         at = bisect_right(begins, start) - 1
-        part = corpus.validation[at]
+        part = parts[at]
         file, count = corpus.files[part.key], min(stop, begins[at + 1]) - start
         first = part.start + start - begins[at]
         tokens.append(file.read(np.array([first]), np.array([count])))

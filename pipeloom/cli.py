@@ -14,10 +14,11 @@ COMMANDS = {
     "resume": "Go on with a run, from its own saved settings",
     "compare": "Show how runs differ, their results and their curves",
     "plan": "Show a run's layout, memory and bubble without starting it",
+    "preview": "Show the first training rows, with the trained tokens marked",
     "verify": "Compare a parallel set-up with one process",
     "doctor": "Check this machine or cluster, and measure its speeds",
     "eval": "Measure validation loss and perplexity",
-    "prepare": "Tokenize text into Megatron's .bin and .idx",
+    "prepare": "Tokenize text or conversations into Megatron's .bin and .idx",
     "export": "Write a checkpoint as a Hugging Face model",
     "inspect": "Describe a checkpoint and check its sums",
 }

@@ -46,6 +46,7 @@ class Trainer:
         )
         self.steps_done = self.tokens = 0
         self.skipped_in_a_row = 0
+        self._trained_tokens = 0  # this rank's share of the step's
         self.stop_agreed = False  # some rank was asked to stop, and all know it
         self.wants_to_save: Callable[[], bool] = lambda: False
         self.save_agreed = False  # the same for that wish, in the last step
@@ -138,6 +139,8 @@ class Trainer:
             samples = self._next_samples()
         except UserError as error:
             return self.engine.spoil_step(), str(error)
+        if samples and self.engine.mesh["pp"].rank() == self.engine.mesh["tp"].rank() == 0:
+            self._trained_tokens = int(samples.trained(self.job.setup.mask_documents).sum())
         return self.engine.compute_gradients(samples), ""
 
     def _next_samples(self) -> Samples | None:
@@ -175,14 +178,15 @@ class Trainer:
         return state
 
     def _exchange_status(self, problem: str) -> list[list[float]]:
-        """Each rank's busy seconds and peak bytes. Also agrees on whether to fail, stop or save."""
+        """Each rank's busy seconds, peak bytes and trained tokens. Agrees to fail, stop or save."""
         rank = self.rank
         rank.activity.begin("wait", "the other ranks to end the step")
         spans = rank.activity.spans()
         busy = sum(span.end - span.start for span in spans if span.activity.kind == "compute")
         wishes = [bool(problem), self.wants_to_stop(), self.wants_to_save()]
-        rows = rank.host.gather_numbers([busy, device.peak_memory_bytes(rank.device), *wishes])
-        _, _, failed, self.stop_agreed, self.save_agreed = map(any, zip(*rows, strict=True))
+        peak = device.peak_memory_bytes(rank.device)
+        rows = rank.host.gather_numbers([busy, peak, self._trained_tokens, *wishes])
+        _, _, _, failed, self.stop_agreed, self.save_agreed = map(any, zip(*rows, strict=True))
         if failed:
             raise DataFailure(max(rank.host.gather(problem)))
         return rows
@@ -199,6 +203,7 @@ class Trainer:
             "grad_norm": result.grad_norm,
             "lr": lr,
             "tokens": self.tokens,
+            "trained_tokens": round(sum(row[2] for row in ranks)),
             "step_time_s": seconds,
             "tokens_per_s": tokens / seconds,
         }

@@ -14,14 +14,14 @@ from data.reading.json_files import json_documents
 from data.reading.records import MAX_RECORD_CHARACTERS, Document
 from data.reading.tables import table_documents
 
-__all__ = ["MAX_RECORD_CHARACTERS", "Document", "DocumentReader"]
+__all__ = ["MAX_RECORD_CHARACTERS", "Document", "DocumentReader", "FileReader"]
 
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')
 _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 
 
-class DocumentReader:
-    """Iterates over the documents of `files`. Read each to its end before asking for the next."""
+class FileReader:
+    """Opens `files` in turn, and knows how far it has come."""
 
     def __init__(self, files: list[Path], text_key: str) -> None:
         self._files, self._key = files, text_key
@@ -32,16 +32,9 @@ class DocumentReader:
     def bytes_read(self) -> int:
         return self._finished_bytes + (self._open.tell() if self._open else 0)
 
-    def __iter__(self) -> Iterator[Document]:
+    def _with_formats(self) -> Iterator[tuple[Path, str]]:
         for path in self._files:
-            kind = file_format(path) or self._format_by_content(path)
-            if kind == "jsonl":
-                yield from json_documents(self._text(path), path, self._key)
-            elif kind in ("parquet", "arrow"):
-                with self._opened(path) as file:
-                    yield from table_documents(file, path, kind, self._key)
-            else:
-                yield _without_outer_blank_lines(self._text(path), path)
+            yield path, file_format(path) or self._format_by_content(path)
             self._finished_bytes += path.stat().st_size
 
     def _format_by_content(self, path: Path) -> str:
@@ -64,6 +57,20 @@ class DocumentReader:
             ) from None
         finally:
             self._open = None
+
+
+class DocumentReader(FileReader):
+    """Iterates over the documents of `files`. Read each to its end before asking for the next."""
+
+    def __iter__(self) -> Iterator[Document]:
+        for path, kind in self._with_formats():
+            if kind == "jsonl":
+                yield from json_documents(self._text(path), path, self._key)
+            elif kind in ("parquet", "arrow"):
+                with self._opened(path) as file:
+                    yield from table_documents(file, path, kind, self._key)
+            else:
+                yield _without_outer_blank_lines(self._text(path), path)
 
 
 def _without_outer_blank_lines(chunks: Iterator[str], path: Path) -> Iterator[str]:

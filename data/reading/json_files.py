@@ -14,9 +14,13 @@ from data.reading.records import (
     BadRecord,
     Document,
     as_document,
+    chat_shape,
     check_size,
     find_key,
+    plain_key,
 )
+
+Numbered = Iterator[tuple[int, object]]  # records with their lines; an object is a tuple of pairs
 
 _JSON = json.JSONDecoder(object_pairs_hook=tuple)  # pairs, because a dict hides a doubled key
 _NOT_LINES = re.compile(r"\s*(\[|\{\s*\n)")
@@ -25,19 +29,27 @@ _MEND = "Mend it, or copy the file again."
 
 
 def json_documents(chunks: Iterator[str], path: Path, key: str) -> Iterator[Document]:
+    for line, record in json_records(chunks, path, key):
+        try:
+            yield as_document(_field(record, key))
+        except BadRecord as error:
+            raise UserError(f"{shown(path)}, line {line}: {error}") from None
+
+
+def json_records(chunks: Iterator[str], path: Path, key: str) -> Numbered:
     first = next(chunks, "")
-    free_form = plain_suffix(path) == ".json"
-    read = _free_form_documents if free_form or _NOT_LINES.match(first) else _line_documents
-    return read(chain([first], chunks), path, key)
+    if plain_suffix(path) == ".json" or _NOT_LINES.match(first):
+        return _free_form_records(chain([first], chunks), path, key)
+    return _line_records(chain([first], chunks), path)
 
 
-def _line_documents(chunks: Iterator[str], path: Path, key: str) -> Iterator[Document]:
+def _line_records(chunks: Iterator[str], path: Path) -> Numbered:
     number = 1
     try:
         for line in _lines(chunks):
             # Files joined by `cat` keep their byte order marks.
             if line := line.lstrip("\ufeff").strip():
-                yield as_document(_json_field(line, key))
+                yield number, _object_in(line)
             number += 1
     except BadRecord as error:
         raise UserError(f"{shown(path)}, line {number}: {error}") from None
@@ -58,7 +70,7 @@ def _lines(chunks: Iterator[str]) -> Iterator[str]:
     yield "".join(parts)
 
 
-def _json_field(line: str, key: str) -> object:
+def _object_in(line: str) -> object:
     command = "jq -c '.[]'" if line.startswith("[") else "jq -c ."
     way_out = f"JSON Lines has one whole object on each line; `{command}` writes that."
     try:
@@ -69,10 +81,10 @@ def _json_field(line: str, key: str) -> object:
         raise BadRecord(f"JSON nested too deeply, or with a huge number\n{way_out}") from None
     if not isinstance(record, tuple):
         raise BadRecord(f"this is not a JSON object\n{way_out}")
-    return _field(record, key)
+    return record
 
 
-def _free_form_documents(chunks: Iterator[str], path: Path, key: str) -> Iterator[Document]:
+def _free_form_records(chunks: Iterator[str], path: Path, key: str) -> Numbered:
     """Objects, and arrays of them, with any line breaks. One object is held at a time."""
     cursor, first = _Cursor(chunks), True
     try:
@@ -81,11 +93,11 @@ def _free_form_documents(chunks: Iterator[str], path: Path, key: str) -> Iterato
                 for item in cursor.items():
                     # Lines of arrays are rows of some table, and not lists of texts.
                     bare = first and isinstance(item, str | None)
-                    yield as_document(item if bare else _field(item, key))
+                    yield cursor.line, ((key, item),) if bare else item
             else:
                 record = cursor.value()
                 for item in _unwrapped(record, key, cursor) if first else [record]:
-                    yield as_document(_field(item, key))
+                    yield cursor.line, item
             first = False
     except BadRecord as error:
         raise UserError(f"{shown(path)}, line {cursor.line}: {error}") from None
@@ -100,10 +112,20 @@ def _field(record: object, key: str) -> object:
 def _unwrapped(record: object, key: str, cursor: "_Cursor") -> list[object]:
     """The records of a file that is one object around one list, as in {"data": [...]}."""
     pairs = record if isinstance(record, tuple) else ()
-    if any(name.strip().lower() == key.strip().lower() for name, _ in pairs):
+    if plain_key(key) in _names(pairs):
         return [record]
     lists = [v for _, v in pairs if isinstance(v, list) and v and isinstance(v[0], tuple)]
-    return lists[0] if len(lists) == 1 and not cursor.peek() else [record]
+    if len(lists) != 1 or cursor.peek():
+        return [record]
+    inner = _names(lists[0][0])
+    one_conversation = chat_shape(_names(pairs)) and not (
+        plain_key(key) in inner or chat_shape(inner)
+    )
+    return [record] if one_conversation else lists[0]
+
+
+def _names(pairs: tuple[tuple[str, object], ...]) -> list[str]:
+    return [plain_key(name) for name, _ in pairs]
 
 
 class _Cursor:

@@ -9,17 +9,38 @@ MAX_RECORD_CHARACTERS = 2**26
 
 Document = Iterable[str]  # its text, in parts; no parts if it is empty
 
+# The keys that make a record a conversation. Of several shapes, the first holds.
+CHAT_SHAPES = (
+    ("messages",),
+    ("conversations",),
+    ("conversation",),
+    ("prompt", "completion"),
+    ("instruction", "output"),
+)
+ONE_KIND = "Text and conversations go into separate files, each listed as a source of its own."
+
 
 class BadRecord(Exception):
     """A `UserError` that still lacks its file and line."""
 
 
+def plain_key(name: str) -> str:
+    return name.strip().lower()
+
+
+def chat_shape(names: Iterable[str]) -> tuple[str, ...] | None:
+    plain = set(map(plain_key, names))
+    return next((shape for shape in CHAT_SHAPES if plain.issuperset(shape)), None)
+
+
 def find_key(names: list[str], key: str) -> int:
     if names.count(key) == 1:
         return names.index(key)
-    alike = [i for i, name in enumerate(names) if name.strip().lower() == key.strip().lower()]
+    alike = [i for i, name in enumerate(names) if plain_key(name) == plain_key(key)]
     if len(alike) == 1:
         return alike[0]
+    if not alike and chat_shape(names):
+        raise BadRecord(f"a conversation, in a source that began with plain text\n{ONE_KIND}")
     raise BadRecord(
         f"{'more than one' if alike else 'no'} key {key!r} (it has: {some(names)})\n"
         "Name the text's key with --text-key or data.text_key."

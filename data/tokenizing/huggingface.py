@@ -56,6 +56,19 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [each.ids for each in self._call(self._backend.encode_batch_fast, list(texts))]
 
+    def encode_with_places(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """Each text's ids, and the characters that each of them stands for."""
+        return [(each.ids, each.offsets) for each in self._call(self._backend.encode_batch, texts)]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def added_tokens(self) -> dict[str, bool]:
+        """Those that become one id wherever they stand in a text, and whether each is special."""
+        tokens = self._backend.get_added_tokens_decoder().values()
+        splits = self._backend.encode_special_tokens
+        return {each.content: each.special for each in tokens if not (each.special and splits)}
+
     def as_released(self) -> Tokenizer:
         return HuggingFaceTokenizer(self.name, self._files, released=True)
 

@@ -14,10 +14,11 @@ DEFINITION = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
-_TEMPLATE = "chat_template.jinja"
-_MORE_TEMPLATES = "additional_chat_templates"
+TEMPLATE = "chat_template.jinja"
+OLD_TEMPLATE = "chat_template.json"
+MORE_TEMPLATES = "additional_chat_templates"
 # Only files of these names are taken, so never code or a pickle.
-_TEXTS = (SPECIAL_TOKENS, SETTINGS, ADDED_TOKENS, _TEMPLATE, "chat_template.json")
+_TEXTS = (SPECIAL_TOKENS, SETTINGS, ADDED_TOKENS, TEMPLATE, OLD_TEMPLATE)
 _OTHER_FORMATS = (
     "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model",
     "sentencepiece.bpe.model", "tekken.json",
@@ -29,7 +30,7 @@ def read_tokenizer_files(name: str) -> Files:
     """By their paths in a model's folder. Text is made UTF-8, which transformers needs."""
     path = _locate(name)
     folder = path.parent
-    texts = [*map(folder.joinpath, _TEXTS), *sorted(folder.glob(f"{_MORE_TEMPLATES}/*.jinja"))]
+    texts = [*map(folder.joinpath, _TEXTS), *sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))]
     files = {DEFINITION: _read(path, text=True)}
     for file in filter(Path.is_file, texts):
         files[file.relative_to(folder).as_posix()] = _read(file, text=True)
@@ -90,16 +91,16 @@ def _download(name: str) -> Path:
             f"Offline, so the tokenizer {shown(name)} is read without {', '.join(unknown)}. "
             "If it has such files, run once without HF_HUB_OFFLINE."
         )
-    if path.with_name(_TEMPLATE).is_file():  # transformers saves further ones only beside it
+    if path.with_name(TEMPLATE).is_file():  # transformers saves further ones only beside it
         try:
             listed = snapshot.names()
         except HubError as error:  # a mirror may serve files and no lists
             to_stderr(
-                f"{shown(name)} has only the cached {_MORE_TEMPLATES}, if any: {error.problem}."
+                f"{shown(name)} has only the cached {MORE_TEMPLATES}, if any: {error.problem}."
             )
             return path
         for file in listed:
-            if Path(file).parent == Path(_MORE_TEMPLATES) and file.endswith(".jinja"):
+            if Path(file).parent == Path(MORE_TEMPLATES) and file.endswith(".jinja"):
                 snapshot.file(file)
     return path
 

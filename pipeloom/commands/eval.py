@@ -32,6 +32,7 @@ _DATA_KEYS = (
     "data.validation",
     "data.validation_fraction",
     "data.text_key",
+    "data.chat_template",
     "data.mask_documents",
     "train.seq_len",
     "train.eval_tokens",

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,12 +13,16 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 from conf.errors import UserError
 from conf.messages import shown, silent, some, to_stderr
 from conf.progress import progress
+from data.chat.encoder import ChatEncoder
+from data.chat.prepare import prepare_conversations
+from data.chat.reader import ConversationReader, holds_conversations
+from data.chat.template import ChatTemplate
 from data.indexed import pair
 from data.locks import locked
 from data.prepare import Record, prepare
-from data.reading.documents import DocumentReader
+from data.reading.documents import DocumentReader, FileReader
 from data.reading.files import RECORD_SUFFIX, text_files
-from data.tokenizing.tokenizer import load_tokenizer
+from data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from pipeloom.settings.commands import override, shell_line
 
 
@@ -32,27 +37,50 @@ def main(arguments: list[str]) -> int:
     with progress("listing the files"):
         files = text_files(options.inputs, to_stderr)
     tokenizer = load_tokenizer(options.tokenizer).with_bos(options.add_bos, "--add-bos")
-    reader = DocumentReader(files, options.text_key)
+    reader, write = _choose_work(options, files, tokenizer)
     size = sum(file.stat().st_size for file in files)
     with locked(prefix, to_stderr) as lock, _progress(reader, size) as report:
         verb = "Replaced" if pair(prefix)[1].exists() else "Wrote"
         try:
-            record = prepare(reader, tokenizer, prefix, some(options.inputs, 3), report)
+            record = write(prefix, some(options.inputs, 3), report)
         finally:
             lock.unlink(missing_ok=True)
     print(f"{verb} {shown(prefix)}.bin and .idx: {record.describe()}")
+    for notice in record.chat.notices() if record.chat else []:
+        print(f"It has {notice}")
     overrides = [override("data.sources", [prefix]), override("data.tokenizer", tokenizer.name)]
+    if options.chat_template:
+        overrides.append(override("data.chat_template", options.chat_template))
     if options.add_bos != "auto":
         overrides.append(f"data.add_bos={options.add_bos}")
     print(f"Train on it with: pipeloom train {shell_line(overrides)}")
     return 0
 
 
+def _choose_work(
+    options: argparse.Namespace, files: list[Path], tokenizer: Tokenizer
+) -> tuple[FileReader, Callable[[Path, str, Callable[[Record], None]], Record]]:
+    if not holds_conversations(files, options.text_key, to_stderr):
+        if options.chat_template:
+            raise UserError("--chat-template has no effect: the input is plain text\nRemove it.")
+        documents = DocumentReader(files, options.text_key)
+        return documents, partial(prepare, documents, tokenizer)
+    if options.add_bos != "auto":
+        raise UserError(
+            "--add-bos has no effect: conversations start as their template says\nRemove it."
+        )
+    setting = "--chat-template (in training, data.chat_template)"
+    encoder = ChatEncoder(ChatTemplate(tokenizer, options.chat_template, setting))
+    conversations = ConversationReader(files, options.text_key)
+    return conversations, partial(prepare_conversations, conversations, encoder)
+
+
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="pipeloom prepare",
         description="Tokenize text, JSON (also .gz and .zst), Parquet and Arrow into Megatron's "
-        ".bin and .idx. A text file is one document; so is a JSON object or a table's row.",
+        ".bin and .idx. A text file is one document; so is a JSON object or a table's row, "
+        "which may also hold a conversation.",
     )
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a glob")
@@ -64,6 +92,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         help="bytes (the default), a Hugging Face name, a folder or a tokenizer.json",
     )
     add("--text-key", default="text", metavar="KEY", help="the text's field (default: text)")
+    add("--chat-template", metavar="FILE", help="for conversations (default: the tokenizer's)")
     add(
         "--add-bos",
         default="auto",
@@ -93,7 +122,7 @@ def _output_prefix(output: str) -> Path:
 
 
 @contextmanager
-def _progress(reader: DocumentReader, size: int) -> Iterator[Callable[[Record], None]]:
+def _progress(reader: FileReader, size: int) -> Iterator[Callable[[Record], None]]:
     """A bar on a terminal, and a plain line now and then in a log."""
     console = Console(stderr=True)
     columns = (

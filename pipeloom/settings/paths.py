@@ -9,6 +9,7 @@ from conf.errors import UserError
 from conf.messages import shown
 from conf.schema import Config
 from conf.values import with_keys
+from data.entries import SHIPPED
 from pipeloom.settings.derived import key_values
 
 DATA_KEYS = ("data.sources", "data.validation", "data.chat_template", "data.cache_dir")
@@ -62,7 +63,7 @@ def _relative(value: Any) -> list[str]:
         return [path for item in value for path in _relative(item)]
     if isinstance(value, dict):
         return _relative(value.get("path"))
-    return [value] if isinstance(value, str) and not value.startswith(("/", "~")) else []
+    return [value] if isinstance(value, str) and not value.startswith(("/", "~", SHIPPED)) else []
 
 
 def _is_in(folder: Path, path: str) -> bool:

@@ -42,6 +42,7 @@ Keys, with their defaults (--KEY=VALUE works too)
 
 _OWN_OPTIONS = {
     "train": "  -m, --multirun      One run for each combination, as in optim.lr=1e-3,3e-3\n",
+    "preview": "  --rows N            How many rows to show (default: 3)\n",
     "plan": "  --json              Print the plan as JSON\n"
     "  --timeline FILE     Draw the schedule as an SVG\n",
 }

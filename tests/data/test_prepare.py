@@ -7,6 +7,7 @@ import pytest
 
 from conf.errors import UserError
 from data import prepare as module
+from data import writer
 from data.prepare import prepare, read_record
 from data.reading.documents import DocumentReader
 from data.reference import reference_paragraphs
@@ -28,7 +29,7 @@ def small_batches(monkeypatch):
     monkeypatch.setattr(batches, "_BATCH_CHARACTERS", 2000)
     monkeypatch.setattr(batches, "_BATCH_PIECES", 500)
     monkeypatch.setattr(batches, "_PIECE_CHARACTERS", 301)
-    monkeypatch.setattr(module, "_INDEX_CHUNK", 97)
+    monkeypatch.setattr(writer, "_INDEX_CHUNK", 97)
 
 
 def test_the_files_equal_those_of_megatrons_builder_byte_for_byte(tmp_path, small_batches):
@@ -104,7 +105,7 @@ def test_a_failure_leaves_the_earlier_files_and_no_debris(tmp_path, monkeypatch)
 
 
 def test_a_document_that_the_index_cannot_hold_is_refused(tmp_path, monkeypatch, small_batches):
-    monkeypatch.setattr(module, "MAX_DOCUMENT_TOKENS", 5000)
+    monkeypatch.setattr(writer, "MAX_DOCUMENT_TOKENS", 5000)
     (tmp_path / "a.txt").write_text("word " * 1001)
     with pytest.raises(UserError, match=r"a\.txt has a document of over 5,000 tokens"):
         prepared(tmp_path / "a.txt")

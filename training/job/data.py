@@ -7,13 +7,22 @@ from conf.messages import shown, silent, to_stderr
 from training.job.job import DataJob, Job
 from training.job.tokens import choose_tokens, job_tokenizer
 
-__all__ = ["epoch_notices", "job_tokenizer", "with_data"]
+__all__ = ["epoch_notices", "job_tokenizer", "open_data", "with_data"]
 
 _REPEATED = 1.05  # epochs; a run of one ends a little past it
 
 
 def with_data(job: Job, training: bool) -> DataJob:
+    ready = open_data(job, training)
+    if ready.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
+        raise UserError(ready.plan.overflow)
+    return ready
+
+
+def open_data(job: Job, training: bool) -> DataJob:
+    """Whether or not the job fits this machine."""
     from data.corpus import open_corpus
+    from training.job.chat import for_chat, with_masks
 
     config, origin, state = job.config, job.origin, job.origin.state
     notices: list[str] = []
@@ -41,10 +50,14 @@ def with_data(job: Job, training: bool) -> DataJob:
             f"A validation reads {limit:,.0f} of the {corpus.validation_tokens:,} held-out tokens, "
             "always the same ones; train.eval_tokens=0 reads all."
         )
-    if job.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
-        raise UserError(job.plan.overflow)
+    template = config.data.chat_template
+    if template and not corpus.has_conversations:
+        notices.append("The data has no conversations, so only an export has data.chat_template.")
+    if training and (template or any(part.packing for part in corpus.training)):
+        files = for_chat(files, tokenizer, template, notices.append)
     added = {"tokenizer_files": files, "tokenizer_fingerprint": tokenizer.fingerprint}
-    return DataJob(**{**vars(job), **added, "corpus": corpus, "origin": origin}).noting(*notices)
+    ready = DataJob(**{**vars(job), **added, "corpus": corpus, "origin": origin})
+    return with_masks(ready.noting(*notices))
 
 
 def epoch_notices(job: DataJob) -> list[str]:

@@ -93,7 +93,8 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
         run_folder.check_usable(run_dir)
     job = with_data(job, training=True).noting(*_export_notices(job))
     if config.train.epochs:
-        job = replace(job, config=complete_recipe(config, job.origin, job.corpus.training_tokens))
+        tokens = job.corpus.training_tokens
+        job = replace(job, config=complete_recipe(job.config, job.origin, tokens))
         _check_steps(job.config, job.origin)
     job = job.noting(*epoch_notices(job))
     check_host_memory(job.setup, job.plan, local_ranks(config, job.outer))

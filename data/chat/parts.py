@@ -1,0 +1,46 @@
+"""Packs the parts of a corpus that hold conversations, and tells what that does to them."""
+
+from dataclasses import replace
+
+from conf.errors import UserError
+from conf.messages import Notify, counted, shown
+from conf.progress import progress
+from data.chat.packing import plan_packing
+from data.parts import Portion
+
+
+def packed(part: Portion, seq_len: int, live: Notify) -> Portion:
+    """Plain text stays as it is."""
+    if not part.source.chat:
+        return part
+    file = part.source.open()
+    conversations = range(file.document_at(part.start), file.document_at(part.end - 1) + 1)
+    with progress(f"packing {shown(part.source.name)}", len(conversations), live) as meter:
+        return replace(part, packing=plan_packing(file, conversations, seq_len, meter.advance))
+
+
+def report_packing(parts: list[Portion], purpose: str, notify: Notify) -> None:
+    """One notice for all the shards of an entry. `purpose` is training or validation."""
+    for label in dict.fromkeys(part.label for part in parts if part.packing):
+        packings = [part.packing for part in parts if part.packing and part.label == label]
+        rows, size = sum(each.rows for each in packings), packings[0].seq_len + 1
+        count = sum(len(each.conversations) for each in packings)
+        tokens, cut = sum(each.tokens for each in packings), sum(each.cut for each in packings)
+        left_out = sum(each.left_out for each in packings)
+        enough = f"train.seq_len={max(each.longest for each in packings) - 1} fits them all."
+        if not rows and purpose == "training":
+            raise UserError(
+                f"no conversation of {shown(label)} reaches a reply within train.seq_len={size - 1}"
+                f"\nRaise it: {enough}"
+            )
+        notify(
+            f"{shown(label)}, for {purpose}: {counted(count - left_out, 'conversation')} in "
+            f"{counted(rows, 'row')}, {tokens / max(rows * size, 1):.1%} full; "
+            f"{sum(each.trained_tokens for each in packings):,} of {tokens:,} tokens carry a loss"
+        )
+        if cut or left_out:
+            notify(
+                f"{shown(label)}, for {purpose}: {counted(cut + left_out, 'conversation')} longer "
+                f"than a row: {cut:,} cut short, and {left_out:,} left out as no reply begins in "
+                f"time. {enough}"
+            )

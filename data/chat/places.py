@@ -1,0 +1,96 @@
+"""Finds where each message stands in a rendered conversation, and whether it is whole.
+
+A text is swapped for one character, and the conversation is rendered again: what differs is that
+text. Comparing with the start of the conversation would not do, since many templates write a turn
+otherwise once another follows it.
+"""
+
+import json
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+from data.chat.shapes import Conversation, Message
+from data.chat.template import ChatTemplate
+
+_THINKING_ENDS = "</think>"
+
+
+class Place(NamedTuple):
+    """Of a message's content, or of the arguments of one of its calls."""
+
+    start: int
+    stop: int
+    number: int  # of the message
+    is_call: bool
+    swapped: Message  # the message with the mark in this place
+    rest: int  # the characters after the mark, when it is rendered so
+
+
+def shared_start(one: str, other: str) -> int:
+    """How many characters they have in common at their start."""
+    sizes = range(1, min(len(one), len(other)) + 1)
+    return bisect_left(sizes, True, key=lambda size: not one.startswith(other[:size]))
+
+
+def unused_marks(text: str) -> Iterator[str]:
+    """Rare letters, which no template strips, changes or escapes."""
+    return (chr(code) for code in count(0x20000) if chr(code) not in text)
+
+
+class Rendering:
+    def __init__(self, template: ChatTemplate, conversation: Conversation) -> None:
+        self.template, self.conversation = template, conversation
+        self.messages, variables = conversation.messages, conversation.variables
+        self.text = self.render(self.messages)
+        self.mark = next(unused_marks(self.text))
+        self.drops_reasoning = False  # of an earlier reply, as many templates do on purpose
+        if "tools" in variables:
+            other = variables | {"tools": [*variables["tools"], variables["tools"][0]]}
+            if template.render(self.messages, other) == self.text:
+                raise template.refusal("leaves out the tools")
+        self.places = sorted(
+            (place for number in range(len(self.messages)) for place in self._places_of(number)),
+            key=lambda place: place[:3],
+        )
+
+    def render(self, messages: list[Message], prompt: bool = False) -> str:
+        return self.template.render(messages, self.conversation.variables, prompt)
+
+    def _places_of(self, number: int) -> Iterator[Place]:
+        message = self.messages[number]
+        content, calls = message["content"], message.get("tool_calls", [])
+        which = f"message {number + 1} ({message['role']})"
+        reasoning = [message.get("reasoning_content", "")]
+        if content.strip() or not (calls or message["role"] == "system"):
+            place = self._find(number, message | {"content": self.mark}, is_call=False)
+            if message["role"] == "assistant" and _THINKING_ENDS in content:
+                thought, _, content = content.rpartition(_THINKING_ENDS)
+                reasoning.append(thought.rpartition("<think>")[2])
+            if not place or not self._has(content):
+                raise self.template.refusal(f"{'changes' if place else 'leaves out'} {which}")
+            yield place
+        for at, call in enumerate(calls):
+            marked = call | {"function": call["function"] | {"arguments": {self.mark: self.mark}}}
+            swapped = message | {"tool_calls": [*calls[:at], marked, *calls[at + 1 :]]}
+            if not (place := self._find(number, swapped, is_call=True)):
+                raise self.template.refusal(f"leaves out a tool call of {which}")
+            yield place
+        if not all(map(self._has, reasoning)):
+            if all(later["role"] != "assistant" for later in self.messages[number + 1 :]):
+                raise self.template.refusal(f"leaves out the reasoning of {which}")
+            self.drops_reasoning = True
+
+    def _find(self, number: int, swapped: Message, is_call: bool) -> Place | None:
+        other = self.render([*self.messages[:number], swapped, *self.messages[number + 1 :]])
+        if self.mark not in other:
+            return None
+        start, rest = shared_start(self.text, other), len(other.rpartition(self.mark)[2])
+        stop = len(self.text) - shared_start(self.text[start:][::-1], other[::-1])
+        return Place(start, stop, number, is_call, swapped, rest)
+
+    def _has(self, text: str) -> bool:
+        """Templates may trim a text, or quote it as JSON."""
+        text = text.strip()
+        return text in self.text or json.dumps(text, ensure_ascii=False)[1:-1] in self.text

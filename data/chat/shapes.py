@@ -1,0 +1,163 @@
+"""From a record in any of the usual shapes to the messages that a chat template takes."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from conf.messages import shown, some
+from data.reading.records import CHAT_SHAPES, ONE_KIND, BadRecord, chat_shape, plain_key
+
+Message = dict[str, Any]
+
+KEYS = {"input", "history", "system", "tools", "chat_template_kwargs"}.union(*CHAT_SHAPES)
+_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    **{role: role for role in ("developer", "environment", "ipython")},
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
+    "human": "user",
+}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_LIKE = 'Write each message like {"role": "user", "content": "..."}.'
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]  # each has a role, and a string as its content
+    trained: list[int]  # the numbers of the replies to train on
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as tools
+
+
+def as_conversation(record: dict[str, Any]) -> Conversation:
+    fields = _fields(record)
+    shape = chat_shape(fields) or chat_shape(record)  # a table has nulls for other rows' shapes
+    if not shape:
+        raise BadRecord(f"this is no conversation (it has: {some(list(record))})\n{ONE_KIND}")
+    turns = [_message(turn) for turn in _turns(fields, shape)]
+    if system := _text(fields.get("system")):
+        if not turns or turns[0][0]["role"] != "system":
+            turns.insert(0, ({"role": "system", "content": system}, False))
+        elif turns[0][0]["content"] != system:
+            raise BadRecord("its key system differs from its system message\nKeep one of them.")
+    trained = [number for number, (_, trains) in enumerate(turns) if trains]
+    if not trained:
+        raise BadRecord(
+            "the conversation has no reply to train on\n"
+            "Remove it, or give it a message with the role assistant."
+        )
+    variables = _parsed(fields.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs")
+    if tools := _list(fields.get("tools") or [], "tools"):
+        variables = variables | {"tools": [_parsed(tool, dict, "a tool") for tool in tools]}
+    return Conversation([message for message, _ in turns], trained, variables)
+
+
+def _turns(fields: dict[str, Any], shape: tuple[str, ...]) -> Iterator[Message]:
+    if shape[0] == "instruction":
+        for pair in _list(fields.get("history") or [], "history"):
+            if not isinstance(pair, list) or len(pair) != 2:
+                raise BadRecord('history is no list of pairs\nWrite it like [["Hi", "Hello"]].')
+            yield from _exchange(*pair)
+        asked = [_text(fields.get(key)) for key in ("instruction", "input")]
+        yield from _exchange("\n".join(filter(None, asked)), fields.get("output"))
+    elif shape[0] == "prompt":
+        yield from (turn | {"loss": False} for turn in _side(fields.get("prompt", ""), "user"))
+        yield from _side(fields.get("completion", []), "assistant")
+    else:
+        yield from _listed(_list(fields.get(shape[0], []), shape[0]))
+
+
+def _side(value: Any, role: str) -> Iterator[Message]:
+    if isinstance(value, list | dict):
+        yield from _listed(value if isinstance(value, list) else [value])
+    else:
+        yield {"role": role, "content": value}
+
+
+def _listed(items: list[Any]) -> Iterator[Message]:
+    for item in items:
+        turn = _fields(_parsed(item, dict, "a message"))
+        if "human" in turn:
+            yield from _exchange(turn["human"], turn.get("assistant"))
+        else:
+            yield turn
+
+
+def _exchange(question: Any, reply: Any) -> Iterator[Message]:
+    yield {"role": "user", "content": question}
+    if reply is not None:
+        yield {"role": "assistant", "content": reply}
+
+
+def _message(turn: Message) -> tuple[Message, bool]:
+    """Also whether it is trained on. Keys that we do not know reach the template as they are."""
+    said, content = turn.pop("role", turn.pop("from", None)), turn.pop("value", None)
+    if not isinstance(said, str):
+        raise BadRecord(f"a message has no role (it has: {some(list(turn))})\n{_LIKE}")
+    if not (role := _ROLES.get(said := plain_key(said))):
+        raise BadRecord(f"unknown role {said[:80]!r}\nUse system, user, assistant or tool.")
+    content = turn.get("content", content)
+    if said in ("function_call", "tool_call"):
+        turn["tool_calls"], content = content, ""
+    calls = turn.pop("tool_calls", None) or turn.pop("function_call", None) or []
+    if calls := _parsed(calls, (list, dict), "a tool call"):
+        turn["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
+    if reasoning := _text(next((turn[key] for key in _REASONING if turn.get(key)), None)):
+        turn |= {"reasoning_content": reasoning, "thinking": reasoning}  # templates read either
+    if content is None and not (calls or reasoning):
+        raise BadRecord(f"a message of the {role} has no content\n{_LIKE}")
+    if role == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False)
+    weights = [turn.pop(key, 1) for key in ("loss", "weight")]
+    if any(weight not in (0, 1) for weight in weights):
+        raise BadRecord("a message's loss or weight is not 0 or 1\nGive 0, 1, false or true.")
+    return turn | {"role": role, "content": _text(content)}, role == "assistant" and all(weights)
+
+
+def _call(value: Any) -> dict[str, Any]:
+    call = _parsed(value, dict, "a tool call")
+    if "function" not in call:
+        call = {key: call[key] for key in ("id",) if key in call} | {"function": call}
+    function = _parsed(call["function"], dict, "a tool call")
+    if not isinstance(function.get("name"), str):
+        raise BadRecord('a tool call has no name\nWrite it like {"name": "add", "arguments": {}}.')
+    # OpenAI's files have them as a string, which a template would encode a second time.
+    given = function.get("arguments") or function.get("parameters") or {}
+    function = function | {"arguments": _parsed(given, dict, "a tool call's arguments")}
+    return {"type": "function"} | call | {"function": function}
+
+
+def _text(content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if type(content) in (int, float):  # a spreadsheet's answer, such as 42
+        return str(content)
+    if not isinstance(content, list):
+        raise BadRecord(f"a message's content is not text\n{_LIKE}")
+    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise BadRecord("a message has a part that is not text\nRemove images and the like.")
+    return "".join(map(str, texts))
+
+
+def _fields(record: dict[str, Any]) -> dict[str, Any]:
+    fields = {plain_key(key): value for key, value in record.items() if value is not None}
+    if len(fields) < sum(value is not None for value in record.values()):
+        raise BadRecord(f"two keys differ only in case: {some(list(record))}\nKeep one of them.")
+    return fields
+
+
+def _list(value: Any, what: str) -> list[Any]:
+    return list(_parsed(value, list, what))
+
+
+def _parsed(value: Any, kind: type | tuple[type, ...], what: str) -> Any:
+    """Tables often hold nested values as strings of JSON."""
+    try:
+        found = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        found = None
+    if not isinstance(found, kind):
+        wanted = "list" if kind is list else "object"
+        raise BadRecord(f"{what} must be a JSON {wanted}, not {shown(repr(value)[:60])}\nMend it.")
+    return found

@@ -1,0 +1,33 @@
+"""A training row as text, with its trained tokens marked."""
+
+from itertools import groupby
+
+import numpy as np
+from rich.text import Text
+
+from conf.messages import counted, shown
+from data.samples import Samples
+from data.tokenizing.huggingface import HuggingFaceTokenizer
+
+OPENS, CLOSES = "⟦", "⟧"
+_OWN_MARKS = {ord(mark): ascii(mark)[1:-1] for mark in (OPENS, CLOSES)}
+
+
+def row_as_text(number: int, row: Samples, masked: bool, tokenizer: HuggingFaceTokenizer) -> Text:
+    """`row` holds one. The user's text is indented and escaped, so it cannot pass for ours."""
+    (tokens,), (documents,), (trained,) = row.tokens, row.documents, row.trained(masked)
+    used = int((documents >= 0).sum())
+    counts = f"{counted(used, 'token')}, {trained.sum():,} trained, {len(tokens) - used:,} padding"
+    text = Text.assemble((f"\nRow {number}: {counts}", "bold"))
+    for document in range(documents.max() + 1):
+        own = np.flatnonzero(documents == document)
+        text.append(f"\n{document + 1:>3}. ", "bold")
+        done = written = 0
+        for trains, run in groupby(trained[own].tolist()):
+            done += len(list(run))
+            # From the start each time, since a decoder may drop the space that a text begins with.
+            decoded = tokenizer.decode(tokens[own[:done]].tolist())
+            lines = [shown(line).translate(_OWN_MARKS) for line in decoded[written:].split("\n")]
+            piece, written = "\n     ".join(lines), len(decoded)
+            text.append(f"{OPENS}{piece}{CLOSES}" if trains else piece, "green" if trains else "")
+    return text
