@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from conf.errors import UserError
-from data import prepare as module
 from data import writer
 from data.prepare import prepare, read_record
 from data.reading.documents import DocumentReader
