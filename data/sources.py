@@ -83,8 +83,11 @@ class SourceFinder:
         return self.fingerprint(self._prepare(name, files))
 
     def cached(self, files: list[Path]) -> str | None:
-        """The same, if it takes no tokenizing."""
-        has = self._cache.has(files, self._config.text_key, self._tokenizer)
+        """The same, if it takes no tokenizing that a resumed run might be spared."""
+        key = self._config.text_key
+        has = self._cache.has(files, key, self._tokenizer) or holds_conversations(
+            files, key, silent
+        )
         return self.prepared(str(files[0]), files) if has else None
 
     def _prepare(self, name: str, files: list[Path], notify: Notify = silent) -> Path:

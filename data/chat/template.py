@@ -36,8 +36,9 @@ class ChatTemplate:
         self.path, self.setting = path, setting
         self.tokenizer = full_tokenizer(tokenizer)
         self.name = shown(path or tokenizer.name)
-        self.sources = _read(path, setting) if path else _stored(tokenizer.files(), tokenizer.name)
-        if not isinstance(self.sources.get("default"), str):
+        found = _read(path, setting) if path else _stored(tokenizer.files(), tokenizer.name)
+        self.sources = {name: found[name] for name in ("default", "tool_use") if name in found}
+        if "default" not in self.sources:
             raise UserError(
                 f"{'' if path else 'the tokenizer '}{self.name} has no chat template to render "
                 f"conversations with\nSet {setting} to a file that holds one, such as the "

@@ -30,4 +30,5 @@ def row_as_text(number: int, row: Samples, masked: bool, tokenizer: HuggingFaceT
             lines = [shown(line).translate(_OWN_MARKS) for line in decoded[written:].split("\n")]
             piece, written = "\n     ".join(lines), len(decoded)
             text.append(f"{OPENS}{piece}{CLOSES}" if trains else piece, "green" if trains else "")
+        text.rstrip()
     return text
