@@ -18,7 +18,7 @@ from data.reading.records import as_document
 _BATCH_CHARACTERS = 2**19
 
 
-class Encoded(NamedTuple):
+class EncodedChat(NamedTuple):
     place: str
     tokens: list[int]
     trained: NDArray[np.bool_]
@@ -38,7 +38,7 @@ class ChatEncoder:
         added = template.tokenizer.added_tokens()
         self._special = any_of(text for text, special in added.items() if special)
 
-    def encode(self, conversations: Iterable[tuple[str, Conversation]]) -> Iterator[Encoded]:
+    def encode(self, conversations: Iterable[tuple[str, Conversation]]) -> Iterator[EncodedChat]:
         """Each conversation comes with its place, for errors."""
         batch: list[_Rendered] = []
         size = 0
@@ -63,7 +63,7 @@ class ChatEncoder:
         }
         return _Rendered(place, text, spans, [key for key in remarks if remarks[key]])
 
-    def _tokenize(self, batch: list[_Rendered]) -> Iterator[Encoded]:
+    def _tokenize(self, batch: list[_Rendered]) -> Iterator[EncodedChat]:
         """Each text whole, since a reply's start may join the end of its header in one token."""
         encoded = self.template.tokenizer.encode_with_places([each.text for each in batch])
         for (place, _, spans, remarks), (tokens, offsets) in zip(batch, encoded, strict=True):
@@ -76,4 +76,4 @@ class ChatEncoder:
             with named(place):
                 if not trained.any():
                     raise self.template.refusal("leaves nothing to train on")
-            yield Encoded(place, tokens, trained, remarks)
+            yield EncodedChat(place, tokens, trained, remarks)

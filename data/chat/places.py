@@ -17,7 +17,7 @@ from data.chat.template import ChatTemplate
 _THINKING_ENDS = "</think>"
 
 
-class Place(NamedTuple):
+class TextPlace(NamedTuple):
     """Of a message's content, or of the arguments of one of its calls."""
 
     start: int
@@ -58,7 +58,7 @@ class Rendering:
     def render(self, messages: list[Message], prompt: bool = False) -> str:
         return self.template.render(messages, self.conversation.variables, prompt)
 
-    def _places_of(self, number: int) -> Iterator[Place]:
+    def _places_of(self, number: int) -> Iterator[TextPlace]:
         message = self.messages[number]
         content, calls = message["content"], message.get("tool_calls", [])
         which = f"message {number + 1} ({message['role']})"
@@ -82,13 +82,13 @@ class Rendering:
                 raise self.template.refusal(f"leaves out the reasoning of {which}")
             self.drops_reasoning = True
 
-    def _find(self, number: int, swapped: Message, is_call: bool) -> Place | None:
+    def _find(self, number: int, swapped: Message, is_call: bool) -> TextPlace | None:
         other = self.render([*self.messages[:number], swapped, *self.messages[number + 1 :]])
         if self.mark not in other:
             return None
         start, rest = shared_start(self.text, other), len(other.rpartition(self.mark)[2])
         stop = len(self.text) - shared_start(self.text[start:][::-1], other[::-1])
-        return Place(start, stop, number, is_call, swapped, rest)
+        return TextPlace(start, stop, number, is_call, swapped, rest)
 
     def _has(self, text: str) -> bool:
         """Templates may trim a text, or quote it as JSON."""

@@ -6,7 +6,7 @@ from itertools import groupby, islice
 from typing import NamedTuple
 
 from data.chat.endings import Endings
-from data.chat.places import Place, Rendering, shared_start, unused_marks
+from data.chat.places import Rendering, TextPlace, shared_start, unused_marks
 from data.chat.sandbox import TAGS
 
 Span = tuple[int, int]
@@ -63,7 +63,7 @@ def _replies(rendering: Rendering, endings: Endings, text: str) -> Iterator[_Rep
         yield _Reply(start, ending, stop, first.number in rendering.conversation.trained)
 
 
-def _after_prompt(rendering: Rendering, endings: Endings, before: Place) -> int:
+def _after_prompt(rendering: Rendering, endings: Endings, before: TextPlace) -> int:
     """Where a model would begin to write, if it were prompted with the messages up to `before`."""
     history = [*rendering.messages[: before.number], before.swapped]
     if endings.has_prompt:

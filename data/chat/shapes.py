@@ -124,7 +124,7 @@ def _call(value: Any) -> dict[str, Any]:
     # OpenAI's files have them as a string, which a template would encode a second time.
     given = function.get("arguments") or function.get("parameters") or {}
     function = function | {"arguments": _parsed(given, dict, "a tool call's arguments")}
-    return {"type": "function"} | call | {"function": function}
+    return {"type": "function", **call, "function": function}
 
 
 def _text(content: Any) -> str:
