@@ -121,6 +121,7 @@ class ParallelConfig(Group):
     pp: int = key(1, "Pipeline ranks", minimum=1)
     dp: int | None = key(None, "Data-parallel copies; unset: fill the ranks or GPUs", minimum=1)
     tp: int = key(1, "Tensor-parallel ranks", minimum=1)
+    cp: int = key(1, "Context-parallel ranks, which share out a micro-batch's tokens", minimum=1)
     ep: int = key(1, "Of a stage's ranks, how many share out the experts", minimum=1)
     layout: Any = key("even", "A layout string, a list of stages, even or auto")
     virtual_stages: int | None = key(None, "Stages a rank for even and auto layouts", minimum=1)
@@ -130,10 +131,20 @@ class ParallelConfig(Group):
         choices=("1f1b", "gpipe", "zero_bubble", "zbv", "auto"),
         extensible=True,
     )
+    search: list[str] = key(
+        [],
+        "What the planner chooses; parallel=auto: all that is not typed",
+        choices=(
+            *("pp", "dp", "cp", "tp", "ep", "sequence_parallel", "shard", "recompute"),
+            *("micro_batch_size", "schedule", "layout", "virtual_stages"),
+        ),
+    )
     overlap_p2p: bool = key(True, "Compute while pipeline transfers are under way")
     sequence_parallel: bool = key(False, "With tp > 1, split norms and transfers by token")
     shard: str | None = key(
-        None, "What dp splits; unset: optimizer if dp > 1", choices=("none", "optimizer", "full")
+        None,
+        "What dp and cp split; unset: optimizer, if they can",
+        choices=("none", "optimizer", "full"),
     )
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     recompute: str = key(
@@ -147,11 +158,26 @@ class ParallelConfig(Group):
     link_gbps: float | None = key(None, "Gbit/s between pipeline ranks, for plans", above=0)
     dp_gbps: float | None = key(None, "Gbit/s of a rank in its dp group, for plans", above=0)
     tp_gbps: float | None = key(None, "Gbit/s of a rank in its tp group, for plans", above=0)
+    cp_gbps: float | None = key(None, "Gbit/s of a rank in its cp group, for plans", above=0)
     ep_gbps: float | None = key(None, "Gbit/s of a rank in its ep group, for plans", above=0)
     ep_imbalance: float = key(1.2, "The busiest ep rank's load over the mean, for plans", minimum=1)
     timeout_s: float = key(
         600.0, "A wait this long is explained and ends the job", above=0, below=10**11
     )
+
+    @property
+    def ranks_a_copy(self) -> int:
+        """For each dp rank."""
+        return self.pp * self.cp * self.tp
+
+
+@dataclass
+class ClusterConfig(Group):
+    gpu: str | None = key(None, "H100, H200, A100-80, B200, ...; unset: this machine's, or H100")
+    gpus: int | None = key(None, "GPUs in all, which the ranks fill", minimum=1, below=2**20)
+    gpus_per_node: int | None = key(None, "Unset: the launch's, or as usually sold", minimum=1)
+    network_gbps: float | None = key(None, "Gbit/s between nodes, for each GPU", above=0)
+    price_per_gpu_hour: float | None = key(None, "For the cost that a plan states", minimum=0)
 
 
 @dataclass
@@ -266,6 +292,7 @@ class RunConfig(Group):
 class Config(Group):
     model: ModelConfig = field(default_factory=ModelConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     data: DataConfig = field(default_factory=DataConfig)

@@ -15,6 +15,7 @@ class SquaredRelu(Sublayer):
     width: int
 
     options: ClassVar = {"expansion": 4}
+    context_parallel: ClassVar = True  # it treats each token alone
 
     @classmethod
     def of(cls, model, layer):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from model.architecture import Architecture
 from model.blocks.router import Balance
-from model.ops.expert_group import ExpertGroup
+from model.ops.exchange_group import ExchangeGroup
 from model.ops.kernels import Kernels
 from model.ops.tensor_group import TensorGroup
 from model.ops.weight_gradients import WeightGradients
@@ -18,5 +18,6 @@ class Context:
     kernels: Kernels = field(default_factory=Kernels)
     weight_gradients: WeightGradients = field(default_factory=WeightGradients)
     z_loss: float = 0.0
-    ep: ExpertGroup = field(default_factory=ExpertGroup)
+    ep: ExchangeGroup = field(default_factory=ExchangeGroup)
+    cp: ExchangeGroup = field(default_factory=ExchangeGroup)
     balance: Balance = field(default_factory=Balance)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model.architecture import Architecture
+from model.parameters import share
 from model.routing import Routing
 
 NO_TARGET = -1
@@ -28,7 +29,8 @@ class Microbatch:
     samples: int
     seq_len: int
     tables: dict[Hashable, Tensor]  # by their specs, with a row for each token's place
-    # [depths, tokens]. Depth 0 predicts the next token; depth k sees k ahead and predicts k + 1.
+    own_tokens: range  # this cp rank's, of its samples laid end to end
+    # [depths, own tokens]. Depth 0 predicts the next token; depth k sees k ahead, predicts k + 1.
     tokens: Tensor
     targets: Tensor
     loss_weights: Tensor  # [depths]: what one token's loss counts in the step's objective
@@ -58,11 +60,13 @@ class Batcher:
         mask_documents: bool,
         device: torch.device,
         dtype: torch.dtype,
+        cp_rank: int = 0,
+        cp: int = 1,
     ) -> None:
         self.depths = 1 + architecture.mtp_layers
         self.size, self.seq_len = micro_batch_size, seq_len
         self.mask_documents = mask_documents
-        self.device = device
+        self.device, self.own_tokens = device, share(micro_batch_size * seq_len, cp_rank, cp)
         positions = torch.arange(seq_len).repeat(micro_batch_size)
         self.tables: dict[Hashable, Tensor] = {
             spec: spec.build(positions).to(device, dtype) for spec in architecture.specs.tables
@@ -76,7 +80,7 @@ class Batcher:
     ) -> tuple[Tensor, Tensor]:
         """Inputs and targets [depths, samples, seq_len] from [samples, seq_len + 1]."""
         reachable = self._reachable(documents)
-        ahead = np.full(reachable.shape, NO_TARGET)
+        ahead: NDArray[np.int64] = np.full(reachable.shape, NO_TARGET)
         for distance, shifted in enumerate(ahead):
             later = tokens[:, distance:][:, : ahead.shape[2]]
             width = later.shape[1]
@@ -100,7 +104,11 @@ class Batcher:
         routing: Routing | None = None,
         scored: NDArray[np.bool_] | None = None,
     ) -> list[Microbatch]:
-        """The `real` of `routing` is that of all these samples."""
+        """The `real` of `routing` is that of all these samples.
+
+        A cp rank's tokens are cut out only here, so that no shift or mask ends at a cut.
+        """
+        own = slice(self.own_tokens.start, self.own_tokens.stop)
         parts = [slice(start, start + self.size) for start in range(0, len(documents), self.size)]
         counting = () if scored is None else self._counting(documents, scored)
         return [
@@ -108,12 +116,15 @@ class Batcher:
                 self.size,
                 self.seq_len,
                 self.tables,
-                inputs[:, part].flatten(1),
-                targets[:, part].flatten(1),
+                self.own_tokens,
+                inputs[:, part].flatten(1)[:, own],
+                targets[:, part].flatten(1)[:, own],
                 loss_weights,
                 self._documents(documents[part, :-1]) if self.mask_documents else None,
-                routing.of_samples(part) if routing else Routing(),
-                scored=tuple(self._to_device(np.flatnonzero(own[part])) for own in counting),
+                routing.of_samples(part, own) if routing else Routing(),
+                scored=tuple(
+                    self._to_device(np.flatnonzero(x[part].ravel()[own])) for x in counting
+                ),
             )
             for part in parts
         ]
@@ -121,7 +132,8 @@ class Batcher:
     def without_tokens(self, count: int) -> list[Microbatch]:
         """For a rank that reads no samples."""
         nothing = torch.empty(0, device=self.device)
-        return [Microbatch(self.size, self.seq_len, self.tables, nothing, nothing, nothing)] * count
+        shape = self.size, self.seq_len, self.tables, self.own_tokens
+        return [Microbatch(*shape, nothing, nothing, nothing)] * count
 
     def _counting(
         self, documents: NDArray[np.int32], scored: NDArray[np.bool_]

@@ -43,7 +43,8 @@ def aligned(length: int) -> int:
 class Spread(NamedTuple):
     """How a parameter lies on the mesh. Its buckets, sums, norm and saving follow from this alone.
 
-    Its gradient is summed over `dp`, whose ranks see other samples, and may also be over:
+    Its gradient is summed over `dp`, whose ranks see other samples, and with it over `cp`. It may
+    also be summed over:
 
     - `sp`: the tp ranks, if sequence parallelism gives each its own tokens;
     - `tp`: the tp ranks, which each apply it to their own heads or columns;
@@ -60,7 +61,7 @@ class Spread(NamedTuple):
     @property
     def data_axis(self) -> str:
         """The axis that `parallel.shard` splits it over."""
-        return "edp" if "edp" in self.summed_over else "dp"
+        return "edp" if "edp" in self.summed_over else "dp_cp"
 
     @property
     def split_over(self) -> tuple[str, ...]:

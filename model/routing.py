@@ -43,17 +43,17 @@ class Routing:
     tally: Tally = field(default_factory=lambda: Tally(lambda: torch.empty(0)))
     recomputes: bool = False
     observer: Observer | None = None
-    first_token: int = 0  # among those that this rank has in the step
+    first_token: int = 0  # among those that this dp rank has in the step
     _kept: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
     def trains(self) -> bool:
         return self.real.dim() == 2
 
-    def of_samples(self, part: slice) -> "Routing":
-        """From a step's, whose `real` is [depths, samples, seq_len], a micro-batch's."""
-        real, first = self.real[:, part].flatten(1), part.start * self.real.shape[2]
-        return replace(self, real=real, first_token=first, _kept={})
+    def of_samples(self, part: slice, own: slice) -> "Routing":
+        """From a step's, whose `real` is [depths, samples, seq_len], a micro-batch's `own`."""
+        real, first = self.real[:, part].flatten(1)[:, own], part.start * self.real.shape[2]
+        return replace(self, real=real, first_token=first + own.start, _kept={})
 
     def once(self, key: Hashable, decide: Callable[[], Value]) -> Value:
         """Recompute gets what the forward pass has decided, and so counts no token again."""

@@ -1,4 +1,4 @@
-"""How many tokens an operation takes at one time. Its kernels and its plan both ask here."""
+"""How much an operation takes at one time. Its kernels and its plan both ask here."""
 
 import math
 
@@ -14,3 +14,8 @@ def window_band(window: int) -> int:
     A multiple of 16 keeps each band's view of the mask aligned, as a GPU's kernel needs.
     """
     return min(max(window // 64 * 16, 32), 512)
+
+
+def heads_of_a_rank(heads: int, cp: int) -> int:
+    """How many attend on one cp rank. Keys and values are repeated until cp divides them."""
+    return heads // math.gcd(heads, cp)

@@ -14,16 +14,16 @@ from model.blocks.router import Balance
 from model.context import Context
 from model.layout import Layout
 from model.microbatch import NO_TARGET, Batcher, Microbatch, depth_weights
-from model.ops.expert_group import ExpertGroup
+from model.ops.exchange_group import ExchangeGroup
 from model.ops.tensor_group import TensorGroup
 from model.pieces import Piece
 from model.routing import Observer, Routing, Tally
 from model.stage import Stage
 from parallel.activity import ActivityLog
+from parallel.all_to_all import AllToAllGroup
 from parallel.device import DTYPES, platform_of
 from parallel.executor import Executor
 from parallel.expert_loads import ExpertLoads
-from parallel.experts import ExpertParallelGroup
 from parallel.mesh import Mesh
 from parallel.p2p import Links
 from parallel.schedule import Program, forward_program
@@ -84,7 +84,8 @@ class Engine:
             tp or TensorGroup(),
             platform.kernels(setup.compile),
             z_loss=z_loss,
-            ep=ExpertParallelGroup(mesh["ep"]) if setup.ep > 1 else ExpertGroup(),
+            ep=AllToAllGroup(mesh["ep"]) if setup.ep > 1 else ExchangeGroup(),
+            cp=AllToAllGroup(mesh["cp"]) if setup.cp > 1 else ExchangeGroup(),
             balance=balance or Balance(),
         )
         own = program.stages_of(mesh["pp"].rank())
@@ -97,9 +98,8 @@ class Engine:
         self._head = self.stages[own[-1]].lm_head
         self._loads = ExpertLoads(self.stages.values(), mesh, self._expert_layers)
         self.needs_samples = setup.reads_samples(layout, own)
-        self._batcher = Batcher(
-            architecture, setup.seq_len, setup.micro_batch_size, setup.mask_documents, device, dtype
-        )
+        shape = setup.seq_len, setup.micro_batch_size, setup.mask_documents
+        self._batcher = Batcher(architecture, *shape, device, dtype, mesh["cp"].rank(), setup.cp)
         self._forward_program = cache(
             partial(forward_program, program.stage_ranks, overlap=setup.overlap_p2p)
         )
@@ -166,7 +166,7 @@ class Engine:
         count = len(samples.tokens) // self.setup.micro_batch_size
         batches, counts = self._microbatches(samples, count)
         sums = self.executor.run(self._forward_program(count), batches)
-        speaks = self._head is not None and self.mesh["dp"].rank() == self.mesh["tp"].rank() == 0
+        speaks = self._head is not None and self.mesh.is_first("dp", "cp", "tp")
         totals = torch.stack([x.to(self._sum_dtype) for x in (sums[0], counts[0] * speaks)])
         self.activity.begin("wait", "the validation loss of the other ranks")
         dist.all_reduce(totals)

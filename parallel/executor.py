@@ -137,7 +137,8 @@ class Executor:
         self.activity.begin("compute", action)
         with torch.autograd.set_multithreading_enabled(False):  # handing over to a thread is slow
             pairs = [pair for pair in zip(graph.outputs, gradients, strict=True) if pair[0]]
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            outputs, gradients = zip(*pairs, strict=True)
+            torch.autograd.backward(outputs, gradients)
         if action.stage > self._frozen_stages:
             self._put(action, [_gradient_of(tensor) for tensor in graph.inputs], gradient=True)
 

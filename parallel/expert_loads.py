@@ -24,11 +24,11 @@ class ExpertLoads:
         if tally is None:  # a rank without experts
             return totals
         self._loads = torch.stack([tally.loads[name] for name in self.routers])
-        for group in (mesh["tp"], mesh["dp"]):
+        for group in (mesh["tp"], mesh["dp_cp"]):
             if group.size() > 1:
                 dist.all_reduce(self._loads, group=group)
         totals[0] = torch.stack(tally.balance_losses()).sum() / self._all_layers
-        if mesh["tp"].rank() == mesh["dp"].rank() == 0:
+        if mesh.is_first("dp", "cp", "tp"):
             totals[1 + mesh["pp"].rank()] = highest_load(self._loads.to(dtype))
         return totals
 

@@ -1,6 +1,7 @@
 """Where each rank stands on the named axes. All arithmetic on rank numbers is here."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 
@@ -26,8 +27,11 @@ class Grid:
             number = number * size + place[axis]
         return number
 
-    def lines(self, axis: str) -> list[list[int]]:
-        """The groups of ranks that differ in this axis alone."""
-        firsts = (rank for rank in range(len(self)) if self.place(rank)[axis] == 0)
-        steps = range(self.sizes[axis])
-        return [[self.moved(first, **{axis: step}) for step in steps] for first in firsts]
+    def lines(self, *axes: str) -> list[list[int]]:
+        """The groups of ranks that differ in these axes alone."""
+        groups = defaultdict(list)
+        for rank in range(len(self)):
+            groups[tuple(at for axis, at in self.place(rank).items() if axis not in axes)].append(
+                rank
+            )
+        return list(groups.values())

@@ -13,24 +13,33 @@ from parallel.grid import Grid
 # The trainer's watchdog ends a stalled job, and says why. A backend's limit must not come first.
 NO_TIMEOUT = timedelta(days=7)
 
+_DATA_AXES = {"dp", "dp_cp", "edp"}
+
 # torch 2.13 renamed these two.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class Mesh:
-    """This rank's process group along each axis of a grid, as in `mesh["dp"]`."""
+    """This rank's process group along each axis of a grid, as in `mesh["dp"]`.
+
+    `dp_cp` has the ranks that hold the same weights, and work on different tokens.
+    """
 
     def __init__(self, grid: Grid, device: torch.device, expert_grid: Grid | None = None) -> None:
         self.grid, self.expert_grid, self.device = grid, expert_grid, device
         assert dist.group.WORLD is not None
         self.groups = [dist.group.WORLD]  # all that this rank is in
-        self._along = {axis: self._own_group(grid.lines(axis)) for axis in grid.sizes}
+        lines = {axis: grid.lines(axis) for axis in grid.sizes} | {"dp_cp": grid.lines("dp", "cp")}
         if expert_grid:
-            self._along["ep"] = self._own_group(expert_grid.lines("ep"))
-            lines = expert_grid.lines("edp")
-            # Each communicator takes memory on a GPU.
-            self._along["edp"] = self["dp"] if lines == grid.lines("dp") else self._own_group(lines)
+            lines |= {axis: expert_grid.lines(axis) for axis in ("ep", "edp")}
+        self._along: dict[str, dist.ProcessGroup] = {}
+        for axis, own in lines.items():
+            # Each communicator takes memory on a GPU. But an exchange in the middle of a pass
+            # gets its own, or it would queue behind the gradients' sums.
+            alone, alike = len(own[0]) == 1, (each for each in self._along if lines[each] == own)
+            same = next((each for each in alike if alone or {axis, each} <= _DATA_AXES), None)
+            self._along[axis] = self[same] if same else self._own_group(own)
 
     @property
     def within_stage(self) -> list[dist.ProcessGroup]:
@@ -38,6 +47,9 @@ class Mesh:
 
     def __getitem__(self, axis: str) -> dist.ProcessGroup:
         return self._along[axis]
+
+    def is_first(self, *axes: str) -> bool:
+        return all(self[axis].rank() == 0 for axis in axes)
 
     def across_pipeline(self, pp_ranks: Sequence[int], options: Any = None) -> dist.ProcessGroup:
         """A new group of these ranks of each pipeline. All ranks call this; members use it."""

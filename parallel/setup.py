@@ -39,25 +39,40 @@ class Setup:
     ep: int = 1
     ep_gbps: float | None = None
     ep_imbalance: float = 1.0
+    cp: int = 1
+    cp_gbps: float | None = None
+    gpu: str | None = None  # its name in parallel/gpus.py, if it is known
+    gpus_per_node: int | None = None  # unset: as that GPU is usually sold
+    network_gbps: float | None = None
 
     @property
     def grid(self) -> Grid:
         """The busiest traffic goes between neighbours, and pipeline transfers go farthest."""
-        return Grid({"pp": self.pp, "dp": self.dp, "tp": self.tp})
+        return Grid({"pp": self.pp, "dp": self.dp, "cp": self.cp, "tp": self.tp})
 
     @property
     def expert_grid(self) -> Grid:
-        """The same ranks as the experts see them: ep folds over a stage's tp and dp."""
-        return Grid({"pp": self.pp, "edp": self.dp * self.tp // self.ep, "ep": self.ep})
+        """The same ranks as the experts see them: ep folds over a stage's tp, cp and dp."""
+        return Grid({"pp": self.pp, "edp": self.dp * self.cp * self.tp // self.ep, "ep": self.ep})
 
     @property
     def degrees(self) -> dict[str, int]:
         """Of all axes of both grids."""
-        return self.grid.sizes | self.expert_grid.sizes
+        return self.grid.sizes | self.expert_grid.sizes | {"dp_cp": self.dp * self.cp}
+
+    @property
+    def named_degrees(self) -> str:
+        used = {"cp": self.cp > 1, "ep": self.ep > 1}
+        axes = (axis for axis in ("pp", "dp", "cp", "tp", "ep") if used.get(axis, True))
+        return " ".join(f"{axis}={getattr(self, axis)}" for axis in axes)
 
     @property
     def world_size(self) -> int:
         return len(self.grid)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.seq_len * self.micro_batch_size * self.microbatches * self.dp
 
     @property
     def workload(self) -> Workload:
@@ -74,6 +89,7 @@ class Setup:
             device=self.device,
             ep=self.ep,
             ep_imbalance=self.ep_imbalance,
+            cp=self.cp,
         )
 
     def reads_samples(self, layout: Layout, stages: Iterable[int]) -> bool:

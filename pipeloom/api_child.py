@@ -13,7 +13,7 @@ from conf.errors import UserError
 from conf.output import outlive_readers
 from pipeloom.commands import plan, train
 from pipeloom.commands.ranks import errors_shown_once
-from pipeloom.settings.overrides import load_config, load_requests
+from pipeloom.settings.overrides import load_requests
 from training.job.job import TrainingJob
 from training.job.resolve import resolve_job
 from training.launch.signals import die_with_parent
@@ -35,9 +35,10 @@ def main(command: str, arguments: list[str], answer_file: str, caller: int) -> N
 
 
 def _plan(arguments: list[str], answer_file: Path) -> int:
-    job = plan.planned(load_config(arguments, "plan"))
+    request = load_requests(arguments, "plan")[0]
+    job = plan.planned(request.config)
     plan.print_notices(job)
-    _answer(answer_file, result=plan.as_json(job.plan))
+    _answer(answer_file, result=plan.job_as_json(job, request))
     return 0
 
 

@@ -227,6 +227,6 @@ def test_the_listed_metrics_and_files_are_those_of_a_run(cli, tmp_path):
 
     (line,) = map(yaml.safe_load, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     names = {key.replace("0", "N").replace("/reference", "/SOURCE") for key in line}
-    assert names == first_column("Metric") - {"skipped"}
+    assert names == first_column("Metric") - {"skipped", "moe/balance_loss", "moe/max_load"}
     files = {path.name.replace("1", "N") for path in tmp_path.glob("run/[!.]*")}
     assert files == first_column("Entry") - {"wandb"}

@@ -146,7 +146,7 @@ class Trainer:
             samples = self._next_samples()
         except UserError as error:
             return self.engine.spoil_step(), str(error)
-        if samples and self.engine.mesh["pp"].rank() == self.engine.mesh["tp"].rank() == 0:
+        if samples and self.engine.mesh.is_first("pp", "cp", "tp"):
             self._trained_tokens = int(samples.trained(self.job.setup.mask_documents).sum())
         return self.engine.compute_gradients(samples), ""
 

@@ -29,7 +29,7 @@ def export_adapter(manifest: Manifest, out: Path, dtype: torch.dtype) -> Exporte
     adapted = sorted(name for name in model.tuning.adapted if not name.startswith("mtp."))
     if len(adapted) < len(model.tuning.adapted):
         notices.append("Left out: the adapters of multi-token layers, which peft has no place for.")
-    tensors, weights = WholeTensors(manifest), {}
+    tensors, weights = WholeTensors(manifest), dict[str, torch.Tensor]()
     for name in adapted:
         theirs = adapter_names(f"base_model.model.{family.published_name(name)}")
         weights |= dict(

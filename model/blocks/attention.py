@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from conf.errors import UserError
 from conf.schema import RopeConfig
-from model.blocks.costs import Effort, Footprint, Load, Workload, elementwise
+from model.blocks.costs import Effort, Footprint, Load, Workload, elementwise, head_exchanges
+from model.blocks.degrees import check_divides, check_heads_allow_cp
 from model.blocks.norm import Norm
 from model.blocks.part import Narrowest, Part, Table
 from model.blocks.projection import Projection
 from model.blocks.sublayer import Shortcuts, Sublayer
-from model.tiles import window_band
+from model.tiles import heads_of_a_rank, window_band
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +39,7 @@ class Rotary:
         return rotation_table(self.rope, self.width, positions)
 
     def bytes(self, work: Workload) -> int:
-        return work.whole(2 * self.width)
+        return work.cp * work.whole(2 * self.width)
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ class Attention(Sublayer):
     qkv_bias: bool = False
     output_bias: bool = False
     head_norm: Norm | None = None  # on each query and key
+
+    context_parallel: ClassVar = True
 
     @property
     def head_dim(self) -> int:
@@ -69,27 +71,27 @@ class Attention(Sublayer):
 
     def forward_with(self, own: Any, x: Tensor, batch: Microbatch, shortcuts: Shortcuts) -> Tensor:
         from model.ops.attention import attend, norm_heads
+        from model.ops.head_exchange import split_by_heads, split_by_tokens
 
-        tp = own.context.tp.size
+        tp, cp = own.context.tp.size, own.context.cp
         counts = [self.heads // tp, self.kv_heads // tp, self.kv_heads // tp]
         qkv = own.qkv_proj(x, shortcuts.remake)
         if self.head_norm:
             qkv = norm_heads(qkv, counts, own.q_norm, own.k_norm)
+        if cp.size > 1:
+            qkv = split_by_heads(qkv.unflatten(1, (-1, self.head_dim)).split(counts, 1), cp)
+            counts = [heads_of_a_rank(count, cp.size) for count in counts]
         kernels = own.context.kernels
         mixed = attend(qkv, counts, self.rotary, batch, kernels, self.window, self.scale)
-        output: Tensor = own.o_proj(mixed, residual=shortcuts.residual)
+        output: Tensor = own.o_proj(split_by_tokens(mixed, cp), residual=shortcuts.residual)
         return output
 
     def tables(self) -> list[Table]:
         return [self.rotary]
 
     def check_degrees(self, work: Workload) -> None:
-        if self.kv_heads % work.tp:
-            divisors = (n for n in range(1, self.kv_heads + 1) if self.kv_heads % n == 0)
-            raise UserError(
-                f"parallel.tp={work.tp} does not divide model.num_kv_heads={self.kv_heads}\n"
-                f"Set parallel.tp to one of {', '.join(map(str, divisors))}."
-            )
+        check_divides("tp", work.tp, self.kv_heads, f"model.num_kv_heads={self.kv_heads}")
+        check_heads_allow_cp(self.heads, work)
 
     def shrinkable(self) -> dict[str, Narrowest]:
         window = {"sliding_window": Narrowest(4)} if self.window else {}
@@ -102,18 +104,20 @@ class Attention(Sublayer):
     def effort(self, work: Workload) -> Effort:
         flops = work.tokens * self._score_flops(work.seq_len) / work.tp
         scores = Effort(Load(attention=flops), Load(attention=2.2 * flops))
-        qkv = work.split((self.heads + 2 * self.kv_heads) * self.head_dim)
-        return super().effort(work) + scores + elementwise(6 * qkv, 7 * qkv)
+        query, qkv = work.split(self.heads * self.head_dim), self._qkv_bytes(work)
+        exchanges = head_exchanges(qkv + query, work)
+        return super().effort(work) + scores + elementwise(6 * qkv, 7 * qkv) + exchanges
 
     def footprint(self, work: Workload) -> Footprint:
         hidden, gathered = work.between(self.hidden), work.gathered(self.hidden)
-        query = work.split(self.heads * self.head_dim)
-        qkv = query + 2 * work.split(self.kv_heads * self.head_dim)
+        query, qkv = work.split(self.heads * self.head_dim), self._qkv_bytes(work)
         head_scalars = 4 * work.tokens * self.heads // work.tp
         keeps_input = work.recompute != "selective" and work.saves_input_of("qkv_proj")
         saved = qkv + query + head_scalars + hidden * keeps_input
         if self.head_norm:
-            saved += qkv + 2 * head_scalars
+            saved += query + 2 * work.split(self.kv_heads * self.head_dim) + 2 * head_scalars
+        if work.cp > 1 and work.saves_input_of("o_proj"):
+            saved += query  # the output, before and after its exchange
         if work.device == "cuda" and work.element == 4:
             saved += 2 * query  # keys and values, repeated for each query head
         if work.device != "cuda" or work.element == 4:  # no kernel for documents and windows
@@ -124,6 +128,11 @@ class Attention(Sublayer):
         backward = max(5 * query * (work.device != "cpu") + qkv, 2 * qkv)
         split = backward + (gathered and gathered + hidden)
         return Footprint(saved, self.deferred_bytes(work), qkv + gathered, hidden + backward, split)
+
+    def _qkv_bytes(self, work: Workload) -> int:
+        """As attention gets them, with the keys and values that cp repeats."""
+        kv_heads = work.cp * heads_of_a_rank(self.kv_heads // work.tp, work.cp)
+        return work.whole((self.heads // work.tp + 2 * kv_heads) * self.head_dim)
 
     def _score_flops(self, seq_len: int) -> float:
         """Two products over the keys that a token sees on average."""

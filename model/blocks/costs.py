@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import add
 from typing import NamedTuple
 
 
@@ -22,6 +23,7 @@ class Workload:
     device: str = "cpu"
     ep: int = 1
     ep_imbalance: float = 1.0  # the busiest ep rank's rows over the mean
+    cp: int = 1
     # The frozen modules in the part that is asked, by their paths, with their adapters' sizes.
     frozen: tuple[tuple[str, int], ...] = ()
 
@@ -44,7 +46,8 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        return self.samples * self.seq_len
+        """Of one cp rank. Below, "all tokens" are these."""
+        return self.samples * self.seq_len // self.cp
 
     @property
     def own_tokens(self) -> int:
@@ -83,11 +86,13 @@ class Load:
     accumulated: float = 0  # bytes of fp32 gradients, which a GPU adds to while it multiplies
     operations: float = 0  # that the host must issue, such as a norm or a projection
     tp_sums: float = 0  # of a hidden state
-    exchanges: float = 0  # all-to-alls among the ep ranks
-    exchanged: float = 0  # the bytes that a rank puts into them
+    ep_exchanges: float = 0  # all-to-alls
+    ep_bytes: float = 0  # that a rank puts into them
+    cp_exchanges: float = 0
+    cp_bytes: float = 0
 
     def __add__(self, other: "Load") -> "Load":
-        return Load(*(mine + vars(other)[name] for name, mine in vars(self).items()))
+        return Load(*map(add, vars(self).values(), vars(other).values()))
 
 
 @dataclass(frozen=True)
@@ -97,12 +102,18 @@ class Effort:
     backward_weight: Load = Load()
 
     def __add__(self, other: "Effort") -> "Effort":
-        return Effort(*(mine + vars(other)[name] for name, mine in vars(self).items()))
+        return Effort(*map(add, vars(self).values(), vars(other).values()))
 
 
 def elementwise(forward: float, backward: float) -> Effort:
     """One operation that reads and writes so many bytes in each pass."""
     return Effort(Load(elementwise=forward, operations=1), Load(elementwise=backward, operations=1))
+
+
+def head_exchanges(size: float, work: Workload) -> Effort:
+    """cp's all-to-alls before and after attention, which move `size` bytes and repack them."""
+    each = Load(elementwise=3 * size, operations=3, cp_exchanges=2, cp_bytes=size)
+    return Effort(each, each) if work.cp > 1 else Effort()
 
 
 class Footprint(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from conf.errors import UserError
 from model.blocks.costs import Effort, Footprint, Load, Workload, in_sequence
 from model.blocks.norm import Norm
 from model.blocks.part import Part
@@ -72,6 +73,15 @@ class DecoderLayer(Part):
             output = getattr(own, after)(output) if after else output
             x = residual.add(output, alpha=self.residual_scale)
         return x
+
+    def check_degrees(self, work: Workload) -> None:
+        for sublayer in (self.attention, self.mlp):
+            if work.cp > 1 and not sublayer.context_parallel:
+                raise UserError(
+                    f"parallel.cp={work.cp} would show {type(sublayer).__name__} only a share of "
+                    "each sample\nSet parallel.cp=1. If the part treats each token alone, give its "
+                    "class `context_parallel = True`."
+                )
 
     def effort(self, work: Workload) -> Effort:
         effort = super().effort(work)

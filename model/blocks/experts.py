@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from conf.errors import UserError
 from model.blocks.costs import Effort, Load, Workload
+from model.blocks.degrees import check_divides
 from model.blocks.part import Narrowest, Part
 from model.parameters import Init, ParameterSpec, Spread
 
@@ -70,12 +70,7 @@ class Experts(Part):
         )
 
     def check_degrees(self, work: Workload) -> None:
-        if self.count % work.ep:
-            divisors = (n for n in range(1, self.count + 1) if self.count % n == 0)
-            raise UserError(
-                f"parallel.ep={work.ep} does not divide model.moe.experts={self.count}\n"
-                f"Set parallel.ep to one of {', '.join(map(str, divisors))}."
-            )
+        check_divides("ep", work.ep, self.count, f"model.moe.experts={self.count}")
 
     def shrinkable(self) -> dict[str, Narrowest]:
         return {"moe.ffn_size": Narrowest(16), "ffn_size": Narrowest(32)}

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from conf.errors import UserError
 from model.blocks.attention import Rotary
-from model.blocks.costs import Effort, Footprint, Load, Workload, elementwise
+from model.blocks.costs import Effort, Footprint, Load, Workload, elementwise, head_exchanges
+from model.blocks.degrees import check_divides, check_heads_allow_cp
 from model.blocks.norm import Norm
 from model.blocks.part import Narrowest, Part, Table
 from model.blocks.projection import Projection
@@ -38,6 +38,8 @@ class LatentAttention(Sublayer):
     scale: float
     interleaved: bool = True  # RoPE turns neighbours, and not the two halves
     bias: bool = False
+
+    context_parallel: ClassVar = True
 
     @property
     def key_dim(self) -> int:
@@ -79,12 +81,8 @@ class LatentAttention(Sublayer):
         return [self.rotary]
 
     def check_degrees(self, work: Workload) -> None:
-        if self.heads % work.tp:
-            divisors = (n for n in range(1, self.heads + 1) if self.heads % n == 0)
-            raise UserError(
-                f"parallel.tp={work.tp} does not divide model.num_heads={self.heads}\n"
-                f"Set parallel.tp to one of {', '.join(map(str, divisors))}."
-            )
+        check_divides("tp", work.tp, self.heads, f"model.num_heads={self.heads}")
+        check_heads_allow_cp(self.heads, work)
 
     def shrinkable(self) -> dict[str, Narrowest]:
         ranks = dict.fromkeys(["options.q_lora_rank", "options.kv_lora_rank"], Narrowest(16))
@@ -99,7 +97,9 @@ class LatentAttention(Sublayer):
         flops = 2 * work.tokens * work.seq_len * self.heads * padded / work.tp
         scores = Effort(Load(attention=flops), Load(attention=2.2 * flops))
         heads = work.split(self.heads * padded)
-        return super().effort(work) + scores + elementwise(10 * heads, 10 * heads)
+        moved = work.split(self.heads * (self.key_dim + self.plain_dim + 2 * self.value_dim))
+        exchanges = head_exchanges(moved + work.cp * work.whole(self.rotary.head_dim), work)
+        return super().effort(work) + scores + elementwise(10 * heads, 10 * heads) + exchanges
 
     def footprint(self, work: Workload) -> Footprint:
         hidden, gathered = work.between(self.hidden), work.gathered(self.hidden)
@@ -107,7 +107,7 @@ class LatentAttention(Sublayer):
         values = work.split(self.heads * self.value_dim)
         latents = 2 * work.between(self.kv_rank + (self.query_rank or 0))  # before and after norms
         scalars = 4 * work.tokens * self.heads // work.tp
-        outputs = heads + values * (values < heads)
+        outputs = heads + values * (values < heads or work.cp > 1)
         if work.mask_documents and (work.device != "cuda" or work.element == 4):
             outputs += heads  # each document's, besides their cat
         saved = hidden * (work.recompute != "selective") + latents + 3 * heads + outputs + scalars

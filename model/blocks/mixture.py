@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from conf.errors import UserError
 from model.blocks.costs import Effort, Footprint, Load, Workload
@@ -29,6 +29,8 @@ class Mixture(Sublayer):
     shared: GatedMlp | None = None  # the expert that all tokens go to
     gates_shared: bool = False  # by a sigmoid of the token, as in Qwen2-MoE
 
+    context_parallel: ClassVar = True
+
     def parts(self) -> dict[str, Part]:
         parts: dict[str, Part] = {"gate": self.router, "experts": self.experts}
         if self.shared:
@@ -41,9 +43,10 @@ class Mixture(Sublayer):
         from model.ops.dispatch import start_experts
         from model.ops.token_shares import join_shares, own_share
 
-        tp, tokens = own.context.tp, batch.samples * batch.seq_len
+        tp, tokens = own.context.tp, len(batch.own_tokens)
         x = own_share(x, tp)
-        finish_experts = start_experts(own.experts, x, *own.gate(x, batch), batch)
+        weights, choices = own.gate(x, batch)
+        finish_experts = start_experts(own.experts, x, weights, choices, batch)
         if not self.shared:
             return join_shares(finish_experts(), tokens, tp)
         shared = own.shared_experts(x, batch, Shortcuts(None, None))  # while the tokens travel
@@ -71,8 +74,8 @@ class Mixture(Sublayer):
         each = Load(elementwise=6 * work.between(self.router.hidden), operations=2, tp_sums=joins)
         if work.ep > 1:
             sent = self.experts.rows(work) * self.router.hidden * work.element
-            each += Load(elementwise=4 * sent, operations=4, exchanges=3, exchanged=2 * sent)
-            effort += Effort(Load(exchanges=1))  # the counts
+            each += Load(elementwise=4 * sent, operations=4, ep_exchanges=3, ep_bytes=2 * sent)
+            effort += Effort(Load(ep_exchanges=1))  # the counts
         return effort + Effort(each, each)
 
     def footprint(self, work: Workload) -> Footprint:
@@ -104,4 +107,4 @@ class Mixture(Sublayer):
 def _one_rank(work: Workload) -> Workload:
     """The shared expert's: a tp rank's share of the tokens, as if it were alone."""
     work = work.within("shared_experts")
-    return replace(work, samples=1, seq_len=work.token_share, tp=1, sequence_parallel=False)
+    return replace(work, samples=1, seq_len=work.token_share, tp=1, cp=1, sequence_parallel=False)

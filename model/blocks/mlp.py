@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from conf.errors import UserError
 from model.blocks.costs import Effort, Footprint, Workload, elementwise
@@ -25,6 +25,8 @@ class GatedMlp(Sublayer):
     activation: Literal["silu", "gelu_tanh"] = "silu"
     bias: bool = False
     by_tokens: bool = False  # tp splits the tokens, and not the width
+
+    context_parallel: ClassVar = True
 
     def parts(self) -> dict[str, Part]:
         gate_up = {"gate_proj": self.width, "up_proj": self.width}

@@ -33,6 +33,8 @@ class Sublayer(Part):
     """
 
     options: ClassVar[dict[str, Any]] = {}  # its own `model.options`, with their defaults
+    # Whether it is right on one cp rank's share of the tokens, as it is if it treats each alone.
+    context_parallel: ClassVar[bool] = False
 
     @classmethod
     def of(cls, model: Architecture, layer: int) -> Self:

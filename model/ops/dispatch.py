@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from model.microbatch import Microbatch
-from model.ops.expert_group import ExpertGroup
+from model.ops.exchange_group import ExchangeGroup
 from model.ops.experts import ExpertsModule
 from model.ops.sorting import CollectRows, Groups, Sorting, SpreadRows
 
@@ -63,7 +63,7 @@ def _own_groups(experts: ExpertsModule, ends: Tensor, dtype: torch.dtype) -> Gro
     return Groups(ends, ends.tolist()[:-1])
 
 
-def _exchange_counts(ends: Tensor, rows: int, ep: ExpertGroup) -> _Traffic:
+def _exchange_counts(ends: Tensor, rows: int, ep: ExchangeGroup) -> _Traffic:
     outgoing = ends.diff(prepend=ends.new_zeros(1)).view(ep.size, -1)
     incoming = ep.exchange(outgoing)
     by_rank, from_rank = torch.stack([outgoing, incoming]).tolist()  # the one wait for the device

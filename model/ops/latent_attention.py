@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from model.context import Context
 from model.microbatch import Microbatch
+from model.ops.head_exchange import split_by_heads, split_by_tokens
 from model.ops.token_shares import all_tokens
 
 if TYPE_CHECKING:
@@ -23,14 +24,20 @@ def attend_latent(
     context: Context,
 ) -> Tensor:
     """All are [tokens, width]. `shared_key` is in the form between blocks."""
-    heads, rotation = spec.heads // context.tp.size, batch.table(spec.rotary)
+    heads, rotation, cp = spec.heads // context.tp.size, batch.table(spec.rotary), context.cp
+    shared_key = all_tokens(shared_key, context.tp)
+    if cp.size > 1:
+        kinds = [query.unflatten(1, (heads, -1)), kv.unflatten(1, (heads, -1)), shared_key[:, None]]
+        widths = [query.shape[1] // cp.size, kv.shape[1] // cp.size, shared_key.shape[1]]
+        query, kv, shared_key = split_by_heads(kinds, cp).split_with_sizes(widths, 1)
+        heads //= cp.size
     plain_query, turning = query.unflatten(1, (heads, -1)).split_with_sizes(
         [spec.plain_dim, spec.rotary.head_dim], 2
     )
     plain_key, value = kv.unflatten(1, (heads, -1)).split_with_sizes(
         [spec.plain_dim, spec.value_dim], 2
     )
-    turned_key = _turn(all_tokens(shared_key, context.tp)[:, None], rotation, spec.interleaved)
+    turned_key = _turn(shared_key[:, None], rotation, spec.interleaved)
     query = torch.cat([plain_query, _turn(turning, rotation, spec.interleaved)], dim=2)
     key = torch.cat([plain_key, turned_key.expand(-1, heads, -1)], dim=2)
     # With unequal widths, attention would fall back to a kernel that holds the whole score matrix.
@@ -42,7 +49,7 @@ def attend_latent(
     else:
         query, key, value = qkv
         mixed = context.kernels.attend_within(batch.documents, query, key, value, scale=spec.scale)
-    return mixed[..., : spec.value_dim].reshape(len(kv), -1)
+    return split_by_tokens(mixed[..., : spec.value_dim].reshape(len(kv), -1), cp)
 
 
 def _turn(x: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from model.context import Context
 from model.microbatch import Microbatch
 from model.ops.products import project
-from model.ops.token_shares import among_zeros
 
 if TYPE_CHECKING:
     from model.blocks.router import Router
@@ -59,14 +58,14 @@ class RouterModule(nn.Module):
         # The balance loss goes by the plain scores, which are all that its gradient can move.
         favourites = scores.topk(spec.top_k, sorted=False).indices
         if routing.observer:
-            own = tp.own_tokens(batch.samples * batch.seq_len)
+            own = tp.own_tokens(len(batch.own_tokens))
             choices, favourites = routing.observe(self.name, own, biased, choices, favourites)
 
         chosen, favoured = (
             self._by_sample(torch.zeros_like(scores).scatter_(1, each, 1.0), batch)
             for each in (choices, favourites)
         )
-        favoured = tp.sum(favoured)
+        favoured = self.context.cp.sum(tp.sum(favoured))
         rates = favoured / favoured.sum(1, keepdim=True).clamp(min=1)
         loss = self._balance_loss(scores, rates, batch)
         routing.tally.add(self.name, batch.depth, chosen.sum(0, dtype=torch.int64), loss)
@@ -88,10 +87,12 @@ class RouterModule(nn.Module):
 
     def _by_sample(self, values: Tensor, batch: Microbatch) -> Tensor:
         """From [tokens, experts], the sums over each sample's real tokens."""
-        values, tp = values * self._real(batch)[:, None], self.context.tp
-        if tp.size > 1:
-            values = among_zeros(values, batch.samples * batch.seq_len, tp)
-        return values.unflatten(0, (batch.samples, -1)).sum(1)
+        values, length = values * self._real(batch)[:, None], batch.seq_len
+        if len(values) == batch.samples * length:
+            return values.unflatten(0, (batch.samples, -1)).sum(1)
+        first = batch.own_tokens[self.context.tp.own_tokens(len(batch.own_tokens))].start
+        starts = [max(sample * length - first, 0) for sample in range(1, batch.samples)]
+        return torch.stack([own.sum(0) for own in values.tensor_split(starts)])
 
     def _real(self, batch: Microbatch) -> Tensor:
         real = batch.routing.real[batch.depth]

@@ -32,7 +32,7 @@ def all_tokens(x: Tensor, tp: TensorGroup) -> Tensor:
     return gathered
 
 
-def among_zeros(share: Tensor, tokens: int, tp: TensorGroup) -> Tensor:
+def _among_zeros(share: Tensor, tokens: int, tp: TensorGroup) -> Tensor:
     """A new tensor of all tokens, with this rank's in their place."""
     own = tp.own_tokens(tokens)
     return pad(share, (0, 0, own.start, tokens - own.stop))
@@ -46,14 +46,14 @@ class _OwnShare(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.tp.reduce(among_zeros(grad, ctx.tokens, ctx.tp)), None
+        return ctx.tp.reduce(_among_zeros(grad, ctx.tokens, ctx.tp)), None
 
 
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, share: Tensor, tokens: int, tp: TensorGroup) -> Tensor:
         ctx.own = tp.own_tokens(tokens)
-        return tp.reduce(among_zeros(share, tokens, tp))
+        return tp.reduce(_among_zeros(share, tokens, tp))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

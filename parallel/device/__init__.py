@@ -1,10 +1,10 @@
 """What differs between devices. Outside this folder, no code calls CUDA or NCCL by name."""
 
 import os
-import sys
 
 import torch
 
+from parallel.cores import core_count
 from parallel.device.accelerator import Accelerator
 from parallel.device.copies import CopyStream
 from parallel.device.cpu import Cpu
@@ -29,10 +29,6 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 def platform_of(kind: str) -> Platform:
     """`kind` is a device's type."""
     return {"cpu": Cpu, "meta": Cpu, "cuda": Cuda}.get(kind, Accelerator)(kind)
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def claim_device(

@@ -12,19 +12,8 @@ import torch.distributed as dist
 
 from parallel.device.accelerator import Accelerator
 from parallel.device.cuda_kernels import CudaKernels
+from parallel.gpus import gpu_reported_as
 
-# Dense bf16 TFLOP/s from the makers' data sheets, by a part of the device's name.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756.0,
-    "H100 NVL": 835.0,
-    "H200 NVL": 835.0,
-    "H100": 989.0,
-    "H200": 989.0,
-    "A100": 312.0,
-    "GB200": 2500.0,
-    "B200": 2250.0,
-    "L40S": 362.0,
-}
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _HAS_VIRTUAL_MEMORY = 102  # CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
 # A posted transfer is a kernel that holds an SM for each of its blocks until its peer comes.
@@ -55,8 +44,8 @@ class Cuda(Accelerator):
         return bool(torch.cuda.get_device_properties(0).major >= 8)
 
     def peak_bf16_tflops(self, device: torch.device) -> float | None:
-        name = self.name(device)
-        return next((peak for part, peak in _PEAK_TFLOPS.items() if part in name), None)
+        gpu = gpu_reported_as(self.name(device))
+        return gpu.bf16_tflops if gpu else None
 
     def versions(self) -> dict[str, str]:
         nccl = {"NCCL": ".".join(map(str, torch.cuda.nccl.version()))}

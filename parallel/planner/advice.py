@@ -40,6 +40,17 @@ def explain_overflow(setup: Setup, plan: Plan, limit: int, schedule: Schedule | 
     )
 
 
+def explain_closest(setup: Setup, plan: Plan) -> str:
+    """For a search in which nothing fits."""
+    assert plan.memory_limit is not None
+    return (
+        f"no plan fits on {setup.world_size:,} rank(s): the closest, with {setup.named_degrees}, "
+        f"needs about {format_bytes(plan.peak_bytes)} on one, and the limit is "
+        f"{format_bytes(plan.memory_limit)}\nUse more GPUs or larger ones, fix fewer settings, or "
+        "shorten train.seq_len."
+    )
+
+
 def _way_out(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> str:
     """Only what the planner has tried is promised: each remedy alone, then more and more."""
     remedies = list(_remedies(setup, plan, schedule, limit))
@@ -54,7 +65,7 @@ def _way_out(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> str:
             lowest, start = peak, f"With {_settings(trial)} it still needs {format_bytes(peak)}. "
     return (
         f"{start}Spread the model over more ranks: raise parallel.pp or parallel.tp, "
-        "or raise parallel.dp with parallel.shard=full."
+        "or raise parallel.dp with parallel.shard=full. parallel=auto tries them all."
     )
 
 
@@ -73,13 +84,16 @@ def _remedies(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> Itera
     layout = layout_of(split, setup.architecture)
     if estimate(model.price(layout, schedule), limit, frugal=False).peak_bytes <= limit:
         yield _Remedy(f"parallel.layout='{layout}'", {"layout": layout})
-    if setup.dp > 1 and setup.shard == "none":
+    has_copies, splits_by_tp = setup.dp * setup.cp > 1, not setup.seq_len % (setup.cp * setup.tp)
+    if has_copies and setup.shard == "none":
         yield _Remedy("parallel.shard=optimizer", {"shard": "optimizer"})
-    if setup.tp > 1 and not setup.sequence_parallel and setup.seq_len % setup.tp == 0:
+    if setup.tp > 1 and not setup.sequence_parallel and splits_by_tp:
         yield _Remedy("parallel.sequence_parallel=true", {"sequence_parallel": True})
     if setup.recompute == "none":
         yield _Remedy("parallel.recompute=selective", {"recompute": "selective"})
-    if setup.micro_batch_size > 1 and not (setup.sequence_parallel and setup.seq_len % setup.tp):
+    if setup.micro_batch_size > 1 and not (
+        setup.seq_len % (setup.cp * setup.tp**setup.sequence_parallel)
+    ):
         count = setup.microbatches * setup.micro_batch_size
         yield _Remedy("train.micro_batch_size=1", {"micro_batch_size": 1, "microbatches": count})
     # Deferred weight gradients hold most of what recompute would save.
@@ -89,7 +103,7 @@ def _remedies(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> Itera
         yield _Remedy("parallel.recompute=full" + also, {"recompute": "full", **whole})
     if setup.device != "cpu" and not setup.offload:
         yield _Remedy("parallel.offload=true", {"offload": True})
-    if setup.dp > 1 and setup.shard != "full":
+    if has_copies and setup.shard != "full":
         units = choose_units(setup.architecture, FsdpConfig())
         yield _Remedy("parallel.shard=full" + also, {"shard": "full", "fsdp_units": units, **whole})
 

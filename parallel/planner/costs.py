@@ -2,15 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
 
-from model.blocks.costs import Footprint, Workload, in_sequence
+from model.blocks.costs import Footprint, in_sequence
 from model.layout import Block, Layout
-from model.parameters import frozen_blocks
+from parallel.planner.inventory import Inventory
 from parallel.planner.state import BlockSize, State, StateSizes, total
-from parallel.planner.times import Passes, Times
+from parallel.planner.times import Passes, Spent, Times
 from parallel.schedule import Schedule, StageCost
 from parallel.schedule.build import fixed_orders
 from parallel.schedule.orders import Orders
@@ -24,6 +24,7 @@ class BlockCost:
     """One for all blocks with equal specs, of which the same parts train."""
 
     passes: Passes
+    spent: Spent  # the same seconds, by their cause
     footprint: Footprint
     size: BlockSize
     has_backward: bool = True
@@ -33,21 +34,22 @@ Blocks = tuple[BlockCost, ...]
 
 
 class CostModel:
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self.work, specs = setup, setup.workload, setup.architecture.specs
+    def __init__(self, setup: Setup, inventory: Inventory | None = None) -> None:
+        self.setup, self.work = setup, setup.workload
+        self.inventory = inventory or Inventory(setup.architecture)
         self.hidden = self.work.between(setup.architecture.hidden_size)  # a state's bytes
-        self.sizes, self.times = StateSizes(setup), Times(setup)
-        self.blocks: dict[str, list[BlockCost]] = {kind: [] for kind in specs.by_kind}
-        costs: dict[object, BlockCost] = {}
-        frozen = frozen_blocks(setup.architecture)
-        for index, block in enumerate(Layout((setup.architecture.blocks,)).blocks[0]):
-            work = self.sizes.workload_of(block)
-            if (key := (specs[block], work, index < frozen)) not in costs:
-                costs[key] = self._block(block, work, has_backward=index >= frozen)
-            self.blocks[block.kind].append(costs[key])
+        self.sizes, self.times = StateSizes(setup, self.inventory), Times(setup)
+        self.distinct = {block: self._block(block) for block in self.inventory.counts}
         # A search meets the same few stages again and again.
         self.stage, self.state = cache(self._stage), cache(self._state)
         self.orders, self.in_flight = cache(self._orders), cache(self._in_flight)
+
+    @cached_property
+    def blocks(self) -> dict[str, list[BlockCost]]:
+        by_kind: dict[str, list[BlockCost]] = {kind: [] for kind in self.inventory.specs.by_kind}
+        for block, first in self.inventory.like.items():
+            by_kind[block.kind].append(self.distinct[first])
+        return by_kind
 
     def price(self, layout: Layout, schedule: Schedule | str) -> "Pipeline":
         schedule = find_schedule(schedule)
@@ -56,30 +58,29 @@ class CostModel:
         blocks = [tuple([next(coming[kind]) for kind in kinds]) for kinds in layout.stages]
         states = list(accumulate((kinds.count("m") for kinds in layout.stages), initial=1))
         states[0] = states[-1] = 0
-        remote = [False, *(a != b for a, b in pairwise(ranks)), False]
+        links = [0, *(a != b and self.times.bandwidths.pp(a, b) for a, b in pairwise(ranks)), 0]
         stages = [
-            self.stage(own, states[index], states[index + 1], remote[index], remote[index + 1])
+            self.stage(own, states[index], states[index + 1], links[index] > 0, links[index + 1])
             for index, own in enumerate(blocks)
         ]
         costs, footprints = zip(*stages, strict=True)
         boundaries = [count * self.hidden for count in states[1:]]
         return Pipeline(self, layout, schedule, ranks, blocks, costs, footprints, boundaries)
 
-    def _block(self, block: Block, work: Workload, has_backward: bool) -> BlockCost:
-        spec, size = self.setup.architecture.specs[block], self.sizes.of_block(block)
-        if has_backward:
-            footprint = spec.footprint(work)
-            passes = self.times.block(spec.effort(work), size.used, footprint.saved)
-            return BlockCost(passes, footprint, size)
-        passing = spec.footprint(replace(work, recompute="full"))  # which saves nothing either
-        footprint = Footprint(forward_scratch=passing.saved + passing.forward_scratch)
-        forward = self.times.block(spec.effort(work), size.used, 0).forward
-        return BlockCost(Passes(forward), footprint, size, has_backward=False)
+    def _block(self, block: Block) -> BlockCost:
+        effort, footprint = self.inventory.costs(block, self.work)
+        size, has_backward = (
+            self.sizes.of_block(block),
+            block not in self.inventory.without_backward,
+        )
+        passes, spent = self.times.block(effort, size.used, footprint.saved, has_backward)
+        return BlockCost(passes, spent, footprint, size, has_backward)
 
     def _stage(
-        self, blocks: Blocks, incoming: int, outgoing: int, receives: bool, sends: bool
+        self, blocks: Blocks, incoming: int, outgoing: int, receives: bool, sends_at: float
     ) -> tuple[StageCost, Footprint]:
-        remote = incoming * receives + outgoing * sends
+        """`sends_at` is the bandwidth to the next stage's rank, or 0 if that is its own."""
+        remote = incoming * receives + outgoing * bool(sends_at)
         passes = self.times.stage((block.passes for block in blocks), remote)
         own = in_sequence([each.footprint for each in blocks if each.has_backward], self.hidden)
         if frozen := [each.footprint.forward_scratch for each in blocks if not each.has_backward]:
@@ -88,7 +89,7 @@ class CostModel:
         leaves = self.setup.offload and self.setup.device != "cpu"  # which is its own host
         saved = incoming * self.hidden + own.saved
         footprint = own._replace(saved=saved, offloadable=own.saved * leaves)
-        link = self.times.link(outgoing) * sends
+        link = self.times.link(outgoing, sends_at) if sends_at else 0.0
         return StageCost(*passes, link, footprint.resident, footprint.deferred), footprint
 
     def _state(self, blocks: Blocks) -> State:
@@ -162,9 +163,13 @@ class Pipeline:
     @cached_property
     def updates(self) -> list[float]:
         """Each rank's seconds after the last backward."""
+        return list(map(sum, self.spent_in_updates))
+
+    @cached_property
+    def spent_in_updates(self) -> list[Spent]:
         holders = Counter(name for state in self.states for name in state.shared)
         times = []
         for state in self.states:
             shared = total(size for name, size in state.shared.items() if holders[name] > 1)
-            times.append(self.model.times.update(state.count, shared))
+            times.append(self.model.times.update(state.elements, shared))
         return times

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
 from model.layout import Layout
 from parallel.planner.costs import Pipeline
 from parallel.planner.memory import Memory, host_peak, overhead, peak_memory
+from parallel.planner.times import Spent, summed
 from parallel.schedule import Program, Timeline, build_program, simulate
 from parallel.schedule.lowering import lower
 from parallel.schedule.orders import Orders
@@ -43,6 +44,12 @@ class Plan:
     memory: tuple[Memory, ...]
     overflow: str | None = None  # if a rank is over the memory limit: which, and what would help
     offloaded: tuple[int, ...] = ()  # each pipeline rank's peak bytes in host memory
+    spent: Spent = Spent()  # a step's seconds, as the mean over ranks
+    computing: tuple[float, ...] = ()  # like `busy`, less the waits for a stage's own ranks
+    memory_limit: int | None = None
+
+    def is_over(self, rank: int) -> bool:
+        return self.memory_limit is not None and self.memory[rank].peak > self.memory_limit
 
     @property
     def bubble(self) -> float:
@@ -71,6 +78,21 @@ def estimate(pipeline: Pipeline, limit: float, frugal: bool = True) -> Plan:
         # Transfer buffers are known only now, and took more than was set aside.
         cap = splitter.peak(ordering) - (plan.peak_bytes - limit)
     return plan
+
+
+def with_time_spent(pipeline: Pipeline, plan: Plan) -> Plan:
+    """Of the idle time, pp's is what the same program would save if its transfers were instant."""
+    setup, step, ranks = pipeline.model.setup, plan.step_seconds, []
+    each = zip(pipeline.rank_stages, pipeline.spent_in_updates, plan.busy, strict=True)
+    for stages, update, busy in each:
+        blocks = (block.spent for stage in stages for block in pipeline.blocks[stage])
+        waits = summed([summed(blocks, setup.microbatches), update])._replace(compute=0.0)
+        ranks.append(waits._replace(compute=busy * step - sum(waits)))
+    instant = [cost._replace(link=0.0) for cost in pipeline.costs]
+    waiting = plan.timeline.length - simulate(plan.program, instant, setup.overlap_p2p).length
+    idle = Spent(bubble=plan.bubble * step - waiting, pp=waiting)
+    spent = summed([summed(ranks, 1 / setup.pp), idle])
+    return replace(plan, spent=spent, computing=tuple(rank.compute / step for rank in ranks))
 
 
 class Sketch(NamedTuple):

@@ -21,7 +21,7 @@ def model_flops(setup: Setup, blocks: Iterable[Block] | str | None = None) -> fl
     for block, count in zip(numbered, _passes(setup.architecture, numbered), strict=True):
         passes[setup.architecture.specs[block]] += count
     flops = sum(count * spec.flops(setup.seq_len) for spec, count in passes.items())
-    return setup.seq_len * setup.micro_batch_size * setup.microbatches * setup.dp * flops
+    return setup.step_tokens * flops
 
 
 def _passes(model: Architecture, blocks: Sequence[Block]) -> Iterator[float]:

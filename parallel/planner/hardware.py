@@ -2,21 +2,24 @@
 
 from dataclasses import dataclass, replace
 
+from parallel.gpus import ASSUMED, Gpu, gpu_named
+from parallel.planner.network import Network
 from parallel.setup import Setup
+
+# The shares of a data sheet's figures that a GPU sustains. They have not been measured here.
+_MATMUL = {"bf16": 0.69, "fp32": 0.75}
+_ATTENTION = {"bf16": 0.33, "fp32": 0.37}
+_MEMORY, _NODE, _NETWORK = 0.78, 0.78, 0.9
 
 
 @dataclass(frozen=True)
 class Hardware:
     """Sustained rates of one rank, a second; and delays, in seconds."""
 
-    peak_flops: float  # the data sheet's, to which parallel.device_tflops compares
+    peak_flops: float  # the data sheet's, to which MFU and parallel.device_tflops compare
     matmul_flops: float
     attention_flops: float
     memory_bytes: float
-    link_bytes: float  # to other pipeline ranks
-    dp_bytes: float
-    tp_bytes: float
-    ep_bytes: float
     host_bytes: float  # for offloading
     latency: float  # of one message
     dispatch: float  # the host's time to issue one operation, such as a norm or a projection
@@ -30,36 +33,22 @@ _CPU = Hardware(
     matmul_flops=0.09e12,
     attention_flops=0.028e12,
     memory_bytes=12e9,
-    link_bytes=2e9,
-    dp_bytes=1e9,
-    tp_bytes=1e9,
-    ep_bytes=1e9,
     host_bytes=5e9,
     latency=1e-3,  # gloo's threads take turns with the compute
     dispatch=68.75e-6,
     asynchronous=False,
 )
-# An H100 SXM in bf16, with NVLink inside a node and 400 Gbit/s for the rest. Not measured.
-_GPU = Hardware(
-    peak_flops=989e12,
-    matmul_flops=680e12,
-    attention_flops=330e12,
-    memory_bytes=2.6e12,
-    link_bytes=45e9,
-    dp_bytes=45e9,
-    tp_bytes=350e9,
-    ep_bytes=350e9,
-    host_bytes=45e9,
-    latency=20e-6,
-    dispatch=62.5e-6,
-    asynchronous=True,
-)
-_GPUS_A_NODE = 8
-_GPU_FP32 = replace(_GPU, peak_flops=67e12, matmul_flops=50e12, attention_flops=25e12)
+_CPU_PAIR_BYTES, _CPU_GROUP_BYTES = 2e9, 1e9
+
+
+def gpu_of(setup: Setup) -> Gpu:
+    gpu = gpu_named(setup.gpu or ASSUMED)
+    assert gpu
+    return gpu
 
 
 def hardware_of(setup: Setup) -> Hardware:
-    hardware = _CPU if setup.device == "cpu" else _GPU if setup.precision == "bf16" else _GPU_FP32
+    hardware = _CPU if setup.device == "cpu" else _on_gpu(gpu_of(setup), setup.precision)
     if setup.device_tflops:
         # A device with more arithmetic has about that much more memory bandwidth.
         scale = setup.device_tflops * 1e12 / hardware.peak_flops
@@ -77,15 +66,50 @@ def hardware_of(setup: Setup) -> Hardware:
             matmul_flops=hardware.matmul_flops * scale,
             attention_flops=hardware.attention_flops * scale,
         )
-    ep_bytes = hardware.ep_bytes if setup.ep <= _GPUS_A_NODE else hardware.dp_bytes
-    return replace(
-        hardware,
-        ep_bytes=_bytes_a_second(setup.ep_gbps) or ep_bytes,
-        link_bytes=_bytes_a_second(setup.link_gbps) or hardware.link_bytes,
-        dp_bytes=_bytes_a_second(setup.dp_gbps) or hardware.dp_bytes,
-        tp_bytes=_bytes_a_second(setup.tp_gbps) or hardware.tp_bytes,
+    return hardware
+
+
+class Bandwidths:
+    """A rank's bytes a second in each of its groups. A measured `parallel.*_gbps` comes first."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._stage_ranks = setup, setup.dp * setup.cp * setup.tp
+        self._network = network = _network_of(setup)
+        tp, ep = setup.tp, setup.ep
+        self.tp = _bytes(setup.tp_gbps) or network.ring(tp, 1)
+        self.cp = _bytes(setup.cp_gbps) or network.all_to_all(setup.cp, tp)
+        self.ep = _bytes(setup.ep_gbps) or network.all_to_all(ep, 1)
+        self.dp = _bytes(setup.dp_gbps) or network.ring(self._stage_ranks // tp, tp)
+        self.edp = _bytes(setup.dp_gbps) or network.ring(self._stage_ranks // ep, ep)
+
+    def pp(self, first: int, second: int) -> float:
+        if self._setup.link_gbps or self._setup.device == "cpu":
+            return _bytes(self._setup.link_gbps) or _CPU_PAIR_BYTES
+        return self._network.pair(first, second, self._stage_ranks)
+
+
+def _on_gpu(gpu: Gpu, precision: str) -> Hardware:
+    peak = 1e12 * (gpu.fp32_tflops if precision == "fp32" else gpu.bf16_tflops)
+    return Hardware(
+        peak_flops=peak,
+        matmul_flops=_MATMUL[precision] * peak,
+        attention_flops=_ATTENTION[precision] * peak,
+        memory_bytes=_MEMORY * 1e9 * gpu.memory_gbs,
+        host_bytes=45e9,
+        latency=20e-6,
+        dispatch=62.5e-6,
+        asynchronous=True,
     )
 
 
-def _bytes_a_second(gbps: float | None) -> float:
+def _network_of(setup: Setup) -> Network:
+    ranks = setup.world_size
+    if setup.device == "cpu":
+        return Network(ranks, ranks, _CPU_GROUP_BYTES, _CPU_GROUP_BYTES)
+    gpu = gpu_of(setup)
+    between = _NETWORK * _bytes(setup.network_gbps or gpu.network_gbps)
+    return Network(ranks, setup.gpus_per_node or gpu.per_node, _NODE * 1e9 * gpu.node_gbs, between)
+
+
+def _bytes(gbps: float | None) -> float:
     return (gbps or 0) * 1e9 / 8

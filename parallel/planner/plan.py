@@ -1,19 +1,21 @@
 """From the user's settings, which may say `even` or `auto`, to one checked plan."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
 from conf.errors import UserError
 from model.layout import Layout, even_layout
 from parallel.planner.advice import explain_overflow
-from parallel.planner.costs import CostModel
-from parallel.planner.estimate import Plan, estimate
-from parallel.planner.search import choose, search
+from parallel.planner.costs import CostModel, Pipeline
+from parallel.planner.estimate import Plan, estimate, with_time_spent
+from parallel.planner.search import Shapes, choose, search
 from parallel.schedule import BrokenProgram, Schedule, build_program, check
 from parallel.schedule.schedules import BUILT_IN, find_schedule
 from parallel.setup import Setup
+
+LayoutChoice = Layout | Literal["even", "auto"]
 
 _VIRTUAL_STAGES = (1, 2, 3, 4, 6, 8)
 _MOST_PASSES = 1_000_000  # stages times micro-batches
@@ -22,17 +24,61 @@ _MOST_PASSES = 1_000_000  # stages times micro-batches
 class NothingFits(UserError):
     """The search found no plan within the memory limit."""
 
+    def __init__(self, message: str, closest: Plan | None = None) -> None:
+        super().__init__(message)
+        self.closest = closest
+
 
 def make_plan(
     setup: Setup,
-    layout: Layout | Literal["even", "auto"],
+    layout: LayoutChoice,
     schedule: str,
     virtual_stages: int | None,
     memory_limit_bytes: int | None,
     known: Sequence[Schedule] = BUILT_IN,
 ) -> Plan:
     """The same arguments give the same plan, on any machine. `known` lists the schedules."""
-    limit = math.inf if memory_limit_bytes is None else memory_limit_bytes
+    shapes, model = shapes_of(setup, layout, schedule, virtual_stages, known), CostModel(setup)
+    plan = best_plan(model, layout, shapes, memory_limit_bytes)
+    if memory_limit_bytes is None or plan.peak_bytes <= memory_limit_bytes:
+        return plan
+    chosen = find_schedule(plan.schedule, known)
+    plan = replace(plan, overflow=explain_overflow(setup, plan, memory_limit_bytes, chosen))
+    if layout == "auto" or schedule == "auto":
+        raise NothingFits(f"no plan fits: in the closest, {plan.overflow}", plan)
+    return plan
+
+
+def best_plan(model: CostModel, layout: LayoutChoice, shapes: Shapes, most: int | None) -> Plan:
+    """Or, if none stays within `most` bytes, the one that comes closest."""
+    limit = math.inf if most is None else most
+    for schedule, count in shapes:
+        even_of(model.setup, count)  # refuses absurd sizes
+        if schedule not in BUILT_IN:
+            _check_plugged_in(schedule, count, model.setup)
+    if layout == "auto":
+        plan = search(model, shapes, limit)
+    else:
+        plan = choose((estimate(each, limit) for each in priced(model, layout, shapes)), limit)
+    check(plan.program)
+    pipeline = model.price(plan.layout, find_schedule(plan.schedule, [each for each, _ in shapes]))
+    return replace(with_time_spent(pipeline, plan), memory_limit=most)
+
+
+def priced(model: CostModel, layout: LayoutChoice, shapes: Shapes) -> Iterator[Pipeline]:
+    """A given layout, or else the even one, under each schedule."""
+    for schedule, count in shapes:
+        given = layout if isinstance(layout, Layout) else even_of(model.setup, count)
+        yield model.price(given, schedule)
+
+
+def shapes_of(
+    setup: Setup,
+    layout: LayoutChoice,
+    schedule: str,
+    virtual_stages: int | None,
+    known: Sequence[Schedule],
+) -> Shapes:
     if isinstance(layout, Layout):
         virtual_stages = max(1, len(layout.stages) // setup.pp)
     shapes = [
@@ -40,27 +86,7 @@ def make_plan(
         for each in _schedules(setup, schedule, virtual_stages, known)
         for virtual in ([virtual_stages] if virtual_stages else _depths(setup, layout, each))
     ]
-    shapes = _within_reach(shapes, setup.microbatches)
-    even = {count: _even(setup, count) for _, count in shapes}  # also refuses absurd sizes
-    model = CostModel(setup)
-    for each, count in shapes:
-        if each not in BUILT_IN:
-            _check_plugged_in(each, count, setup)
-    if layout == "auto":
-        plan = search(model, shapes, limit)
-    else:
-        given = layout if isinstance(layout, Layout) else None
-        pipelines = (model.price(given or even[count], each) for each, count in shapes)
-        plan = choose((estimate(pipeline, limit) for pipeline in pipelines), limit)
-    check(plan.program)
-
-    if memory_limit_bytes is None or plan.peak_bytes <= memory_limit_bytes:
-        return plan
-    chosen = find_schedule(plan.schedule, known)
-    overflow = explain_overflow(setup, plan, memory_limit_bytes, chosen)
-    if layout == "auto" or schedule == "auto":
-        raise NothingFits(f"no plan fits: in the closest, {overflow}")
-    return replace(plan, overflow=overflow)
+    return _within_reach(shapes, setup.microbatches)
 
 
 def _schedules(
@@ -105,9 +131,7 @@ def _check_plugged_in(schedule: Schedule, num_stages: int, setup: Setup) -> None
         ) from error
 
 
-def _within_reach(
-    shapes: list[tuple[Schedule, int]], microbatches: int
-) -> list[tuple[Schedule, int]]:
+def _within_reach(shapes: Shapes, microbatches: int) -> Shapes:
     if small := [shape for shape in shapes if shape[1] * microbatches <= _MOST_PASSES]:
         return small
     raise UserError(
@@ -117,5 +141,5 @@ def _within_reach(
     )
 
 
-def _even(setup: Setup, num_stages: int) -> Layout:
+def even_of(setup: Setup, num_stages: int) -> Layout:
     return even_layout(setup.architecture.num_layers, setup.architecture.mtp_layers, num_stages)

@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from parallel.planner.costs import CostModel, Pipeline
-from parallel.planner.estimate import Plan, estimate, estimate_work, sketch
+from parallel.planner.estimate import Plan, Sketch, estimate, estimate_work, sketch
 from parallel.planner.splits import (
     Split,
     all_splits,
@@ -22,6 +22,8 @@ from parallel.planner.splits import (
     neighbours,
 )
 from parallel.schedule import Schedule
+
+Shapes = list[tuple[Schedule, int]]  # the schedules and numbers of stages to consider
 
 _BUDGET = 400_000  # the work of a round, in computes placed: a second or two
 # Steps this close count as equally fast, and less memory wins. With estimate's own, under 1%.
@@ -33,11 +35,15 @@ class Score(NamedTuple):
     excess: float  # bytes over the limit
     seconds: float
 
+    @classmethod
+    def of(cls, sketched: Sketch, limit: float) -> "Score":
+        return cls(max(0.0, max(sketched.peaks) - limit), sketched.seconds)
+
     def close_to(self, best: "Score") -> bool:
         return self <= (best.excess, best.seconds * _TOLERANCE)
 
 
-_UNKNOWN = Score(math.inf, math.inf)
+UNKNOWN = Score(math.inf, math.inf)
 
 
 def choose(plans: Iterable[Plan], limit: float) -> Plan:
@@ -48,8 +54,7 @@ def choose(plans: Iterable[Plan], limit: float) -> Plan:
     return min(close, key=lambda plan: (plan.peak_bytes, plan.step_seconds))
 
 
-def search(model: CostModel, shapes: list[tuple[Schedule, int]], limit: float) -> Plan:
-    """`shapes` are the schedules and stage counts to consider."""
+def search(model: CostModel, shapes: Shapes, limit: float) -> Plan:
     trials = sorted(_Round(model, shapes, limit).trials(), key=lambda trial: trial[0])
     plans = []
     for score, fastest in trials[:3]:  # a sketch that just fits may hide a plan that just doesn't
@@ -61,7 +66,7 @@ def search(model: CostModel, shapes: list[tuple[Schedule, int]], limit: float) -
         return best
 
     lean = _Round(model, shapes, best.peak_bytes * _WORTH_SAVING)
-    lean.goal = Score(0, best.step_seconds * _TOLERANCE)
+    lean.goal, lean.goal_stays = Score(0, best.step_seconds * _TOLERANCE), True
     lean.budget -= estimate_work(fastest)
     for score, pipeline in lean.trials():
         if score < lean.goal:
@@ -73,6 +78,16 @@ def search(model: CostModel, shapes: list[tuple[Schedule, int]], limit: float) -
     return best
 
 
+def survey(
+    model: CostModel, shapes: Shapes, limit: float, goal: Score, budget: int
+) -> tuple[list[tuple[Score, Pipeline]], int]:
+    """A first round alone, which skips what cannot beat `goal`. Also the work that it took."""
+    first = _Round(model, shapes, limit)
+    first.goal, first.budget = goal, budget
+    trials = list(first.trials())
+    return trials, first.setting_up + sum(climb.spent for climb in first.climbs)
+
+
 def _score(plan: Plan, limit: float) -> Score:
     return Score(max(0.0, plan.peak_bytes - limit), plan.step_seconds)
 
@@ -80,7 +95,7 @@ def _score(plan: Plan, limit: float) -> Score:
 class _Climb:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self.best, self.spent = _UNKNOWN, 0
+        self.best, self.spent = UNKNOWN, 0
         self.seen: set[Split] = set()
         # The splits still to try: by the score of the split that each came from, then by bound.
         self.waiting: list[tuple[Score, Score, Split]] = []
@@ -98,29 +113,31 @@ class _Climb:
 
 
 class _Round:
-    """Tries splits whose bound beats `goal`. That is the best score so far, unless it is set."""
+    """Tries splits whose bound beats `goal`. That is the best score so far, unless it stays."""
 
-    def __init__(self, model: CostModel, shapes: list[tuple[Schedule, int]], limit: float) -> None:
-        self.model, self.limit, self.goal = model, limit, _UNKNOWN
+    def __init__(self, model: CostModel, shapes: Shapes, limit: float) -> None:
+        self.model, self.limit, self.goal = model, limit, UNKNOWN
         blocks = model.setup.architecture.num_layers + model.setup.architecture.mtp_layers
-        self.climbs = [_Climb(schedule) for schedule, _ in shapes]
+        self.climbs, self.setting_up = [_Climb(schedule) for schedule, _ in shapes], 0
         for climb, (schedule, num_stages) in zip(self.climbs, shapes, strict=True):
-            self._add(climb, balanced_splits(model, schedule, num_stages, limit), Score(0, 0))
-            self._add(climb, all_splits(blocks, num_stages), _UNKNOWN)
-        self.budget = _BUDGET
+            dealt = list(balanced_splits(model, schedule, num_stages, limit))
+            self.setting_up += len(dealt) * blocks * model.setup.pp // 2
+            self.setting_up += num_stages * model.setup.microbatches * bool(schedule.orders)
+            self.setting_up += 5 * self._add(climb, dealt, Score(0, 0))
+            self.setting_up += 5 * self._add(climb, all_splits(blocks, num_stages), UNKNOWN)
+        self.budget, self.goal_stays = _BUDGET, False
 
     def trials(self) -> Iterator[tuple[Score, Pipeline]]:
-        fixed_goal = self.goal != _UNKNOWN
         while self.budget > 0 and (live := [f for f in self.climbs if f.can_beat(self.goal)]):
             trial = self._try_next(min(live, key=lambda climb: climb.priority(self.goal)))
-            self.goal = self.goal if fixed_goal else min(self.goal, trial[0])
+            self.goal = self.goal if self.goal_stays else min(self.goal, trial[0])
             yield trial
 
     def _try_next(self, climb: _Climb) -> tuple[Score, Pipeline]:
         split = heappop(climb.waiting)[2]
         pipeline = self._price(climb, split)
-        seconds, peaks, work = sketch(pipeline, self.limit)
-        score = Score(max(0.0, max(peaks) - self.limit), seconds)
+        _, peaks, work = sketched = sketch(pipeline, self.limit)
+        score = Score.of(sketched, self.limit)
         if score.close_to(climb.best):
             climb.best = min(climb.best, score)
             pressures = peaks if score.excess else pipeline.loads

@@ -83,7 +83,7 @@ def _mean_layer(model: CostModel) -> list[float]:
     """Its seconds, state and saved bytes. Which layers a stage gets is known only in the end."""
     rows = []
     for layer in model.blocks["t"] or model.blocks["L"]:
-        cost, _ = model.stage((layer,), 1, 1, False, False)
+        cost, _ = model.stage((layer,), 1, 1, False, 0)
         rows.append((sum(cost[:3]), model.state((layer,)).bytes, cost.saved))
     return [statistics.fmean(column) for column in zip(*rows, strict=True)]
 

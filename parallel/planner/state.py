@@ -2,14 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from functools import cache
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from model.blocks.costs import Workload
 from model.layout import Block
-from model.parameters import ParameterSpec, block_parameters
+from parallel.planner.inventory import Inventory
 from parallel.setup import Setup
 
 _EXPERTS = "experts"
@@ -22,6 +19,18 @@ class Count(NamedTuple):
     trained: int = 0
     held_part: float = 0  # these two: a rank's part, if the ranks with copies shard them
     trained_part: float = 0
+    experts_elsewhere: float = 0  # these two: of the other ranks' parts, those that are experts'
+    trained_experts_elsewhere: float = 0
+
+    @property
+    def held_elsewhere(self) -> tuple[float, float]:
+        """The parts of the other dp ranks, and of the other ranks with the same experts."""
+        return self.held - self.held_part - self.experts_elsewhere, self.experts_elsewhere
+
+    @property
+    def trained_elsewhere(self) -> tuple[float, float]:
+        experts = self.trained_experts_elsewhere
+        return self.trained - self.trained_part - experts, experts
 
     def updated(self, shard: str) -> int:
         """How many a rank's own optimizer updates."""
@@ -34,11 +43,11 @@ class BlockSize(NamedTuple):
 
     @property
     def used(self) -> Count:
-        return total([self.own, *self.shared.values()])
+        return total([self.own, *self.shared.values()]) if self.shared else self.own
 
 
 class State(NamedTuple):
-    count: Count  # of one process; a shared parameter counts once
+    elements: Count  # of one process; a shared parameter counts once
     weights: int  # these three in bytes
     gradients: int
     optimizer: int
@@ -47,7 +56,7 @@ class State(NamedTuple):
     @property
     def parameters(self) -> int:
         """Before dp shards them."""
-        return self.count.held
+        return self.elements.held
 
     @property
     def bytes(self) -> int:
@@ -55,38 +64,30 @@ class State(NamedTuple):
 
 
 class StateSizes:
-    """Counts are those of the last tp rank, which has the largest share of an uneven split."""
-
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, inventory: Inventory | None = None) -> None:
         self.setup, self.element = setup, setup.workload.element
-        self._units = cache(self._units_of)
+        self._inventory, self._degrees = inventory or Inventory(setup.architecture), setup.degrees
+        self._units: dict[Block, Counter[str]] = {}
 
     def of_block(self, block: Block) -> BlockSize:
         own, shared = [], {}
-        degrees = self.setup.degrees
-        for spec, size in self._held(block):
-            trained, copies = size * spec.spread.trains, degrees[spec.spread.data_axis]
-            count = Count(size, trained, size / copies, trained / copies)
-            if spec.spread.shared:
-                shared[spec.name] = count
+        elements = self._inventory.elements(block, self.setup.tp, self.setup.ep)
+        for (name, spread), size in elements.items():
+            trained, copies = size * spread.trains, self._degrees[spread.data_axis]
+            elsewhere = (1 - 1 / copies) * (spread.data_axis == "edp")
+            count = Count(
+                size,
+                trained,
+                size / copies,
+                trained / copies,
+                size * elsewhere,
+                trained * elsewhere,
+            )
+            if name:
+                shared[name] = count
             else:
                 own.append(count)
         return BlockSize(total(own), shared)
-
-    def workload_of(self, block: Block) -> Workload:
-        """With the block's frozen modules."""
-        architecture, work = self.setup.architecture, self.setup.workload
-        if not architecture.tuning.frozen:
-            return work
-        prefix, adapters, training = architecture.specs.path(block), Counter[str](), set()
-        for spec, size in self._held(block):
-            module = spec.path.removeprefix(prefix).rpartition(".")[0].lstrip(".")
-            is_adapter = spec.spread.trains and architecture.lora.rank > 0
-            adapters[module] += size * is_adapter
-            training |= {module} if spec.spread.trains and not is_adapter else set()
-        return replace(
-            work, frozen=tuple(each for each in adapters.items() if each[0] not in training)
-        )
 
     def state(self, blocks: list[BlockSize]) -> State:
         """For a rank with these blocks."""
@@ -107,7 +108,9 @@ class StateSizes:
 
         Its experts are gathered inside that unit, and count with it.
         """
-        units = self._units(block)
+        if block not in self._units:
+            self._units[block] = self._units_of(block)
+        units = self._units[block]
         largest = max(
             (size for name, size in units.items() if name not in ("", _EXPERTS)), default=0
         )
@@ -124,18 +127,12 @@ class StateSizes:
     def _units_of(self, block: Block) -> Counter[str]:
         """A block's parameters by the innermost FSDP unit around them; "" is the stage itself."""
         units: Counter[str] = Counter()
-        for spec, size in self._held(block):
+        for spec, size in self._inventory.held(block, self.setup.tp, self.setup.ep):
             parts = spec.path.split(".")
             around = (".".join(parts[:count]) for count in range(len(parts) - 1, 0, -1))
             unit = next((name for name in around if name in self.setup.fsdp_units), "")
             units[_EXPERTS if spec.expert else unit] += size
         return units
-
-    def _held(self, block: Block) -> Iterator[tuple[ParameterSpec, int]]:
-        setup = self.setup
-        for spec in block_parameters(setup.architecture, block):
-            if spec.is_held(0, setup.ep):
-                yield spec, spec.numel(setup.tp - 1, setup.tp)
 
 
 def total(counts: Iterable[Count]) -> Count:

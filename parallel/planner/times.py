@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from model.blocks.costs import Effort, Load
-from parallel.planner.hardware import hardware_of
+from parallel.planner.hardware import Bandwidths, hardware_of
 from parallel.planner.state import Count
 from parallel.setup import Setup
 
@@ -15,28 +15,48 @@ class Passes(NamedTuple):
     backward_weight: float = 0.0
 
 
+class Spent(NamedTuple):
+    """Seconds by their cause. The last six are communication that no compute hides."""
+
+    compute: float = 0.0
+    bubble: float = 0.0
+    pp: float = 0.0
+    dp: float = 0.0
+    cp: float = 0.0
+    tp: float = 0.0
+    ep: float = 0.0
+    offload: float = 0.0
+
+
+def summed(parts: Iterable[Spent], factor: float = 1.0) -> Spent:
+    return Spent(*(factor * sum(column) for column in zip(*parts, strict=True)))
+
+
 class Times:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.hardware, work = setup, hardware_of(setup), setup.workload
-        self._element = work.element
+        self.bandwidths, self._element = Bandwidths(setup), work.element
         self._hidden = work.between(setup.architecture.hidden_size)
         self._all_rows = work.whole(setup.architecture.hidden_size)
 
-    def block(self, effort: Effort, parameters: Count, saved_bytes: int) -> Passes:
-        setup, hardware = self.setup, self.hardware
-        copy = saved_bytes / hardware.host_bytes if setup.offload else 0.0
-        forward = self._beside(self._seconds(effort.forward), copy)
-        backward = self._beside(self._seconds(effort.backward_input), copy)
-        deferred = self._seconds(effort.backward_weight)
-        if setup.shard != "full":
-            return Passes(forward, backward, deferred)
+    def block(
+        self, effort: Effort, parameters: Count, saved_bytes: int, has_backward: bool
+    ) -> tuple[Passes, Spent]:
+        loads = [self._load(load) for load in vars(effort).values()]
+        forward, backward, deferred = map(sum, loads)
+        spent = summed(loads)
+        if self.setup.offload:
+            copy = saved_bytes / self.hardware.host_bytes
+            forward, backward = self._beside(forward, copy), self._beside(backward, copy)
+            spent = spent._replace(offload=forward + backward + deferred - sum(spent))
+        if self.setup.shard != "full":
+            return Passes(forward, backward, deferred), spent
         # FSDP gathers a block's weights for both passes, and scatters its gradients.
-        moved = (parameters.held - parameters.held_part) / hardware.dp_bytes
-        gather = self._element * moved
-        scatter = 4 * (parameters.trained - parameters.trained_part) / hardware.dp_bytes
-        return Passes(
-            self._beside(forward, gather), self._beside(backward + deferred, gather + scatter)
-        )
+        gather = self._element * self._over_dp(*parameters.held_elsewhere)
+        scatter = 4 * self._over_dp(*parameters.trained_elsewhere)
+        backward = self._beside(backward + deferred, gather + scatter) * has_backward
+        passes = Passes(self._beside(forward, gather), backward)
+        return passes, spent._replace(dp=sum(passes) - sum(spent))
 
     def stage(self, blocks: Iterable[Passes], remote_states: int) -> Passes:
         """`remote_states` hidden states come from, or go to, another rank in each pass."""
@@ -46,44 +66,48 @@ class Times:
         own = Passes(executor, executor, self.hardware.dispatch / 2)
         return Passes(*map(sum, zip(own, *blocks, strict=True)))
 
-    def link(self, states: int) -> float:
-        return self.hardware.latency + states * self._hidden / self.hardware.link_bytes
+    def link(self, states: int, bandwidth: float) -> float:
+        return self.hardware.latency + states * self._hidden / bandwidth
 
-    def update(self, own: Count, shared: Count) -> float:
+    def update(self, own: Count, shared: Count) -> Spent:
         """After the last backward: summing gradients, their norm, and AdamW.
 
         Of its `own` parameters, a rank sums those that are `shared` across pp.
         """
-        setup, hardware = self.setup, self.hardware
-        time = self._stream(28 * own.updated(setup.shard))
-        time += 4 * shared.updated(setup.shard) / hardware.link_bytes
-        if setup.shard != "full":
-            size = 8 if setup.shard == "none" else 4 + self._element
-            time += size * (own.trained - own.trained_part) / hardware.dp_bytes
-        return time
+        setup = self.setup
+        size = {"none": 8, "optimizer": 4 + self._element, "full": 0}[setup.shard]
+        return Spent(
+            compute=self._stream(28 * own.updated(setup.shard)),
+            pp=4 * shared.updated(setup.shard) / self.bandwidths.pp(0, setup.pp - 1),
+            dp=size * self._over_dp(*own.trained_elsewhere),
+        )
 
-    def _seconds(self, load: Load) -> float:
-        hardware = self.hardware
-        fused = 0.5 if self.setup.compile else 1.0  # what is left of elementwise traffic
+    def _load(self, load: Load) -> Spent:
+        setup, hardware, rates = self.setup, self.hardware, self.bandwidths
+        fused = 0.5 if setup.compile else 1.0  # what is left of elementwise traffic
         compute = (
             self._beside(load.products / hardware.matmul_flops, self._stream(load.accumulated))
             + load.attention / hardware.attention_flops
             + fused * self._stream(load.elementwise)
         )
-        issued = self._beside(compute, load.operations * hardware.dispatch)
-        leaving = load.exchanged * (1 - 1 / self.setup.ep)
-        all_to_alls = load.exchanges * hardware.latency + leaving / hardware.ep_bytes
-        return issued + load.tp_sums * self._tp_sum() + all_to_alls
+        # An all-reduce of a hidden state costs as much as the gather and scatter that stand for it.
+        tp_bytes = 2 * self._all_rows * load.tp_sums
+        return Spent(
+            compute=self._beside(compute, load.operations * hardware.dispatch),
+            cp=self._collectives(load.cp_exchanges, load.cp_bytes, setup.cp, rates.cp),
+            tp=self._collectives(load.tp_sums, tp_bytes, setup.tp, rates.tp),
+            ep=self._collectives(load.ep_exchanges, load.ep_bytes, setup.ep, rates.ep),
+        )
+
+    def _collectives(self, count: float, size: float, ranks: int, bandwidth: float) -> float:
+        """A rank's own share of the `size` bytes stays where it is."""
+        return (ranks > 1) * (count * self.hardware.latency + size * (1 - 1 / ranks) / bandwidth)
+
+    def _over_dp(self, dense: float, experts: float) -> float:
+        return dense / self.bandwidths.dp + experts / self.bandwidths.edp
 
     def _stream(self, size: float) -> float:
         return size / self.hardware.memory_bytes
-
-    def _tp_sum(self) -> float:
-        """An all-reduce of one hidden state, or the gather and the scatter that stand for it."""
-        if self.setup.tp == 1:
-            return 0.0
-        moved = 2 * self._all_rows * (1 - 1 / self.setup.tp)
-        return self.hardware.latency + moved / self.hardware.tp_bytes
 
     def _beside(self, compute: float, other: float) -> float:
         return max(compute, other) if self.hardware.asynchronous else compute + other

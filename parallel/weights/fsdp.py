@@ -60,7 +60,7 @@ def _wrap(stage: Stage, mesh: Mesh, dtype: torch.dtype, units: frozenset[str]) -
     experts = {each.spec.path.rpartition(".")[0] for each in stage.stored if each.spec.expert}
     inner_first = [pair for pair in stage.named_modules() if pair[0] in units | experts][::-1]
     for name, module in [*inner_first, ("", stage)]:
-        over = DeviceMesh.from_group(mesh["edp" if name in experts else "dp"], mesh.device.type)
+        over = DeviceMesh.from_group(mesh["edp" if name in experts else "dp_cp"], mesh.device.type)
         fully_shard(module, mesh=over, mp_policy=policy, reshard_after_forward=True)
         assert isinstance(module, FSDPModule)
         # The loss is already divided by the tokens of all ranks: sum, don't average.

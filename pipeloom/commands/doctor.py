@@ -15,6 +15,7 @@ from pipeloom.commands.verify import fit_to_machine, show_comparison
 from pipeloom.printing.display import Display
 from pipeloom.settings.overrides import load_config
 from training import run_folder
+from training.job.cluster import check_cluster
 from training.job.devices import check_devices, check_host_memory, choose_precision, local_ranks
 from training.job.resolve import Job, fetch_origin, plan_job
 
@@ -49,6 +50,7 @@ def _summarize(job: Job, precision: str) -> _Asked:
     config, setup = job.config, job.setup
     faults = [job.plan.overflow] if job.plan.overflow else []
     try:
+        check_cluster(config, job.outer)
         check_devices(config, setup, job.outer)
         check_host_memory(setup, job.plan, local_ranks(config, job.outer))
     except UserError as error:

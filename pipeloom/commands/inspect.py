@@ -18,7 +18,7 @@ from conf.messages import shown, some
 from conf.progress import progress
 from conf.schema import RopeConfig
 
-_PARALLEL_KEYS = ("pp", "dp", "tp", "shard", "schedule", "layout")
+_PARALLEL_KEYS = ("pp", "dp", "cp", "tp", "ep", "shard", "schedule", "layout")
 
 
 def main(arguments: list[str]) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,28 +11,43 @@ from rich.console import Console
 
 from conf.errors import UserError
 from conf.schema import Config
+from model.parameters import model_parameters
+from parallel.gpus import ASSUMED
 from parallel.planner import NothingFits, Plan
+from parallel.planner.auto import SETTINGS, Entry
+from parallel.planner.hardware import gpu_of
+from parallel.planner.outlook import Outlook, outlook
 from parallel.schedule import Action
 from pipeloom.printing.plan_report import report
+from pipeloom.printing.runners_up import why_it_lost
 from pipeloom.printing.timeline import svg_timeline
-from pipeloom.settings.overrides import load_config
+from pipeloom.settings.commands import override, shell_line
+from pipeloom.settings.overrides import Request, load_requests
+from training.job.cluster import adopt_cluster
+from training.job.devices import limit_is_assumed
 from training.job.resolve import Job, plan_job
+from training.job.search import chosen_keys
 
 
 def main(arguments: list[str]) -> int:
     options, overrides = _parse(arguments)
-    job = planned(load_config(overrides, "plan"))
+    request = load_requests(overrides, "plan")[0]
+    job = planned(request.config)
 
     if options.timeline is not None:
         _write(Path(options.timeline).expanduser(), svg_timeline(job.plan))
     if options.json:
-        print(json.dumps(as_json(job.plan)))
+        print(json.dumps(job_as_json(job, request)))
     else:
         # A pipe has no width, so nothing is wrapped there.
         console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
+        width = min(console.width, 100)
         with console.capture() as text:
-            console.print(report(job.setup, job.plan, min(console.width, 100)))
+            console.print(report(job.setup, job.plan, width, _outlook(job), job.runners_up))
         print(*(line.rstrip() for line in text.get().splitlines()), sep="\n")
+        if request.config.parallel.search:
+            print("\nTo train by this plan:")
+            print(shell_line(["pipeloom", "train", *_pinned(job, request)]))
     print_notices(job)
     return 0
 
@@ -68,11 +84,13 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _other_machine(config: Config) -> str:
-    if config.parallel.memory_limit_gib:
+    if config.parallel.memory_limit_gib or config.cluster.gpu:
         return ""
+    if limit_is_assumed(adopt_cluster(config)):
+        return f"\nThe limit is that of an {ASSUMED}. To plan for another GPU, set cluster.gpu."
     return (
-        "\nThe limit comes from this machine. To plan for another, set train.device and "
-        "parallel.memory_limit_gib."
+        "\nThe limit comes from this machine. To plan for another, set cluster.gpu and "
+        "cluster.gpus, or train.device and parallel.memory_limit_gib."
     )
 
 
@@ -83,6 +101,55 @@ def _write(path: Path, text: str) -> None:
         raise UserError(
             f"cannot write --timeline {path}: {error.strerror}\nChoose another place."
         ) from error
+
+
+def _outlook(job: Job) -> Outlook:
+    train = job.config.train
+    steps = None if train.epochs else train.steps  # an epoch's steps depend on the data
+    return outlook(job.setup, job.plan, steps, job.config.cluster.price_per_gpu_hour)
+
+
+def _pinned(job: Job, request: Request) -> list[str]:
+    """The user's arguments, with all that the planner chose spelled out."""
+    keys = chosen_keys(job.setup, job.plan)
+    if request.config.parallel.virtual_stages != job.config.parallel.virtual_stages:
+        keys["parallel.virtual_stages"] = None
+    if request.config.parallel.search and "parallel" not in request.config.typed:
+        keys["parallel.search"] = []
+    replaced = re.compile(rf"\+*({'|'.join(map(re.escape, keys))})=|\+*parallel=auto$")
+    kept = [word for word in request.arguments if not replaced.match(word)]
+    return [*kept, *(override(key, value) for key, value in keys.items())]
+
+
+def job_as_json(job: Job, request: Request) -> dict[str, Any]:
+    winner = Entry(job.setup, job.plan)
+    specs = model_parameters(job.setup.architecture).values()
+    runners_up = [
+        _entry_as_json(other) | {"lost_because": why_it_lost(winner, other)}
+        for other in job.runners_up
+    ]
+    return as_json(job.plan) | {
+        **_entry_as_json(winner),
+        **_outlook(job)._asdict(),
+        "gpu": None if job.setup.device == "cpu" else gpu_of(job.setup).name,
+        "memory_limit_bytes": job.plan.memory_limit,
+        "model_parameters": sum(spec.numel() for spec in specs if not spec.spread.buffer),
+        "overrides": _pinned(job, request),
+        "runners_up": runners_up,
+    }
+
+
+def _entry_as_json(entry: Entry) -> dict[str, Any]:
+    setup, plan = entry
+    return {
+        "layout": str(plan.layout),
+        "schedule": plan.schedule,
+        **{name: getattr(setup, name) for name in SETTINGS},
+        "fits": not any(map(plan.is_over, range(setup.pp))),
+        "step_time_s": plan.step_seconds,
+        "time_s": plan.spent._asdict(),
+        "tokens_per_s": setup.step_tokens / plan.step_seconds,
+    }
 
 
 def as_json(plan: Plan) -> dict[str, Any]:

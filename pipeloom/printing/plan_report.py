@@ -1,21 +1,44 @@
 """A plan as people read it."""
 
+from collections.abc import Sequence
+
 from rich import box
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from model.layout import megatron_refusal
 from parallel.planner import Memory, Plan, format_bytes
+from parallel.planner.auto import Entry
+from parallel.planner.hardware import gpu_of
+from parallel.planner.outlook import Outlook, outlook
 from parallel.schedule import Op
 from parallel.schedule.orders import looped_ranks
 from parallel.setup import Setup
+from pipeloom.printing.runners_up import runners_up_table
 from pipeloom.printing.timeline import format_seconds, stage_name, text_timeline
 
 
-def report(setup: Setup, plan: Plan, width: int) -> Group:
-    """All that `pipeloom plan` prints. `width` is the timeline's."""
-    ranks = f"pp={setup.pp} × dp={setup.dp} × tp={setup.tp}"
+def report(
+    setup: Setup,
+    plan: Plan,
+    width: int,
+    run: Outlook | None = None,
+    runners_up: Sequence[Entry] = (),
+) -> Group:
+    """What `pipeloom plan` prints. `width` is the timeline's."""
+    parts: list[RenderableType] = []
+    if plan.overflow and plan.memory_limit is not None:
+        needs, limit = format_bytes(plan.peak_bytes), format_bytes(plan.memory_limit)
+        parts.append(Text(f"DOES NOT FIT: a rank needs {needs}, and may use {limit}.", "bold red"))
+    parts += [_facts(setup, plan, run or outlook(setup, plan)), rank_table(setup, plan)]
+    parts += [_memory_table(plan), text_timeline(plan, width)]
+    parts += [runners_up_table(Entry(setup, plan), runners_up)] if runners_up else []
+    return Group(*[each for part in parts for each in (Text(), part)][1:])
+
+
+def _facts(setup: Setup, plan: Plan, run: Outlook) -> Table:
+    ranks = " × ".join(word for word in setup.named_degrees.split() if not word.startswith("ep"))
     batch = f"{setup.microbatches} micro-batch(es) of {setup.micro_batch_size} × {setup.seq_len}"
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold", no_wrap=True)
@@ -23,16 +46,61 @@ def report(setup: Setup, plan: Plan, width: int) -> Group:
     facts.add_row("layout", str(plan.layout))
     facts.add_row("schedule", f"{plan.schedule}, {batch} tokens")
     facts.add_row("ranks", f"{ranks}, on {setup.device} in {setup.precision}")
+    if setup.device != "cpu":
+        facts.add_row("GPUs", _gpus(setup, plan))
+    by_tokens = " sequence_parallel=true" * setup.sequence_parallel
+    facts.add_row("memory", f"shard={setup.shard} recompute={setup.recompute}{by_tokens}")
     if setup.architecture.specs.routed_blocks:
         facts.add_row("experts", _experts(setup))
-    facts.add_row("bubble", f"{plan.bubble:.1%} of a step")
+    facts.add_row("speed", _speed(setup, run))
+    if run.days is not None:
+        facts.add_row("whole run", _whole_run(setup, run))
     facts.add_row("step", f"about {format_seconds(plan.step_seconds)}, from assumed speeds")
+    facts.add_row("time", _time_spent(plan))
+    facts.add_row("bubble", f"{plan.bubble:.1%} of a step, with the waits for pp transfers")
     if setup.offload:
         most = format_bytes(max(plan.offloaded))
         facts.add_row("offload", f"up to {most} of host memory for a rank")
     facts.add_row("Megatron-LM", _megatron_verdict(setup, plan))
-    tables = rank_table(setup, plan), Text(), _memory_table(plan)
-    return Group(facts, Text(), *tables, Text(), text_timeline(plan, width))
+    return facts
+
+
+def _gpus(setup: Setup, plan: Plan) -> str:
+    gpu = gpu_of(setup)
+    each = min(setup.gpus_per_node or gpu.per_node, setup.world_size)
+    name = gpu.name if setup.gpu else f"{gpu.name} (assumed; set cluster.gpu)"
+    limit = f", {format_bytes(plan.memory_limit)} for tensors" if plan.memory_limit else ""
+    return f"{setup.world_size:,} × {name}, {each} a node{limit}"
+
+
+def _speed(setup: Setup, run: Outlook) -> str:
+    speed = f"{run.tokens_per_s:,.0f} tokens/s"
+    if setup.device == "cpu":
+        return speed
+    return f"{speed}, {run.tokens_per_s / setup.world_size:,.0f} a GPU, {run.mfu:.1%} MFU"
+
+
+def _whole_run(setup: Setup, run: Outlook) -> str:
+    assert run.days is not None and run.gpu_hours is not None
+    units = (("days", 1), ("hours", 24), ("minutes", 1440), ("seconds", 86400))
+    unit, factor = next((each for each in units if run.days * each[1] >= 1), units[-1])
+    words = [
+        f"{run.tokens_per_s * run.days * 86400:,.0f} tokens in {run.days * factor:,.1f} {unit}"
+    ]
+    if setup.device != "cpu":
+        words.append(f"{run.gpu_hours:,.{0 if run.gpu_hours >= 100 else 2}f} GPU-hours")
+    if run.cost is not None:
+        words.append(f"cost {run.cost:,.{0 if run.cost >= 100 else 2}f}")
+    return ", ".join(words)
+
+
+def _time_spent(plan: Plan) -> str:
+    shares = [(name, seconds / plan.step_seconds) for name, seconds in plan.spent._asdict().items()]
+    own, waits = (
+        ", ".join(f"{share:.1%} {name}" for name, share in part if share >= 0.0005)
+        for part in (shares[:2], shares[2:])
+    )
+    return f"{own}; exposed communication: {waits or 'none'}"
 
 
 def _experts(setup: Setup) -> str:
@@ -49,14 +117,14 @@ def rank_table(setup: Setup, plan: Plan) -> Table:
     table.columns[1].justify = "left"
     for rank in range(setup.pp):
         held = [f"{stage}: {stage_name(plan, stage)}" for stage in plan.program.stages_of(rank)]
-        peak = format_bytes(plan.memory[rank].peak)
+        peak = format_bytes(plan.memory[rank].peak) + " OVER" * plan.is_over(rank)
         table.add_row(str(rank), "  ".join(held), f"{plan.parameters[rank]:,}", peak)
     return table
 
 
 def _memory_table(plan: Plan) -> Table:
-    table = _table(*Memory._fields, "busy")
-    for rank, (memory, busy) in enumerate(zip(plan.memory, plan.busy, strict=True)):
+    table = _table(*Memory._fields, "computing")
+    for rank, (memory, busy) in enumerate(zip(plan.memory, plan.computing, strict=True)):
         table.add_row(str(rank), *map(format_bytes, memory), f"{busy:.0%}")
     return table
 

@@ -30,6 +30,7 @@ _MOST_LINES = 16
 
 # The picture brings its own background, so it reads the same on light and dark pages.
 _CARD, _TRACK, _BRIGHT, _DIM, _INK = "#161c28", "#283142", "#eef2f8", "#a3afc2", "#10151f"
+_ALARM = "#ff7b72"
 _WIDTH, _MARGIN, _TOP, _ROW, _BAR = 1100, 24, 84, 44, 36
 _LEFT, _RIGHT = 140, _WIDTH - 104
 
@@ -86,7 +87,7 @@ def svg_timeline(plan: Plan) -> str:
         _rect(0, 0, _WIDTH, height, _CARD, radius=12),
         _text(_MARGIN, 38, title, _BRIGHT, size=19, code=True),
         _text(_MARGIN, 62, about),
-        _text(_WIDTH - _MARGIN, 38, f"{plan.bubble:.1%} idle", _BRIGHT, "end", size=19),
+        _verdict(plan),
         _text(_WIDTH - _MARGIN, _TOP - 8, "peak memory", anchor="end", size=12),
         *(part for rank in range(count) for part in _row(plan, rank)),
         *_axis(plan.step_seconds, bottom),
@@ -94,6 +95,13 @@ def svg_timeline(plan: Plan) -> str:
         "</svg>\n",
     ]
     return "\n".join(parts)
+
+
+def _verdict(plan: Plan) -> str:
+    words, fill = f"{plan.bubble:.1%} idle", _BRIGHT
+    if plan.overflow and plan.memory_limit is not None:
+        words, fill = f"does not fit in {format_bytes(plan.memory_limit)}", _ALARM
+    return _text(_WIDTH - _MARGIN, 38, words, fill, "end", size=19)
 
 
 def _bars(plan: Plan, rank: int) -> list[_Bar]:
@@ -126,7 +134,11 @@ def _row(plan: Plan, rank: int) -> Iterator[str]:
         if label and width >= 7 * len(label) + 1:
             yield _text(left + width / 2, top + _BAR / 2 + 4, label, _INK, "middle", size=11)
     peak = format_bytes(plan.memory[rank].peak)
-    yield _text(_WIDTH - _MARGIN, top + _BAR / 2 + 5, peak, _BRIGHT, "end")
+    if plan.is_over(rank):
+        yield _text(_WIDTH - _MARGIN, top + 15, peak, _ALARM, "end")
+        yield _text(_WIDTH - _MARGIN, top + 31, "over the limit", _ALARM, "end", size=12)
+    else:
+        yield _text(_WIDTH - _MARGIN, top + _BAR / 2 + 5, peak, _BRIGHT, "end")
 
 
 def _axis(seconds: float, top: float) -> Iterator[str]:

@@ -5,14 +5,16 @@ So each job leaves a note of what it was asked for, and a later one derives them
 
 import json
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from conf.limits import walk
-from conf.schema import Config
+from conf.schema import ClusterConfig, Config
 from conf.values import with_keys
 from training.job.devices import visible_gpus
 from training.job.placement import outer_placement
+from training.job.search import search_key, searched
 
 _NOTE = ".started.json"
 # The optimizer's derived keys are not among these: the rate would jump.
@@ -25,6 +27,7 @@ _OPEN_VALUES: dict[str, tuple[str | None, ...]] = {
     "train.precision": ("auto",),
 }
 _ONE_MACHINE = {"launch.nnodes": 1, "launch.node_rank": 0, "launch.rendezvous": None}
+_NO_CLUSTER = {f"cluster.{field.name}": None for field in fields(ClusterConfig)}
 _LENGTHS = ("train.steps", "train.epochs", "train.tokens")
 
 
@@ -43,6 +46,9 @@ def write_note(run_dir: Path, asked: Config, settled: Config) -> None:
     derived = {
         key: (before[key], after[key]) for key in _OPEN_VALUES if before[key] in _OPEN_VALUES[key]
     }
+    if names := searched(asked):
+        derived |= {key: (after[key], after[key]) for key in map(search_key, names)}
+        derived["parallel.search"] = names, []
     with suppress(OSError):  # a full disk is reported with config.yaml
         (run_dir / _NOTE).write_text(json.dumps({"folder": str(Path.cwd()), "derived": derived}))
 
@@ -61,13 +67,16 @@ def reopened(saved: Config, note: StartNote | None) -> Config:
     """As it was asked for. A value that was edited in config.yaml since then stays."""
     values, parallel, train = key_values(saved), saved.parallel, saved.train
     usual = {
-        "parallel.shard": (None, "optimizer" if (parallel.dp or 1) > 1 else "none"),
+        "parallel.shard": (None, "optimizer" if (parallel.dp or 1) * parallel.cp > 1 else "none"),
         "train.device": ("auto", "cuda"),
         "train.precision": ("auto", "fp32" if train.device == "cpu" else "bf16"),
     }
     derived = note.derived if note else usual
     asked = {key: asked for key, (asked, made) in derived.items() if values.get(key) == made}
-    return with_keys(saved, {k: asked[k] for k in _OPEN_VALUES if k in asked} | _ONE_MACHINE)
+    keys = {key: asked[key] for key in _OPEN_VALUES if key in asked}
+    if names := asked.get("parallel.search"):
+        keys["parallel.search"] = [name for name in names if search_key(name) in asked]
+    return with_keys(saved, keys | _ONE_MACHINE | _NO_CLUSTER)
 
 
 def give_way(config: Config, base: Config, noted: bool) -> Config:
@@ -90,7 +99,7 @@ def give_way(config: Config, base: Config, noted: bool) -> Config:
         dropped |= {"parallel.dp": None, "launch.max_restarts": 0}
     elif not noted and base.train.device != "cpu":
         gpus = visible_gpus(config.train.device) * config.launch.nnodes
-        if parallel.pp * (parallel.dp or 1) * parallel.tp > gpus:
+        if parallel.ranks_a_copy * (parallel.dp or 1) > gpus:
             dropped["parallel.dp"] = None
     given = changed | config.typed
     if given.intersection(_LENGTHS):

@@ -4,6 +4,7 @@
 SETTINGS: dict[str, str | None] = {
     "--pipeline-model-parallel-size": "parallel.pp",
     "--tensor-model-parallel-size": "parallel.tp",
+    "--context-parallel-size": "parallel.cp",
     "--pipeline-model-parallel-layout": "parallel.layout",
     "--num-virtual-stages-per-pipeline-rank": "parallel.virtual_stages",
     "--decoder-first-pipeline-num-layers": "parallel.layout=auto",

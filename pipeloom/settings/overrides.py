@@ -22,7 +22,7 @@ from omegaconf.errors import (
 )
 
 from conf.errors import UserError
-from conf.limits import check_limits
+from conf.limits import check_limits, flatten
 from conf.messages import shown
 from conf.schema import Config
 from pipeloom.settings.guesses import unknown_key
@@ -32,6 +32,7 @@ from pipeloom.settings.options import parse_options
 from pipeloom.settings.own_configs import OwnConfigs, search_path
 from pipeloom.settings.sweeps import Setting, combinations
 from pipeloom.settings.usage import GROUPS
+from training.job.search import search_key
 from training.saved_config import as_yaml, escaped
 
 _OVERRIDE = re.compile(r"(?P<sign>\+{0,2})(?P<key>[\w./@-]+)=(?P<value>.*)", re.DOTALL)
@@ -59,6 +60,8 @@ def load_requests(arguments: list[str], command: str) -> list[Request]:
         config = _compose([setting.for_hydra() for setting in job], folder, name)
         config.typed = frozenset(setting.key for setting in job)
         check_limits(config)
+        if folder and "parallel" in config.typed:
+            config.parallel.search = _unset_in_own_files(config)
         words = [*flags, *map(str, job)]
         if config.train.exit_at_step and "train.exit_at_step" not in config.typed:
             words.append(f"train.exit_at_step={config.train.exit_at_step}")  # for a resume to lift
@@ -85,6 +88,13 @@ def apply_overrides(base: Config, overrides: list[str], options: argparse.Namesp
     return config
 
 
+def _unset_in_own_files(config: Config) -> list[str]:
+    """The search replaces what our experiments have guessed, but not what the user has written."""
+    values, defaults = (flatten(asdict(each)) for each in (config, Config()))
+    keys = {name: search_key(name) for name in config.parallel.search}
+    return [name for name, key in keys.items() if values[key] == defaults[key]]
+
+
 def _split(override: str) -> Setting:
     match = _OVERRIDE.fullmatch(override)
     if not match:
@@ -98,8 +108,8 @@ def _split(override: str) -> Setting:
         sign = "++"
     elif key in KEY_TYPES:
         sign = ""  # a + before a key that exists can only mean to set it
-    elif key == "experiment":
-        sign = "+"
+    elif key == "experiment" or (key == "parallel" and not value.startswith("{")):
+        sign = "+"  # a config of the user's own does not list these groups either
     elif "." in key and not is_section(key):
         raise unknown_key(key)
     return Setting(sign, key, value)

@@ -24,7 +24,7 @@ _YAML_MARK = re.compile(rf"([\[,:]\s*)(?:{_IN_QUOTES}|(?P<word>[*&!][^,\]}}]*))"
 # Hydra needs no space in {path:x}.
 _SOURCE_FIELD = re.compile(rf"(?<=[\[,:\s])(?:{_IN_QUOTES})|([{{,]\s*(?:path|weight):)")
 _WORD = re.compile(r"[\w.+-]+", re.ASCII)
-_PLAIN = re.compile(r"(?!(null|true|false|inf|nan)$)([a-z]|\.{0,2}/)[\w/.-]*", re.ASCII | re.I)
+_PLAIN = re.compile(r"(?!(null|true|false|inf|nan)$)([a-z]|\df|\.{0,2}/)[\w/.-]*", re.ASCII | re.I)
 # Each key of these has a type, to which OmegaConf converts a text.
 _TYPED_SECTIONS = ("data", "checkpoint", "wandb", "run")
 

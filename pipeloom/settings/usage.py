@@ -6,7 +6,7 @@ from importlib.resources import files
 from conf.limits import walk
 from conf.schema import Config
 
-GROUPS = ("experiment", "model", "optim")
+GROUPS = ("experiment", "model", "optim", "parallel")
 
 _RESUME = """\
 usage: pipeloom resume RUN [KEY=VALUE]... [OPTION]...

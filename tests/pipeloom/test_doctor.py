@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from parallel.planner.hardware import hardware_of
+from parallel.planner.hardware import Bandwidths, hardware_of
 from pipeloom.settings.overrides import load_config
 from tests.pipeloom.test_verify import forget_the_tied_sum
 from tests.training.runs import JOB, parallel
@@ -26,8 +26,9 @@ def test_it_measures_every_rank_and_group_verifies_and_leaves_nothing(cli, tmp_p
     assert not list(tmp_path.iterdir())
 
     keys = output.splitlines()[-1].split()
-    speeds = hardware_of(plan_job(load_config([*job, *keys], "plan")).setup)
-    gigabits = [size * 8e-9 for size in (speeds.link_bytes, speeds.dp_bytes, speeds.tp_bytes)]
+    setup = plan_job(load_config([*job, *keys], "plan")).setup
+    speeds, links = hardware_of(setup), Bandwidths(setup)
+    gigabits = [size * 8e-9 for size in (links.pp(0, 1), links.dp, links.tp)]
     given = [float(key.partition("=")[2]) for key in keys]
     assert [speeds.peak_flops / 1e12, speeds.matmul_flops / 1e12, *gigabits] == pytest.approx(given)
 

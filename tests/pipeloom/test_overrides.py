@@ -97,7 +97,7 @@ def test_text_stays_text(text):
         ("--lr-decay-iters 9", "Write optim.decay_steps=VALUE, less the steps of warm-up"),
         ("--bf16", "Write train.precision=bf16"),
         ("--swiglu", "Leave it out"),
-        ("--num-experts 8", "arguments: --num-experts\n--help"),
+        ("--num-widgets 8", "arguments: --num-widgets\n--help"),
         ("model.lora_rank=8", "not a config key\n--help"),
         ("model.hiden_size=8", r"Did you mean model.hidden_size\?"),
         ("optim.warmup=8", r"Did you mean optim.warmup_steps\?"),
@@ -130,7 +130,7 @@ def test_a_glob_sweeps_our_experiments_and_the_users(tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine_pp3.yaml").write_text("parallel: {pp: 3}")
     requests = load_requests(["-m", "-cd", str(tmp_path), "experiment=glob(*_pp*)"], "train")
-    assert [request.config.parallel.pp for request in requests] == [4, 3, 2]
+    assert [request.config.parallel.pp for request in requests] == [4, 3, 2, 2]
 
 
 def test_the_arguments_of_wandb_agent():

@@ -25,7 +25,7 @@ from training.launch.rank import Rank
 
 _SLOW = 0.8  # of the median rank's rate
 _VOLATILE = ("tmpfs", "ramfs", "overlay")
-_PLANNER_KEYS = {"pp": "link_gbps", "dp": "dp_gbps", "tp": "tp_gbps", "ep": "ep_gbps"}
+_PLANNER_KEYS = {"pp": "link_gbps"} | {axis: f"{axis}_gbps" for axis in ("dp", "cp", "tp", "ep")}
 
 
 class RankFacts(NamedTuple):

@@ -20,7 +20,7 @@ _TRY_S = 0.25
 
 
 class Bandwidth(NamedTuple):
-    axis: str  # pp, dp, tp or ep
+    axis: str  # pp, dp, cp, tp or ep
     ranks: list[int]
     gbps: float
 
@@ -44,18 +44,18 @@ def bandwidths(
     data = torch.zeros(megabytes << 18, device=mesh.device)
     gigabits = data.nbytes * 8 / 1e9
     found = []
-    for axis in mesh.grid.sizes:
-        if axis != "pp" and (group := mesh[axis]).size() > 1:
+    for axis, group in (("dp", mesh["dp_cp"]), ("tp", mesh["tp"])):
+        if group.size() > 1:
             seconds = _best_seconds(partial(dist.all_reduce, data, group=group), mesh.device)
             # An all-reduce sends each rank's data out twice, but for its own share.
             gbps = 2 * gigabits * (1 - 1 / group.size()) / seconds
             found.append(Bandwidth(axis, dist.get_process_group_ranks(group), gbps))
-    if mesh.expert_grid:
-        group = mesh["ep"]
-        rows = data[: len(data) - len(data) % group.size()]
-        exchange = partial(dist.all_to_all_single, torch.empty_like(rows), rows, group=group)
-        gbps = gigabits * (1 - 1 / group.size()) / _best_seconds(exchange, mesh.device)
-        found.append(Bandwidth("ep", dist.get_process_group_ranks(group), gbps))
+    for axis in ("cp", "ep") if mesh.expert_grid else ("cp",):
+        if (group := mesh[axis]).size() > 1:
+            rows = data[: len(data) - len(data) % group.size()]
+            exchange = partial(dist.all_to_all_single, torch.empty_like(rows), rows, group=group)
+            gbps = gigabits * (1 - 1 / group.size()) / _best_seconds(exchange, mesh.device)
+            found.append(Bandwidth(axis, dist.get_process_group_ranks(group), gbps))
 
     pipeline = dist.get_process_group_ranks(mesh["pp"])
 

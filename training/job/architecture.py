@@ -53,7 +53,8 @@ def build_architecture(model: ModelConfig, catalog: Catalog | None = None) -> Ar
 
 def _as_given(model: ModelConfig, catalog: Catalog | None) -> Architecture:
     values = {key: getattr(model, key) for key in Architecture.key_names()}
-    return Architecture(**values | {"moe": shape_of(model.moe)}, catalog=catalog)
+    values["moe"] = shape_of(model.moe)
+    return Architecture(**values, catalog=catalog)
 
 
 def _check_heads(model: Architecture) -> None:

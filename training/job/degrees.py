@@ -7,8 +7,11 @@ from conf.messages import Notify, silent
 from conf.schema import Config
 from conf.values import with_keys
 from model.architecture import Architecture
+from model.blocks.degrees import divisors
+from parallel.degrees import check_degrees
 from parallel.setup import Setup
 from parallel.weights.fsdp_units import choose_units
+from training.job.cluster import gpus_per_node, known_gpu
 from training.job.devices import (
     check_devices,
     choose_precision,
@@ -16,7 +19,7 @@ from training.job.devices import (
     memory_limit_bytes,
     visible_gpus,
 )
-from training.job.placement import Placement, check_not_elastic, parse_address
+from training.job.placement import Placement, check_not_elastic, parse_address, product_of_degrees
 
 __all__ = ["build_setup", "check_launch", "choose_ranks", "gpus_needed", "memory_limit_bytes"]
 
@@ -25,11 +28,17 @@ def choose_ranks(config: Config, outer: Placement | None, notify: Notify = silen
     """With parallel.dp, parallel.shard, train.device and train.precision filled in."""
     parallel, train, nodes = config.parallel, config.train, config.launch.nnodes
     gpus = visible_gpus(train.device)
-    dp = _launchers_dp(config, outer) if outer else parallel.dp or _choose_dp(config, gpus, notify)
-    world = parallel.pp * dp * parallel.tp
+    if outer:
+        check_rank_count(config, outer.world_size)
+        dp = _launchers_dp(config, outer)
+    elif config.cluster.gpus:
+        dp = _clusters_dp(config, config.cluster.gpus)
+    else:
+        dp = parallel.dp or _choose_dp(config, config.cluster.gpus_per_node or gpus, notify)
+    world = parallel.ranks_a_copy * dp
     if world % nodes:
         raise UserError(
-            f"launch.nnodes={nodes} does not divide the {world} ranks (pp × dp × tp)\n"
+            f"launch.nnodes={nodes} does not divide the {world} ranks (pp × dp × cp × tp)\n"
             "Change parallel.dp or the number of nodes."
         )
     device = train.device
@@ -38,16 +47,16 @@ def choose_ranks(config: Config, outer: Placement | None, notify: Notify = silen
         device = "cuda" if gpus >= needed else "cpu"
         if 0 < gpus < needed:
             # A divisor of pp also divides the layout's stages.
-            fitting = [pp for pp in _divisors(parallel.pp) if needed * pp <= gpus * parallel.pp]
+            fitting = [pp for pp in divisors(parallel.pp) if needed * pp <= gpus * parallel.pp]
             example = f", as with parallel.pp={fitting[-1]}" if fitting else ""
             notify(
                 f"Running on the CPU: {needed} ranks need a GPU each, and this machine has {gpus}. "
-                f"To use the GPUs, make pp × dp × tp at most {gpus * nodes}{example}, or let the "
-                "ranks share them with parallel.share_gpus=true."
+                f"To use the GPUs, make pp × dp × cp × tp at most {gpus * nodes}{example}, or let "
+                "the ranks share them with parallel.share_gpus=true."
             )
     chosen = {
         "parallel.dp": dp,
-        "parallel.shard": parallel.shard or ("optimizer" if dp > 1 else "none"),
+        "parallel.shard": parallel.shard or ("optimizer" if dp * parallel.cp > 1 else "none"),
         "train.device": device,
         "train.precision": choose_precision(train.precision, device),
     }
@@ -57,10 +66,10 @@ def choose_ranks(config: Config, outer: Placement | None, notify: Notify = silen
 def _choose_dp(config: Config, gpus: int, notify: Notify) -> int:
     """The most copies that the GPUs hold and the batch allows."""
     train, nodes = config.train, config.launch.nnodes
-    per_copy = config.parallel.pp * config.parallel.tp
+    per_copy = config.parallel.ranks_a_copy
     fewest = nodes // math.gcd(nodes, per_copy)  # copies that give all nodes equally many ranks
-    ep, tp = config.parallel.ep, config.parallel.tp
-    fewest = math.lcm(fewest, ep // math.gcd(ep, tp))  # and each stage whole ep groups
+    ep, each = config.parallel.ep, config.parallel.cp * config.parallel.tp
+    fewest = math.lcm(fewest, ep // math.gcd(ep, each))  # and each stage whole ep groups
     fitting = range(fewest, gpus * nodes // per_copy + 1, fewest)
     microbatches = train.global_batch_size // train.micro_batch_size
     dp = max((dp for dp in fitting if microbatches % dp == 0), default=fewest)
@@ -90,7 +99,7 @@ def check_launch(config: Config, setup: Setup, outer: Placement | None) -> None:
 
 def build_setup(config: Config, architecture: Architecture, ranks_per_gpu: float = 1) -> Setup:
     parallel, train = config.parallel, config.train
-    assert parallel.dp is not None and parallel.shard is not None
+    assert parallel.dp is not None
     together = train.micro_batch_size * parallel.dp
     if train.global_batch_size % together:
         raise UserError(
@@ -104,12 +113,21 @@ def build_setup(config: Config, architecture: Architecture, ranks_per_gpu: float
             f"parallel.fsdp has no effect with parallel.shard={parallel.shard}\n"
             "Set parallel.shard=full, or remove it."
         )
+    setup = setup_of(config, architecture, ranks_per_gpu)
+    check_degrees(setup)
+    return setup
+
+
+def setup_of(config: Config, architecture: Architecture, ranks_per_gpu: float) -> Setup:
+    """Unchecked."""
+    parallel, train, gpu = config.parallel, config.train, known_gpu(config)
+    assert parallel.dp is not None and parallel.shard is not None
     fully_sharded = parallel.shard == "full"
-    setup = Setup(
+    return Setup(
         architecture,
         train.seq_len,
         train.micro_batch_size,
-        microbatches=train.global_batch_size // together,
+        microbatches=train.global_batch_size // (train.micro_batch_size * parallel.dp),
         pp=parallel.pp,
         dp=parallel.dp,
         tp=parallel.tp,
@@ -132,56 +150,43 @@ def build_setup(config: Config, architecture: Architecture, ranks_per_gpu: float
         ep=parallel.ep,
         ep_gbps=parallel.ep_gbps,
         ep_imbalance=parallel.ep_imbalance,
+        cp=parallel.cp,
+        cp_gbps=parallel.cp_gbps,
+        gpu=gpu.name if gpu else None,
+        gpus_per_node=gpus_per_node(config, parallel.ranks_a_copy * parallel.dp),
+        network_gbps=config.cluster.network_gbps,
     )
-    _check_ep(setup)
-    for part in architecture.specs.parts:
-        part.check_degrees(setup.workload)
-    _check_sequence_parallel(config)
-    return setup
 
 
-def _check_ep(setup: Setup) -> None:
-    if setup.ep > 1 and not setup.architecture.specs.routed_blocks:
+def check_rank_count(config: Config, ranks: int) -> None:
+    """Of ranks that a launcher starts."""
+    if config.cluster.gpus not in (None, ranks):
         raise UserError(
-            f"parallel.ep={setup.ep} has no effect: the model has no layer with experts\n"
-            "Set model.moe.experts, or remove parallel.ep."
-        )
-    if (ranks := setup.dp * setup.tp) % setup.ep:
-        common = math.gcd(ranks, setup.architecture.moe.experts)
-        raise UserError(
-            f"parallel.ep={setup.ep} does not divide the {ranks} rank(s) of a stage (dp × tp); it "
-            f"adds none\nSet parallel.dp={math.lcm(setup.ep, setup.tp) // setup.tp}, or "
-            f"parallel.ep to one of {', '.join(map(str, _divisors(common)))}."
+            f"cluster.gpus is {config.cluster.gpus}, but the launch has {ranks} rank(s)\n"
+            f"Set cluster.gpus={ranks}, or start that many."
         )
 
 
-def _check_sequence_parallel(config: Config) -> None:
-    tp, train = config.parallel.tp, config.train
-    if config.parallel.sequence_parallel and tp == 1:
+def _clusters_dp(config: Config, gpus: int) -> int:
+    parallel = config.parallel
+    dp, left_over = divmod(gpus, parallel.ranks_a_copy)
+    if left_over or parallel.dp not in (None, dp):
+        filling = "" if left_over else f"Set parallel.dp={dp} to fill them. "
         raise UserError(
-            "parallel.sequence_parallel has no effect with parallel.tp=1\n"
-            "Raise parallel.tp, or set parallel.sequence_parallel=false."
+            f"cluster.gpus={gpus} is not {product_of_degrees(parallel)}\n"
+            f"{filling}parallel=auto chooses the degrees that you do not type."
         )
-    if config.parallel.sequence_parallel and train.micro_batch_size * train.seq_len % tp:
-        raise UserError(
-            f"parallel.sequence_parallel splits a micro-batch's tokens, but parallel.tp={tp} does "
-            f"not divide train.micro_batch_size={train.micro_batch_size} × "
-            f"train.seq_len={train.seq_len}\nMake train.seq_len a multiple of {tp}."
-        )
-
-
-def _divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
+    return dp
 
 
 def _launchers_dp(config: Config, outer: Placement) -> int:
     parallel, launch = config.parallel, config.launch
-    per_copy = parallel.pp * parallel.tp
+    per_copy = parallel.ranks_a_copy
     if outer.world_size % per_copy or parallel.dp not in (None, outer.world_size // per_copy):
         wanted = per_copy * parallel.dp if parallel.dp else f"a multiple of {per_copy}"
         raise UserError(
-            f"{outer.launcher} started {outer.world_size} rank(s), but parallel.pp={parallel.pp} × "
-            f"parallel.dp={parallel.dp or 'any'} × parallel.tp={parallel.tp} needs {wanted}\n"
+            f"{outer.launcher} started {outer.world_size} rank(s), but "
+            f"{product_of_degrees(parallel)} needs {wanted}\n"
             "Start that many, or change these keys."
         )
     own = {

@@ -7,9 +7,11 @@ from conf.messages import counted
 from conf.schema import Config
 from model.parameters import block_parameters, stored_tensors
 from parallel.planner import Plan, format_bytes
+from parallel.planner.hardware import gpu_of
 from parallel.planner.state import StateSizes
 from parallel.setup import Setup
 from training.job import machine
+from training.job.cluster import known_gpu, own_gpu
 from training.job.machine import GIB
 from training.job.placement import Placement
 
@@ -43,7 +45,7 @@ def choose_precision(precision: str, device: str) -> str:
 def local_ranks(config: Config, outer: Placement | None) -> int:
     parallel = config.parallel
     assert parallel.dp is not None
-    world = parallel.pp * parallel.dp * parallel.tp
+    world = parallel.ranks_a_copy * parallel.dp
     return outer.local_size if outer else world // config.launch.nnodes
 
 
@@ -74,12 +76,23 @@ def memory_limit_bytes(config: Config, setup: Setup, outer: Placement | None) ->
         return int(given * GIB)
     if setup.device == "cpu":
         return max(machine.host_memory_bytes() // GIB, 1) * GIB // local_ranks(config, outer)
-    if not machine.gpu_count(setup.device):
+    is_here = machine.gpu_count(setup.device) and known_gpu(config) == own_gpu(config)
+    if not is_here and setup.device != "cuda":
         return None
-    own = gpu_share_bytes(setup.device, setup.ranks_per_gpu)
+    own = (
+        gpu_share_bytes(setup.device, setup.ranks_per_gpu)
+        if is_here
+        else gpu_of(setup).memory_gib * GIB
+    )
     reserve = min(_GPU_RESERVE_GIB * GIB, max(own // 4 // GIB * GIB, min(own // 2, GIB)))
     reserve += StateSizes(setup).fsdp_stream_bytes()
     return min(max(own - reserve, 0), int(given * GIB) if given else own)
+
+
+def limit_is_assumed(config: Config) -> bool:
+    """In a plan for GPUs that neither the keys nor this machine describe."""
+    stated = config.cluster.gpu or config.parallel.memory_limit_gib
+    return config.train.device == "cuda" and not (stated or machine.gpu_count())
 
 
 def check_devices(config: Config, setup: Setup, outer: Placement | None) -> None:

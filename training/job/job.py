@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 from conf.schema import Config
 from model.blocks.router import Balance
 from parallel.planner import Plan
+from parallel.planner.auto import Entry
 from parallel.setup import Setup
 from training.job.origin import Origin
 from training.job.placement import Placement
@@ -34,6 +35,7 @@ class Job:
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
     tokenizer_fingerprint: str = ""
     run_dir: Path | None = None
+    runners_up: tuple[Entry, ...] = ()  # of a search
     started: float = field(default_factory=time.time)
 
     @property
@@ -41,8 +43,8 @@ class Job:
         setup, plan = self.setup, self.plan
         return (
             f"{plan.layout} by {plan.schedule} on {setup.world_size} {setup.device} rank(s) in "
-            f"{setup.precision}: pp={setup.pp} dp={setup.dp} tp={setup.tp}"
-        ) + f" ep={setup.ep}" * (setup.ep > 1)
+            f"{setup.precision}: {setup.named_degrees}"
+        )
 
     @property
     def balance(self) -> Balance:

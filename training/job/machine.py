@@ -35,6 +35,12 @@ def gpu_memory_bytes(kind: str = "cuda") -> int:
     return _platform(kind).memory_bytes()
 
 
+def gpu_name() -> str:
+    import torch
+
+    return _platform("cuda").name(torch.device("cuda", 0))
+
+
 def gpu_has_bf16(kind: str = "cuda") -> bool:
     return _platform(kind).has_fast_bf16()
 

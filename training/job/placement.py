@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from conf.errors import UserError
-from conf.schema import Config, LaunchConfig
+from conf.schema import Config, LaunchConfig, ParallelConfig
 from conf.values import with_keys
 
 
@@ -55,9 +55,21 @@ def adopt_pod(config: Config) -> Config:
         if host and port and nodes > 1:
             keys["launch.rendezvous"] = f"{host}:{port}"
     keys = {key: value for key, value in keys.items() if key not in config.typed}
-    if each := _ranks_a_pod():
+    if (each := _ranks_a_pod()) and not config.parallel.search:
         keys["parallel.dp"] = _pods_dp(config, nodes, each)
     return with_keys(config, keys)
+
+
+def pods_ranks(config: Config) -> int | None:
+    """Of all pods, if the PyTorchJob states their number."""
+    pod, each = _pod(config.launch), _ranks_a_pod()
+    return pod[1] * each if pod and each and pod[1] == config.launch.nnodes else None
+
+
+def product_of_degrees(parallel: ParallelConfig) -> str:
+    cp = f"parallel.cp={parallel.cp} × " * (parallel.cp > 1)
+    dp = parallel.dp or "any"
+    return f"parallel.pp={parallel.pp} × parallel.dp={dp} × {cp}parallel.tp={parallel.tp}"
 
 
 def check_not_elastic(launch: LaunchConfig) -> None:
@@ -103,12 +115,12 @@ def _ranks_a_pod() -> int | None:
 
 def _pods_dp(config: Config, nodes: int, each: int) -> int:
     parallel = config.parallel
-    dp, left_over = divmod(nodes * each, parallel.pp * parallel.tp)
+    dp, left_over = divmod(nodes * each, parallel.ranks_a_copy)
     if left_over or parallel.dp not in (None, dp):
         raise UserError(
             f"{nodes} pod(s) with nprocPerNode={each} make {nodes * each} rank(s), which is not "
-            f"parallel.pp={parallel.pp} × parallel.dp={parallel.dp or 'any'} × "
-            f"parallel.tp={parallel.tp}\nSet the job's nprocPerNode to auto, or change these keys."
+            f"{product_of_degrees(parallel)}\n"
+            "Set the job's nprocPerNode to auto, or change these keys."
         )
     return dp
 

@@ -10,17 +10,22 @@ from conf.errors import UserError
 from conf.schema import Config
 from conf.values import with_keys
 from model.architecture import Architecture
-from model.layout import Layout, parse_layout
+from model.layout import parse_layout
 from model.names import select_parameters
-from parallel.planner import make_plan
+from parallel.planner import NothingFits, Plan, make_plan
+from parallel.planner.auto import Entry
+from parallel.planner.plan import LayoutChoice
+from parallel.setup import Setup
 from training import run_folder
 from training.job.adoption import adopt_architecture, check_architecture
 from training.job.architecture import build_architecture, complete_model
+from training.job.cluster import adopt_cluster, batch_notices, check_cluster
 from training.job.data import epoch_notices, job_tokenizer, with_data
 from training.job.degrees import build_setup, check_launch, choose_ranks
 from training.job.devices import (
     check_host_memory,
     device_notices,
+    limit_is_assumed,
     local_ranks,
     memory_limit_bytes,
     ranks_per_gpu,
@@ -28,9 +33,10 @@ from training.job.devices import (
 from training.job.experts import complete_balance
 from training.job.job import DataJob, Job, TrainingJob
 from training.job.origin import Origin, find_origin
-from training.job.placement import adopt_pod, outer_placement
-from training.job.plugins import load_plugins
+from training.job.placement import Placement, adopt_pod, outer_placement
+from training.job.plugins import Plugins, load_plugins
 from training.job.recipe import choose_length, complete_recipe
+from training.job.search import search_job, searched
 from training.job.tuning import complete_tuning
 from training.tracking.labels import check_labels
 
@@ -41,7 +47,7 @@ AnyJob = TypeVar("AnyJob", bound=Job)
 
 def plan_job(config: Config) -> Job:
     """A job without data or weights. It imports no torch on a machine without GPUs."""
-    config = adopt_pod(config)
+    config = adopt_cluster(adopt_pod(config))
     plugins = load_plugins(config.plugins)
     outer = outer_placement(config.launch)
     origin = find_origin(config, plugins.catalog, leads=not (outer and outer.rank))
@@ -58,17 +64,34 @@ def plan_job(config: Config) -> Job:
     config = choose_length(config)
     if not config.train.epochs:  # those need the data
         config = complete_recipe(config, origin)
-    notices += _idle_settings(asked, architecture, origin)
+    notices += _idle_settings(asked, architecture, origin) + batch_notices(config)
 
+    found: list[Entry] = []
+    if config.parallel.search:
+        config, found = search_job(
+            config, architecture, layout, outer, plugins.schedules, notices.append
+        )
     config = choose_ranks(config, outer, notices.append)
     setup = build_setup(config, architecture, ranks_per_gpu(config, outer))
-    limit, parallel = memory_limit_bytes(config, setup, outer), config.parallel
-    plan = make_plan(
-        setup, layout, parallel.schedule, parallel.virtual_stages, limit, plugins.schedules
-    )
+    plan = found[0].plan if found else _plan(config, setup, layout, outer, plugins)
     chosen = {"parallel.layout": str(plan.layout), "parallel.schedule": plan.schedule}
     notices += device_notices(config, setup, plan)
-    return Job(with_keys(config, chosen), setup, plan, origin, outer, notices, plugins=plugins)
+    config, others = with_keys(config, chosen), tuple(found[1:])
+    return Job(config, setup, plan, origin, outer, notices, runners_up=others, plugins=plugins)
+
+
+def _plan(
+    config: Config, setup: Setup, layout: LayoutChoice, outer: Placement | None, plugins: Plugins
+) -> Plan:
+    limit, parallel = memory_limit_bytes(config, setup, outer), config.parallel
+    try:
+        return make_plan(
+            setup, layout, parallel.schedule, parallel.virtual_stages, limit, plugins.schedules
+        )
+    except NothingFits as error:
+        if error.closest and limit_is_assumed(config):  # the real GPUs may be larger
+            return error.closest
+        raise
 
 
 @overload
@@ -82,6 +105,7 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
     started = time.time()
     job = replace(plan_job(config), started=started)
     config = job.config
+    check_cluster(config, job.outer)
     check_launch(config, job.setup, job.outer)
     if config.launch.rendezvous and config.launch.nnodes == 1 and not job.outer:
         job = job.noting("launch.rendezvous has no effect with launch.nnodes=1.")
@@ -146,7 +170,7 @@ def _export_notices(job: Job) -> list[str]:
     return []
 
 
-def _read_layout(config: Config, origin: Origin) -> tuple[Config, Layout | Literal["even", "auto"]]:
+def _read_layout(config: Config, origin: Origin) -> tuple[Config, LayoutChoice]:
     """Also settles the model's depth."""
     model, parallel = config.model, config.parallel
     word = str(parallel.layout)[:20].strip("'\" \r\n").lower()
@@ -156,9 +180,11 @@ def _read_layout(config: Config, origin: Origin) -> tuple[Config, Layout | Liter
         mtp_layers = published if model.mtp_layers is None else model.mtp_layers
         depth = {"model.num_layers": layers, "model.mtp_layers": mtp_layers}
         return with_keys(config, depth), "even" if word == "even" else "auto"
-    layout = parse_layout(parallel.layout, parallel.pp, model.num_layers, model.mtp_layers)
-    each = len(layout.stages) // parallel.pp
-    if parallel.virtual_stages not in (None, each):
+    is_open = {"pp", "layout"}.intersection(searched(config))
+    pp = 1 if is_open else parallel.pp
+    layout = parse_layout(parallel.layout, pp, model.num_layers, model.mtp_layers)
+    each = len(layout.stages) // pp
+    if not is_open and parallel.virtual_stages not in (None, each):
         raise UserError(
             f"parallel.virtual_stages={parallel.virtual_stages}, but parallel.layout gives each "
             f"rank {each}\nRemove parallel.virtual_stages, or set parallel.layout=even."

@@ -65,7 +65,7 @@ def compare(job: Job, rank: Rank) -> Comparison:
     fill_weights(job, engine.weight_pieces(), rank.host.gather)
     engine.weights.publish()
     rank.activity.restart("storage", "running the step in one process")
-    recording, whole, expected = Recording(), None, {}
+    recording, whole, expected = Recording(), None, dict[str, float]()
     if rank.number == 0:
         whole, expected = _one_process(job, samples, rank.device, recording)
     expected = rank.host.gather(expected)[0]

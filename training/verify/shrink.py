@@ -35,7 +35,7 @@ def widths(setup: Setup) -> dict[str, int]:
 def _limits(setup: Setup) -> dict[str, Narrowest]:
     parts = setup.architecture.specs.parts
     limits = {name: limit for part in parts for name, limit in part.shrinkable().items()}
-    return limits | {"seq_len": Narrowest(16, multiple=setup.tp)}
+    return limits | {"seq_len": Narrowest(16, multiple=setup.cp * setup.tp)}
 
 
 def _halved(setup: Setup) -> Setup:

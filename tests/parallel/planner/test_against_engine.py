@@ -53,6 +53,9 @@ CASES = {
     "latent, mtp": sized("Ett|tmL", model=LATENT, pp=2),
     "latent, full recompute": sized("EttL", model=LATENT, dp=2, ep=2, recompute="full"),
     "latent, fully sharded": sized("EttL", model=LATENT, dp=4, ep=2, shard="full"),
+    "cp": sized("Ett|tL", pp=2, cp=2, seq_len=200),
+    "cp, repeated keys": sized("EttL", cp=4, seq_len=400, shard="optimizer", recompute="selective"),
+    "cp, latent": sized("EtttL", model=LATENT, cp=2, ep=2, seq_len=200),
     "lora": sized("Ett|tL", "zero_bubble", {"lora": LoraConfig(4)}, pp=2),
     "lora on two matrices": sized("EtttL", model={"lora": LoraConfig(4, 8, ["q_proj", "v_proj"])}),
     "frozen start": sized("Et|ttL", model={"freeze": ["embedding", "layers.[01]"]}, pp=2),
@@ -96,7 +99,7 @@ def test_parameters_are_exact_and_peak_memory_is_within_a_tenth(ranks, name):
     setup = case.setup
     plan = make_plan(setup, case.layout, case.schedule, None, None)
     measured = np.array(ranks.run(setup.world_size, train_and_measure, case, plan.program))
-    parameters, peaks = measured.T.reshape(2, setup.pp, setup.dp, setup.tp)
+    parameters, peaks = measured.T.reshape(2, setup.pp, setup.dp * setup.cp, setup.tp)
 
     assert list(plan.parameters) == parameters.mean(1).max(1).tolist()
     planned = [memory.peak for memory in plan.memory]

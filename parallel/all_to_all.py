@@ -1,18 +1,23 @@
-"""The all-to-all of expert parallelism."""
+"""The all-to-all of expert and of context parallelism."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from model.ops.expert_group import ExpertGroup
+from model.ops.exchange_group import ExchangeGroup
 
 
-class ExpertParallelGroup(ExpertGroup):
+class AllToAllGroup(ExchangeGroup):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
+
+    def sum(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values, group=self.group)
+        return values
 
     def exchange(self, rows: Tensor) -> Tensor:
         arrived = torch.empty_like(rows)
@@ -24,8 +29,7 @@ class ExpertParallelGroup(ExpertGroup):
     ) -> Callable[[], Tensor]:
         """Backward mirrors it: what runs between the start and the wait hides both transfers."""
         transfer = _Transfer(self.group, sent, received)
-        arriving = _Start.apply(rows, transfer)
-        return lambda: _Wait.apply(arriving, transfer)
+        return partial(_Wait.apply, _Start.apply(rows, transfer), transfer)
 
 
 class _Transfer:

@@ -1,15 +1,19 @@
-"""What the blocks need of expert parallelism."""
+"""What the blocks need of expert and of context parallelism."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
 
-class ExpertGroup:
-    """A group of one rank, where nothing moves. parallel/experts.py has the real all-to-all."""
+class ExchangeGroup:
+    """A group of one rank, where nothing moves. parallel/all_to_all.py has the real one."""
 
     rank = 0
     size = 1
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Over ranks, in place."""
+        return values
 
     def exchange(self, rows: Tensor) -> Tensor:
         """A row for each rank goes out, and one from each comes in."""

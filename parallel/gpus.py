@@ -1,0 +1,42 @@
+"""Common GPUs by their makers' data sheets, in the nodes that they are usually sold in."""
+
+from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    name: str  # as `cluster.gpu` takes it
+    marks: tuple[str, ...]  # the words in the name that its driver reports
+    memory_gib: int  # what torch reports, rounded down
+    bf16_tflops: float  # dense, as are the next two
+    fp8_tflops: float | None
+    fp32_tflops: float
+    memory_gbs: float  # GB/s
+    node_gbs: float  # GB/s one way to the other GPUs of its node: NVLink, or else PCIe
+    network_gbps: float  # Gbit/s to other nodes, for each GPU
+    per_node: int = 8
+
+
+# Where two names overlap, the more particular comes first.
+GPUS = (
+    Gpu("H100-PCIe", ("H100", "PCIe"), 79, 756, 1513, 51, 2000, 64, 100),
+    Gpu("H100-NVL", ("H100", "NVL"), 93, 835, 1671, 60, 3900, 64, 100),
+    Gpu("H200-NVL", ("H200", "NVL"), 139, 835, 1671, 60, 4800, 64, 100),
+    Gpu("H100", ("H100",), 79, 989, 1979, 67, 3350, 450, 400),
+    Gpu("H800", ("H800",), 79, 989, 1979, 67, 3350, 200, 400),
+    Gpu("H200", ("H200",), 139, 989, 1979, 67, 4800, 450, 400),
+    Gpu("GB200", ("GB200",), 184, 2500, 5000, 80, 8000, 900, 400, per_node=4),
+    Gpu("B200", ("B200",), 178, 2250, 4500, 75, 7700, 900, 400),
+    Gpu("A100-40", ("A100", "40GB"), 39, 312, None, 19.5, 1555, 300, 200),
+    Gpu("A100-80", ("A100",), 79, 312, None, 19.5, 2039, 300, 200),
+    Gpu("L40S", ("L40S",), 44, 362, 733, 91.6, 864, 32, 100),
+)
+ASSUMED = "H100"  # where neither `cluster.gpu` nor the machine tells
+
+
+def gpu_named(name: str) -> Gpu | None:
+    return next((gpu for gpu in GPUS if gpu.name.lower() == name.lower()), None)
+
+
+def gpu_reported_as(device_name: str) -> Gpu | None:
+    words = device_name.replace("-", " ").split()
+    return next((gpu for gpu in GPUS if set(gpu.marks) <= set(words)), None)

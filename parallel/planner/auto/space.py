@@ -1,0 +1,97 @@
+"""The set-ups that a search may choose among."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any
+
+from conf.errors import UserError
+from model.blocks.costs import Workload
+from model.blocks.degrees import divisors
+from model.layout import Layout
+from parallel.degrees import check_degrees
+from parallel.planner.plan import LayoutChoice, shapes_of
+from parallel.planner.search import Shapes
+from parallel.schedule.schedules import BUILT_IN, Schedule
+from parallel.setup import Setup
+
+DEGREES = ("pp", "dp", "cp", "tp", "ep")
+SETTINGS = (*DEGREES, "sequence_parallel", "shard", "recompute", "micro_batch_size")
+
+
+@dataclass(frozen=True)
+class Space:
+    """`base` has the values of all that is not `free`, and the `fsdp_units` for shard=full."""
+
+    base: Setup
+    free: frozenset[str]  # of SETTINGS
+    ranks: int
+    global_batch_size: int
+    memory_limit: Callable[[Setup], int | None]
+    layout: LayoutChoice = "auto"
+    schedule: str = "auto"
+    virtual_stages: int | None = None
+    known: Sequence[Schedule] = BUILT_IN
+    refusals: list[UserError] = field(default_factory=list)  # the first that it has met
+    _allowed: dict[Workload, bool] = field(default_factory=dict)
+
+    def degrees(self) -> Iterator[dict[str, int]]:
+        model = self.base.architecture
+        experts = model.moe.experts if model.specs.routed_blocks else 1
+        blocks = model.num_layers + model.mtp_layers + 2
+        stages = len(self.layout.stages) if isinstance(self.layout, Layout) else 0
+        parts = divisors(self.ranks)
+        depths = [pp for pp in self._options("pp", parts) if stages % pp == 0]
+        widths = [n for n in parts if model.num_heads % n == 0]
+        for pp, cp, tp in product(depths, self._options("cp", widths), self._options("tp", widths)):
+            dp, left_over = divmod(self.ranks, pp * cp * tp)
+            if left_over or self.global_batch_size % dp or dp not in self._options("dp", [dp]):
+                continue
+            for ep in self._options("ep", divisors(math.gcd(experts, self.ranks // pp))):
+                if self.ranks // pp % ep == 0 and (pp <= blocks or "pp" not in self.free):
+                    yield {"pp": pp, "dp": dp, "cp": cp, "tp": tp, "ep": ep}
+
+    def splits(self) -> Iterator[dict[str, Any]]:
+        """The degrees, with each way to shard. `none` is never faster than `optimizer`."""
+        for degrees in self.degrees():
+            shards = ["optimizer", "full"] if degrees["dp"] * degrees["cp"] > 1 else ["none"]
+            by_tokens = [True, False] if degrees["tp"] > 1 else [False]
+            options = self._options("shard", shards), self._options("sequence_parallel", by_tokens)
+            for shard, sequence_parallel in product(*options):
+                yield {**degrees, "shard": shard, "sequence_parallel": sequence_parallel}
+
+    def micro_batch_sizes(self, dp: int) -> list[int]:
+        own = self.global_batch_size // dp
+        return [size for size in self._options("micro_batch_size", divisors(own)) if not own % size]
+
+    def recomputes(self) -> list[str]:
+        return self._options("recompute", ["none", "selective", "full"])
+
+    def setup(self, split: dict[str, Any], micro_batch_size: int, recompute: str) -> Setup | None:
+        """None if it cannot run."""
+        setup = replace(
+            self.base,
+            **split,
+            micro_batch_size=micro_batch_size,
+            microbatches=self.global_batch_size // (split["dp"] * micro_batch_size),
+            recompute=recompute,
+            fsdp_units=self.base.fsdp_units if split["shard"] == "full" else frozenset(),
+        )
+        if (work := setup.workload) not in self._allowed:
+            self._allowed[work] = self._passes(check_degrees, setup)
+        return setup if self._allowed[work] and self._passes(self.shapes, setup) else None
+
+    def shapes(self, setup: Setup) -> Shapes:
+        return shapes_of(setup, self.layout, self.schedule, self.virtual_stages, self.known)
+
+    def _passes(self, check: Callable[[Setup], object], setup: Setup) -> bool:
+        try:
+            check(setup)
+        except UserError as error:
+            self.refusals.extend([error] * (not self.refusals))
+            return False
+        return True
+
+    def _options(self, name: str, options: list[Any]) -> list[Any]:
+        return options if name in self.free else [getattr(self.base, name)]

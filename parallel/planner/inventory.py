@@ -1,0 +1,66 @@
+"""What a model's specs say about its blocks. A search asks the same things of many set-ups."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+
+from model.architecture import Architecture
+from model.blocks.costs import Effort, Footprint, Workload
+from model.layout import Block, Layout
+from model.parameters import ParameterSpec, Spread, block_parameters, frozen_blocks
+
+
+class Inventory:
+    """Sizes are those of the last tp rank, which has the largest share of an uneven split."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        self.architecture, self.specs = architecture, architecture.specs
+        self.parameters = cache(self._parameters)
+        self.elements, self.costs = cache(self._elements), cache(self._costs)
+        blocks, frozen = Layout((architecture.blocks,)).blocks[0], frozen_blocks(architecture)
+        self.without_backward = frozenset(blocks[:frozen])
+        # Each block, and the first with an equal spec of which the same parts train.
+        self.like: dict[Block, Block] = {}
+        firsts: dict[object, Block] = {}
+        for block in blocks:
+            key = self.specs[block], self._frozen_modules(block), block in self.without_backward
+            self.like[block] = firsts.setdefault(key, block)
+        self.counts = Counter(self.like.values())
+
+    def held(self, block: Block, tp: int, ep: int) -> Iterator[tuple[ParameterSpec, int]]:
+        for spec in self.parameters(block):
+            if spec.is_held(0, ep):
+                yield spec, spec.numel(tp - 1, tp)
+
+    def _parameters(self, block: Block) -> list[ParameterSpec]:
+        return block_parameters(self.architecture, block)
+
+    def _elements(self, block: Block, tp: int, ep: int) -> Counter[tuple[str, Spread]]:
+        """By the name of a shared parameter, or else "", and by how they are spread."""
+        found: Counter[tuple[str, Spread]] = Counter()
+        for spec, size in self.held(block, tp, ep):
+            found[spec.name * spec.spread.shared, spec.spread] += size
+        return found
+
+    def _costs(self, block: Block, work: Workload) -> tuple[Effort, Footprint]:
+        spec = self.specs[block]
+        if frozen := self._frozen_modules(block, work.tp):
+            work = replace(work, frozen=frozen)
+        if block not in self.without_backward:
+            return spec.effort(work), spec.footprint(work)
+        passing = spec.footprint(replace(work, recompute="full"))  # which saves nothing either
+        scratch = passing.saved + passing.forward_scratch
+        return Effort(spec.effort(work).forward), Footprint(forward_scratch=scratch)
+
+    def _frozen_modules(self, block: Block, tp: int = 1) -> tuple[tuple[str, int], ...]:
+        """With the sizes of their adapters."""
+        if not self.architecture.tuning.frozen:
+            return ()
+        prefix, adapters, training = self.specs.path(block), Counter[str](), set()
+        for spec, size in self.held(block, tp, 1):
+            module = spec.path.removeprefix(prefix).rpartition(".")[0].lstrip(".")
+            is_adapter = spec.spread.trains and self.architecture.lora.rank > 0
+            adapters[module] += size * is_adapter
+            training |= {module} if spec.spread.trains and not is_adapter else set()
+        return tuple(each for each in adapters.items() if each[0] not in training)

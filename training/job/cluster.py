@@ -1,0 +1,102 @@
+"""The `cluster` keys: which GPUs a plan is for, and whether a launch really has them."""
+
+import math
+
+from conf.errors import UserError
+from conf.messages import counted
+from conf.schema import Config, TrainConfig
+from conf.values import with_keys
+from parallel.gpus import GPUS, Gpu, gpu_named, gpu_reported_as
+from training.job import machine
+from training.job.placement import Placement
+
+
+def adopt_cluster(config: Config) -> Config:
+    """A job that describes GPUs is one for GPUs, wherever it is planned."""
+    cluster = config.cluster
+    given = [key for key, value in vars(cluster).items() if value is not None]
+    if not given:
+        return config
+    if config.train.device == "cpu":
+        raise UserError(
+            f"cluster.{given[0]} has no effect with train.device=cpu\n"
+            f"Remove one of the two, or set cluster.{given[0]}=null."
+        )
+    gpu = gpu_named(cluster.gpu or "")
+    if cluster.gpu and not gpu:
+        raise UserError(
+            f"cluster.gpu={cluster.gpu[:50]} is not a GPU that the planner knows\n"
+            f"Choose from {', '.join(sorted(each.name for each in GPUS))}. For another, remove it "
+            "and set parallel.memory_limit_gib and the speeds that `pipeloom doctor` prints."
+        )
+    gpus, each = cluster.gpus, cluster.gpus_per_node
+    if gpus and each and gpus > each and gpus % each:
+        raise UserError(
+            f"cluster.gpus={gpus} does not fill whole nodes of cluster.gpus_per_node={each}\n"
+            f"Set cluster.gpus={gpus // each * each}, or change cluster.gpus_per_node."
+        )
+    device = "cuda" if config.train.device == "auto" else config.train.device
+    return with_keys(config, {"train.device": device, "cluster.gpu": gpu and gpu.name})
+
+
+def batch_notices(config: Config) -> list[str]:
+    """These two change the result, so no search chooses them."""
+    unset = [
+        f"train.{name}={value}"
+        for name in ("seq_len", "global_batch_size")
+        if (value := getattr(config.train, name)) == getattr(TrainConfig, name)
+        if f"train.{name}" not in config.typed
+    ]
+    notice = f"The default of {' and '.join(unset)} suits a toy model. Set your own for a cluster."
+    return [notice] if unset and config.cluster.gpus else []
+
+
+def known_gpu(config: Config) -> Gpu | None:
+    """The cluster's, or else this machine's, if the table has it."""
+    return gpu_named(config.cluster.gpu) if config.cluster.gpu else own_gpu(config)
+
+
+def own_gpu(config: Config) -> Gpu | None:
+    has_one = config.train.device == "cuda" and machine.gpu_count()
+    return gpu_reported_as(machine.gpu_name()) if has_one else None
+
+
+def gpus_per_node(config: Config, ranks: int) -> int | None:
+    """Not by a launcher's local size: that may differ between nodes, and their plans must not."""
+    nodes = config.launch.nnodes
+    return config.cluster.gpus_per_node or (ranks // nodes if nodes > 1 else None)
+
+
+def check_cluster(config: Config, outer: Placement | None) -> None:
+    """Before ranks start. That the ranks are as many as `cluster.gpus` is known already."""
+    cluster, nodes = config.cluster, config.launch.nnodes
+    if not (cluster.gpu or cluster.gpus or cluster.gpus_per_node):
+        return
+    if not (here := machine.gpu_count(config.train.device)):
+        raise UserError(
+            "the cluster keys describe GPUs, and this machine has none\n"
+            "Run the job on the cluster. Here, use `pipeloom plan`, or remove those keys."
+        )
+    if cluster.gpu and (own := own_gpu(config)) != known_gpu(config):
+        way_out = f"Set cluster.gpu={own.name}" if own else "Remove cluster.gpu"
+        raise UserError(
+            f"cluster.gpu is {cluster.gpu}, but this machine has {machine.gpu_name()}\n{way_out}, "
+            "or run the job on the cluster that it was planned for."
+        )
+    ranks = config.parallel.ranks_a_copy * (config.parallel.dp or 1)
+    local = outer.local_size if outer else ranks // nodes
+    if outer and outer.launcher == "your launcher" and local == 1:  # which may not have told
+        return
+    wanted = min(cluster.gpus_per_node or (local if outer else here), ranks)
+    if local > wanted and not outer and cluster.gpus:
+        raise UserError(
+            f"cluster.gpus={ranks} needs {counted(math.ceil(ranks / wanted), 'node')} of {wanted}, "
+            f"but launch.nnodes is {nodes}\nStart the job on each node with launch.nnodes, "
+            "launch.node_rank and launch.rendezvous, or through srun or torchrun."
+        )
+    if cluster.gpus_per_node and local != wanted:
+        raise UserError(
+            f"cluster.gpus_per_node is {cluster.gpus_per_node}, but the launch puts "
+            f"{counted(local, 'rank')} on this node\nSet cluster.gpus_per_node={local}, or change "
+            "the launch."
+        )

@@ -1,0 +1,135 @@
+"""`parallel=auto`: from a config to the planner's search, and from its answer back to keys."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from conf.errors import UserError
+from conf.messages import Notify, counted
+from conf.schema import Config
+from conf.values import with_keys
+from model.architecture import Architecture
+from parallel.cores import core_count
+from parallel.planner import NothingFits, Plan
+from parallel.planner.advice import explain_closest
+from parallel.planner.auto import SETTINGS, Entry, Space, search_everything
+from parallel.planner.plan import LayoutChoice
+from parallel.schedule import Schedule
+from parallel.setup import Setup
+from parallel.weights.fsdp_units import choose_units
+from training.job.cluster import gpus_per_node
+from training.job.degrees import check_rank_count, setup_of
+from training.job.devices import choose_precision, memory_limit_bytes, ranks_per_gpu, visible_gpus
+from training.job.placement import Placement, pods_ranks
+
+_FACTORS = ("pp", "dp", "cp", "tp")  # of the number of ranks
+
+
+def search_key(name: str) -> str:
+    """The config key for an item of `parallel.search`."""
+    return f"{'train' if name == 'micro_batch_size' else 'parallel'}.{name}"
+
+
+def searched(config: Config) -> list[str]:
+    return [name for name in config.parallel.search if search_key(name) not in config.typed]
+
+
+def chosen_keys(setup: Setup, plan: Plan) -> dict[str, Any]:
+    """All that a search can choose, with the values of this plan."""
+    keys = {search_key(name): getattr(setup, name) for name in SETTINGS}
+    return keys | {"parallel.schedule": plan.schedule, "parallel.layout": str(plan.layout)}
+
+
+def search_job(
+    config: Config,
+    architecture: Architecture,
+    layout: LayoutChoice,
+    outer: Placement | None,
+    known: Sequence[Schedule],
+    notify: Notify,
+) -> tuple[Config, list[Entry]]:
+    """The config with the winner's settings, and the winner with its runners-up."""
+    parallel, free = config.parallel, set(searched(config))
+    free |= {name for name in ("dp", "shard") if getattr(parallel, name) is None}
+    if parallel.fsdp.modules or parallel.fsdp.min_params:
+        config = with_keys(config, {"parallel.shard": "full"} if "shard" in free else {})
+        free.discard("shard")
+    device = config.train.device
+    device = ("cuda" if visible_gpus(device) else "cpu") if device == "auto" else device
+    keys = {"train.device": device, "parallel.search": []}
+    keys |= {"parallel.virtual_stages": None} if "virtual_stages" in free else {}
+    keys["train.precision"] = choose_precision(config.train.precision, device)
+    config = with_keys(config, keys)
+
+    counts = _rank_counts(config, free, outer)
+    refusals: list[UserError] = []
+    for ranks in counts:
+        space = _space(config, architecture, free, ranks, outer)
+        space = replace(space, layout="auto" if "layout" in free else layout, known=known)
+        if entries := search_everything(space):
+            break
+        refusals += space.refusals
+    else:
+        raise _no_split(config, counts[0], refusals)
+    setup, plan = entries[0]
+    if plan.memory_limit is not None and plan.peak_bytes > plan.memory_limit:
+        raise NothingFits(explain_closest(setup, plan))
+    if ranks < counts[0]:
+        notify(f"Using {ranks} of {counts[0]} ranks: the model and the batch cannot be split more.")
+    return with_keys(config, chosen_keys(setup, plan)), entries
+
+
+def _rank_counts(config: Config, free: set[str], outer: Placement | None) -> list[int]:
+    """To try in turn. A cluster or a launcher states one, but a machine may keep devices idle."""
+    fixed = math.prod(getattr(config.parallel, name) for name in _FACTORS if name not in free)
+    if stated := (outer and outer.world_size) or config.cluster.gpus or pods_ranks(config):
+        check_rank_count(config, stated)
+        return [stated]
+    if not free.intersection(_FACTORS):
+        return [fixed]
+    nodes, device = config.launch.nnodes, config.train.device
+    each = core_count() if device == "cpu" else visible_gpus(device)
+    if not (each := config.cluster.gpus_per_node or each):
+        raise UserError(
+            "parallel=auto needs to know how many GPUs there are, and this machine has none\n"
+            "Set cluster.gpus, and cluster.gpu to their kind."
+        )
+    step = math.lcm(fixed, nodes)
+    return list(range(each * nodes // step * step, 0, -step)) or [step]
+
+
+def _space(
+    config: Config, architecture: Architecture, free: set[str], ranks: int, outer: Placement | None
+) -> Space:
+    parallel = config.parallel
+    open_keys = {"parallel.dp": parallel.dp or 1, "parallel.shard": parallel.shard or "none"}
+    # Only the number of ranks decides how they share a machine.
+    filling = dict.fromkeys(map(search_key, _FACTORS), 1) | {"parallel.dp": ranks}
+    filled = with_keys(config, filling)
+    base = replace(
+        setup_of(with_keys(config, open_keys), architecture, ranks_per_gpu(filled, outer)),
+        fsdp_units=choose_units(architecture, parallel.fsdp),
+        gpus_per_node=gpus_per_node(config, ranks),
+    )
+    return Space(
+        base,
+        frozenset(free),
+        ranks,
+        config.train.global_batch_size,
+        lambda setup: memory_limit_bytes(filled, setup, outer),
+        schedule="auto" if "schedule" in free else parallel.schedule,
+        virtual_stages=parallel.virtual_stages,
+    )
+
+
+def _no_split(config: Config, ranks: int, refusals: list[UserError]) -> UserError:
+    start = f"parallel=auto finds no way to use {counted(ranks, 'rank')}"
+    if refusals:
+        return UserError(f"{start}; for one, {refusals[0]}")
+    return UserError(
+        f"{start}: they must be pp × dp × cp × tp, where dp × train.micro_batch_size divides "
+        f"train.global_batch_size={config.train.global_batch_size}, and cp × tp the heads\n"
+        f"Set train.global_batch_size to a multiple of {ranks}, fix fewer settings, or change the "
+        "number of ranks."
+    )
