@@ -78,7 +78,7 @@ class _Search:
                 scores = []
                 for setup in filter(None, setups):
                     model = CostModel(setup, self.inventory)
-                    found = rough(model, self.space.shapes(setup), self._limit(setup) or math.inf)
+                    found = rough(model, self.space.shapes(setup), _or_inf(self._limit(setup)))
                     yield found, setup
                     scores.append(found.score)
                     if found.has_room or not found.state_fits:  # more recompute cannot help
@@ -104,7 +104,7 @@ class _Search:
 
     def _survey(self, setup: Setup, goal: Score, budget: int) -> _Surveyed | None:
         space, model = self.space, CostModel(setup, self.inventory)
-        limit, shapes = self._limit(setup) or math.inf, space.shapes(setup)
+        limit, shapes = _or_inf(self._limit(setup)), space.shapes(setup)
         try:
             if space.layout == "auto":
                 trials, work = survey(model, shapes, limit, goal, budget)
@@ -129,7 +129,7 @@ class _Search:
         plans = [best_plan(model, layout, [(schedule, len(layout.stages))], limit)]
         if not as_it_is:  # a whole search also looks for an equally fast layout in less memory
             plans.append(best_plan(model, self.space.layout, self.space.shapes(setup), limit))
-        return Entry(setup, choose(plans, limit or math.inf))
+        return Entry(setup, choose(plans, _or_inf(limit)))
 
     def _with_less_recompute(self, winner: Entry) -> list[Entry]:
         """To show what the winner's recompute is for."""
@@ -147,12 +147,16 @@ class _Search:
         return self._limits[key]
 
 
+def _or_inf(limit: int | None) -> float:
+    return math.inf if limit is None else limit
+
+
 def _score_of(surveyed: _Surveyed) -> Score:
     return surveyed.score
 
 
 def _excess(entry: Entry) -> float:
-    return max(0, entry.plan.peak_bytes - (entry.plan.memory_limit or math.inf))
+    return max(0, entry.plan.peak_bytes - _or_inf(entry.plan.memory_limit))
 
 
 def _alike(first: Setup, second: Setup) -> bool:
