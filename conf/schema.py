@@ -187,7 +187,7 @@ class TrainConfig(Group):
     tokens: float | None = key(None, "In place of steps: tokens in all, such as 2e9", above=0)
     exit_at_step: int | None = key(None, "Save and stop after this step", minimum=1)
     exit_after_minutes: float | None = key(None, "Save and stop after this wall time", above=0)
-    seq_len: int = key(64, "Tokens a sample", minimum=1)
+    seq_len: int = key(64, "Tokens a sample; left alone, it fits conversations", minimum=1)
     micro_batch_size: int = key(4, "Samples a micro-batch", minimum=1)
     global_batch_size: int = key(32, "Samples a step, over all of dp", minimum=1)
     seed: int = key(1234, "Seeds weights and sample order", minimum=0)

@@ -13,7 +13,7 @@ from conf.messages import Notify, counted, shown, silent, to_stderr
 from conf.moves import released_names
 from conf.progress import progress
 from conf.schema import DataConfig
-from data.chat.parts import packed, report_packing
+from data.chat.parts import fitting_length, packed, report_packing
 from data.choice import Chooser
 from data.entries import parse_entries
 from data.indexed import TokenFile
@@ -111,12 +111,13 @@ def open_corpus(
     live: Notify = to_stderr,
     resumed: dict[str, Any] | None = None,
     was_masked: bool = False,
+    chat_lengths: tuple[int, int] | None = None,
 ) -> Corpus:
     """Prepare and check the data. The result holds no open file yet, and can be pickled.
 
     `notify` gets lasting notices. `live` hears of waits as they go on: one rank should listen.
     `resumed` is the state of the stream that the run goes on from, and `was_masked` that run's
-    data.mask_documents.
+    data.mask_documents. With `chat_lengths`, conversations choose the seq_len, within these bounds.
     """
     entries = parse_entries(config.sources, "data.sources")
     validation_entries = parse_entries(config.validation, "data.validation")
@@ -132,6 +133,7 @@ def open_corpus(
     ]
     given = bool(validation)
     training: list[Portion] = []
+    heads: list[list[Portion]] = []
     if need_training or not given:
         groups = [chooser.training(name) for name, _ in entries] or [[finder.reference()]]
         refuse_doubles([source for group in groups for source in group])
@@ -148,15 +150,18 @@ def open_corpus(
         for head in (head for group in heads for head in group):
             if head.end < head.source.contents.tokens:
                 validation.append(replace(head, start=head.end, end=head.source.contents.tokens))
-        if need_training:
-            heads = [[packed(head, seq_len, live) for head in group] for group in heads]
-            weights = [weight for _, weight in entries] or [None]
-            for group, weight in zip(heads, weights, strict=True):
-                report_packing(group if weight != 0 else [], "training", notify)
-            training = weigh(heads, weights)
-            for group, weight in zip(heads, weights, strict=True):
-                if weight != 0:
-                    check_length(group, seq_len, notify)
+    if chat_lengths:
+        parts = [*validation, *(head for group in heads for head in group if need_training)]
+        seq_len = fitting_length(parts, *chat_lengths) or seq_len
+    if need_training:
+        heads = [[packed(head, seq_len, live) for head in group] for group in heads]
+        weights = [weight for _, weight in entries] or [None]
+        for group, weight in zip(heads, weights, strict=True):
+            report_packing(group if weight != 0 else [], "training", notify)
+        training = weigh(heads, weights)
+        for group, weight in zip(heads, weights, strict=True):
+            if weight != 0:
+                check_length(group, seq_len, notify)
     validation = [packed(part, seq_len, live) for part in validation]
     report_packing(validation if need_validation else [], "validation", notify)
     has_conversations = any(part.packing for part in (*training, *validation))

@@ -1,12 +1,30 @@
 """Packs the parts of a corpus that hold conversations, and tells what that does to them."""
 
+import math
 from dataclasses import replace
+
+import numpy as np
 
 from conf.errors import UserError
 from conf.messages import Notify, counted, shown
 from conf.progress import progress
 from data.chat.packing import plan_packing
 from data.parts import Portion
+
+_ROW_STEP = 64  # tokens
+_AT_ONCE = 2**20  # conversations
+
+
+def fitting_length(parts: list[Portion], least: int, most: int) -> int | None:
+    """A seq_len for the longest conversation, within the bounds. None for plain text."""
+    longest = 0
+    for source in {part.key: part.source for part in parts if part.source.chat}.values():
+        file, count = source.open(), source.contents.documents
+        for first in range(0, count, _AT_ONCE):
+            starts = file.starts(np.arange(first, min(first + _AT_ONCE, count) + 1))
+            longest = max(longest, int(np.diff(starts).max()))
+    rounded = math.ceil((longest - 1) / _ROW_STEP) * _ROW_STEP
+    return min(max(rounded, least), most) if longest else None
 
 
 def packed(part: Portion, seq_len: int, live: Notify) -> Portion:

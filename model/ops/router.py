@@ -75,7 +75,7 @@ class RouterModule(nn.Module):
         spec = self.spec
         if spec.top_groups == spec.groups:
             return biased
-        grouped = biased.unflatten(1, (spec.groups, -1))
+        grouped = biased.reshape(len(biased), spec.groups, -1)
         best = grouped.topk(2).values.sum(2).topk(spec.top_groups, sorted=False).indices
         barred = torch.ones_like(grouped[:, :, 0], dtype=torch.bool).scatter_(1, best, False)
         return grouped.masked_fill(barred[:, :, None], -torch.inf).flatten(1)
@@ -89,7 +89,7 @@ class RouterModule(nn.Module):
         """From [tokens, experts], the sums over each sample's real tokens."""
         values, length = values * self._real(batch)[:, None], batch.seq_len
         if len(values) == batch.samples * length:
-            return values.unflatten(0, (batch.samples, -1)).sum(1)
+            return values.reshape(batch.samples, length, -1).sum(1)
         first = batch.own_tokens[self.context.tp.own_tokens(len(batch.own_tokens))].start
         starts = [max(sample * length - first, 0) for sample in range(1, batch.samples)]
         return torch.stack([own.sum(0) for own in values.tensor_split(starts)])

@@ -26,6 +26,7 @@ from parallel.schedule.zero_bubble import (
 
 # Among the orders of one layout, times this close count as equal, and less memory wins.
 _TOLERANCE = 1.004
+_MARGIN = 0.003  # of the limit, so that another order's buffers still fit
 # How many computes to place for one budget. Work is counted, never timed, to stay deterministic.
 _EFFORT = 25_000
 # What adding the transfers and simulating costs, in orderings, with and without overlap.
@@ -61,10 +62,13 @@ class Plan:
         return max(memory.peak for memory in self.memory)
 
 
-def estimate(pipeline: Pipeline, limit: float, frugal: bool = True) -> Plan:
-    """The fastest order within `limit` bytes; if `frugal`, the leanest that is as fast."""
+def estimate(pipeline: Pipeline, limit: float, frugal: bool = True, quick: bool = False) -> Plan:
+    """The fastest order within `limit` bytes; if `frugal`, the leanest that is as fast.
+
+    `quick` does not look for the best moments for a GPU's transfers.
+    """
     if pipeline.schedule.orders:
-        return _run(pipeline, pipeline.model.orders(pipeline.schedule, len(pipeline.costs)))
+        return _run(pipeline, pipeline.model.orders(pipeline.schedule, len(pipeline.costs)), quick)
 
     splitter, cap = _Splitter(pipeline), limit
     for _ in range(3):
@@ -72,11 +76,11 @@ def estimate(pipeline: Pipeline, limit: float, frugal: bool = True) -> Plan:
         fits = not excess(ordering, splitter.budget(cap))
         if frugal and fits:
             ordering = splitter.leanest(ordering)
-        plan = _run(pipeline, ordering.orders)
+        plan = _run(pipeline, ordering.orders, quick)
         if plan.peak_bytes <= limit or not fits:
             break
         # Transfer buffers are known only now, and took more than was set aside.
-        cap = splitter.peak(ordering) - (plan.peak_bytes - limit)
+        cap = splitter.peak(ordering) - (plan.peak_bytes - limit) - _MARGIN * limit
     return plan
 
 
@@ -141,9 +145,9 @@ def _tries(pipeline: Pipeline) -> int:
     return min(POLICIES, max(1, _EFFORT // _computes(pipeline)))
 
 
-def _run(pipeline: Pipeline, orders: Orders) -> Plan:
+def _run(pipeline: Pipeline, orders: Orders, quick: bool) -> Plan:
     setup, costs = pipeline.model.setup, pipeline.costs
-    late = pipeline.model.times.hardware.asynchronous
+    late = pipeline.model.times.hardware.asynchronous and not quick
     shape = pipeline.schedule, len(costs), setup.pp, setup.microbatches
     program = build_program(*shape, setup.overlap_p2p, costs, late=late, orders=orders)
     program = program.without_backward(pipeline.frozen_stages)
@@ -193,7 +197,8 @@ class _Splitter:
         pairs = zip(self.overheads, self.pipeline.saved, strict=True)
         low = max(fixed + saved * max(1, self.setup.pp / 3) for fixed, saved in pairs)
         best = fastest
-        for _ in range(8 if _tries(self.pipeline) == POLICIES else 4):
+        is_long = _computes(self.pipeline) > 2 * _EFFORT
+        for _ in range(8 if _tries(self.pipeline) == POLICIES else 2 if is_long else 4):
             high = self.peak(best)
             if high <= low * _TOLERANCE:
                 break

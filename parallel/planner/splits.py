@@ -69,13 +69,15 @@ def _deal(
     def rating(rank: int) -> tuple[float, ...]:
         return max(0.0, memory[rank] + growth[rank] - limit), *by_time(loads[rank], rank)
 
+    ratings = {rank: rating(rank) for rank in range(setup.pp) if open_stages[rank]}
     for _ in range(setup.architecture.num_layers):
-        rank = min((rank for rank in range(setup.pp) if open_stages[rank]), key=rating)
+        rank = min(ratings, key=ratings.__getitem__)
         stage = min(open_stages[rank], key=lambda stage: by_time(times[stage], stage))
         split[stage] += 1
         times[stage] += layer_time
         loads[rank] += layer_time
         memory[rank] += growth[rank]
+        ratings[rank] = rating(rank)
     return tuple(split)
 
 

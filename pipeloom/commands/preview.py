@@ -11,13 +11,13 @@ from data.stream import TrainingStream
 from data.tokenizing.tokenizer import tokenizer_from
 from pipeloom.printing.rows import CLOSES, OPENS, row_as_text
 from pipeloom.settings.overrides import load_config
-from training.job.data import open_data
-from training.job.resolve import plan_job
+from training.job.resolve import plan_job, with_data
 
 
 def main(arguments: list[str]) -> int:
     count, overrides = _rows_option(arguments)
-    job = open_data(plan_job(load_config(overrides, "preview")), training=True)
+    asked = load_config(overrides, "preview")
+    job = with_data(plan_job(asked), asked, training=True)
     train, origin = job.config.train, job.origin
     state = None if origin.new_tokenizer else origin.goes_on_from(job.config)
     tokenizer = full_tokenizer(tokenizer_from(job.tokenizer_files, origin.tokenizer))

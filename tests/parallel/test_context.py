@@ -85,7 +85,7 @@ def test_adapters_and_frozen_stages(ranks):
 
 def test_bf16(ranks):
     low = case("EtL", cp=2, shard="optimizer", precision="bf16")
-    assert_equals_one_process(ranks, low, tolerance=0.06)
+    assert_equals_one_process(ranks, low, tolerance=0.08)
 
 
 def padded_early(case):

@@ -32,7 +32,7 @@ def plan(capsys, tmp_path, monkeypatch):
 def test_json_has_the_documented_shape(plan):
     layout = "parallel.layout=Et*3|(tt|)*2,tL"
     answer = json.loads(plan("--json", *SMALL, layout, "parallel.schedule=zbv").out)
-    assert list(answer) == ["layout", "schedule", "bubble", "ranks"]
+    assert list(answer)[:4] == ["layout", "schedule", "bubble", "ranks"]
     assert (answer["layout"], answer["schedule"]) == ("Et*3|tt|tt|tL", "zbv")
     assert 0 < answer["bubble"] < 1
     first, second = answer["ranks"]

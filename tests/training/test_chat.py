@@ -165,3 +165,23 @@ def test_the_shipped_conversations_are_found_from_any_folder(cli, tmp_path):
         "run.dir=run",
     )
     assert "sign_off.jsonl" in cli("eval", "run").output
+
+
+def test_an_untouched_length_fits_the_longest_conversation(model, tmp_path):
+    own = [word for word in settings(tmp_path) if not word.startswith(("train.seq", "train.micro"))]
+    long = {"messages": [{"role": role, "content": "1 + " * 150} for role in ("user", "assistant")]}
+    write_records(tmp_path / "chats.jsonl", [long, *RECORDS])
+    longest = next(labelled(tmp_path, [long]))[0].numel()
+
+    def sizes(*more):
+        job = resolve_job(load_config([*own, *more], "train"))
+        train, setup = job.config.train, job.setup
+        assert setup.mask_documents and setup.seq_len == train.seq_len
+        assert job.corpus.training[0].packing.seq_len == train.seq_len
+        return train.seq_len, setup.micro_batch_size, train.global_batch_size
+
+    length, *batch = sizes()
+    assert longest - 1 <= length < longest + 63 and length % 64 == 0 and batch == [1, 8]
+    assert sizes("train.global_batch_size=16") == (length, 1, 16)
+    assert sizes("model.max_positions=192") == (192, 1, 8)
+    assert sizes("train.seq_len=200") == (200, 4, 32)

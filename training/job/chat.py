@@ -1,12 +1,12 @@
-"""What conversations change in a job: its attention masks, and the files for its export."""
+"""What conversations change in a job: its rows, its attention masks, and its export's files."""
 
 import json
-from dataclasses import replace
+from typing import Any
 
 from checkpoint.huggingface.carried import GENERATION, SOURCE_CONFIG, one_or_all, stop_ids
 from conf.errors import UserError
 from conf.messages import Notify
-from conf.values import with_keys
+from conf.schema import Config
 from data.chat.endings import Endings
 from data.chat.template import ChatTemplate
 from data.tokenizing.tokenizer import Tokenizer
@@ -18,27 +18,43 @@ from data.tokenizing.tokenizer_files import (
     Files,
     as_json,
 )
-from parallel.planner import make_plan
-from training.job.devices import memory_limit_bytes
-from training.job.job import DataJob
+from training.job.job import DataJob, Job
+from training.job.recipe import is_untouched
+
+_SHORTEST_ROW, _LONGEST_ROW = 128, 4096
+_BATCH = {"micro_batch_size": 1, "global_batch_size": 8}
 
 
-def with_masks(job: DataJob) -> DataJob:
-    """No conversation may see another. The layout stays, and its memory is worked out again."""
-    if job.setup.mask_documents or not job.corpus.has_conversations:
-        return job
-    if "data.mask_documents" in job.config.typed:
-        raise UserError(
-            "data.mask_documents=false would let the conversations of a row see each other\n"
-            "Remove it."
-        )
-    config = with_keys(job.config, {"data.mask_documents": True})
-    setup, plan = replace(job.setup, mask_documents=True), job.plan
-    limit = memory_limit_bytes(config, setup, job.outer)
-    plan = make_plan(setup, plan.layout, plan.schedule, None, limit, job.plugins.schedules)
-    if not all(part.packing for part in (*job.corpus.training, *job.corpus.validation)):
-        job = job.noting("Beside conversations, data.mask_documents holds for plain text too.")
-    return replace(job, config=config, setup=setup, plan=plan)
+def chat_lengths(job: Job) -> tuple[int, int] | None:
+    """The bounds within which conversations choose `train.seq_len`. None if it is set."""
+    if not is_untouched(job.config, "seq_len"):
+        return None
+    if state := job.origin.goes_on_from(job.config):  # so that it sees the same rows
+        saved = state.config["train"]["seq_len"]
+        return None if saved == job.config.train.seq_len else (saved, saved)
+    return _SHORTEST_ROW, min(job.config.model.max_positions or _LONGEST_ROW, _LONGEST_ROW)
+
+
+def chat_keys(job: DataJob, asked: Config, notify: Notify) -> dict[str, Any]:
+    """The keys that the job's conversations change. None of them may see another."""
+    parts = (*job.corpus.training, *job.corpus.validation)
+    packings = [part.packing for part in parts if part.packing]
+    keys: dict[str, Any] = {}
+    if packings and packings[0].seq_len != asked.train.seq_len:
+        sizes = {name: size for name, size in _BATCH.items() if is_untouched(asked, name)}
+        keys = {f"train.{name}": n for name, n in {"seq_len": packings[0].seq_len, **sizes}.items()}
+        chosen = " ".join(f"{key}={value}" for key, value in keys.items())
+        notify(f"For conversations, the defaults are {chosen}.")
+    if packings and not asked.data.mask_documents:
+        if "data.mask_documents" in asked.typed:
+            raise UserError(
+                "data.mask_documents=false would let the conversations of a row see each other\n"
+                "Remove it."
+            )
+        if len(packings) < len(parts):
+            notify("Beside conversations, data.mask_documents holds for plain text too.")
+        keys["data.mask_documents"] = True
+    return keys
 
 
 def for_chat(files: Files, tokenizer: Tokenizer, path: str | None, notify: Notify) -> Files:

@@ -4,11 +4,12 @@ import math
 
 from conf.errors import UserError
 from conf.messages import counted
-from conf.schema import Config, TrainConfig
+from conf.schema import Config
 from conf.values import with_keys
 from parallel.gpus import GPUS, Gpu, gpu_named, gpu_reported_as
 from training.job import machine
 from training.job.placement import Placement
+from training.job.recipe import is_untouched
 
 
 def adopt_cluster(config: Config) -> Config:
@@ -42,10 +43,9 @@ def adopt_cluster(config: Config) -> Config:
 def batch_notices(config: Config) -> list[str]:
     """These two change the result, so no search chooses them."""
     unset = [
-        f"train.{name}={value}"
+        f"train.{name}={getattr(config.train, name)}"
         for name in ("seq_len", "global_batch_size")
-        if (value := getattr(config.train, name)) == getattr(TrainConfig, name)
-        if f"train.{name}" not in config.typed
+        if is_untouched(config, name)
     ]
     notice = f"The default of {' and '.join(unset)} suits a toy model. Set your own for a cluster."
     return [notice] if unset and config.cluster.gpus else []

@@ -2,27 +2,18 @@
 
 from dataclasses import replace
 
-from conf.errors import UserError
 from conf.messages import shown, silent, to_stderr
 from training.job.job import DataJob, Job
 from training.job.tokens import choose_tokens, job_tokenizer
 
-__all__ = ["epoch_notices", "job_tokenizer", "open_data", "with_data"]
+__all__ = ["epoch_notices", "job_tokenizer", "open_data"]
 
 _REPEATED = 1.05  # epochs; a run of one ends a little past it
 
 
-def with_data(job: Job, training: bool) -> DataJob:
-    ready = open_data(job, training)
-    if ready.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
-        raise UserError(ready.plan.overflow)
-    return ready
-
-
 def open_data(job: Job, training: bool) -> DataJob:
-    """Whether or not the job fits this machine."""
     from data.corpus import open_corpus
-    from training.job.chat import for_chat, with_masks
+    from training.job.chat import chat_lengths, for_chat
 
     config, origin, state = job.config, job.origin, job.origin.state
     notices: list[str] = []
@@ -41,6 +32,7 @@ def open_data(job: Job, training: bool) -> DataJob:
         live=silent if job.outer and job.outer.rank else to_stderr,  # every rank gets here
         resumed=resumed,
         was_masked=bool(state and state.config["data"]["mask_documents"]),
+        chat_lengths=chat_lengths(job),
     )
     if training:
         notices += corpus.check_resume(resumed)
@@ -57,7 +49,7 @@ def open_data(job: Job, training: bool) -> DataJob:
         files = for_chat(files, tokenizer, template, notices.append)
     added = {"tokenizer_files": files, "tokenizer_fingerprint": tokenizer.fingerprint}
     ready = DataJob(**{**vars(job), **added, "corpus": corpus, "origin": origin})
-    return with_masks(ready.noting(*notices))
+    return ready.noting(*notices)
 
 
 def epoch_notices(job: DataJob) -> list[str]:

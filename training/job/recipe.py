@@ -4,11 +4,17 @@ import math
 from typing import Any
 
 from conf.errors import UserError
-from conf.schema import Config
+from conf.schema import Config, TrainConfig
 from conf.values import with_keys
 from training.job.origin import Origin
 
 _LENGTHS = ("steps", "epochs", "tokens")
+
+
+def is_untouched(config: Config, name: str) -> bool:
+    """Whether this key of `train` has its default, and not because that was typed."""
+    is_default = getattr(config.train, name) == getattr(TrainConfig, name)
+    return is_default and f"train.{name}" not in config.typed
 
 
 def choose_length(config: Config) -> Config:

@@ -20,7 +20,7 @@ from training import run_folder
 from training.job.adoption import adopt_architecture, check_architecture
 from training.job.architecture import build_architecture, complete_model
 from training.job.cluster import adopt_cluster, batch_notices, check_cluster
-from training.job.data import epoch_notices, job_tokenizer, with_data
+from training.job.data import epoch_notices, job_tokenizer, open_data
 from training.job.degrees import build_setup, check_launch, choose_ranks
 from training.job.devices import (
     check_host_memory,
@@ -64,7 +64,7 @@ def plan_job(config: Config) -> Job:
     config = choose_length(config)
     if not config.train.epochs:  # those need the data
         config = complete_recipe(config, origin)
-    notices += _idle_settings(asked, architecture, origin) + batch_notices(config)
+    notices += _idle_settings(asked, architecture, origin, outer) + batch_notices(config)
 
     found: list[Entry] = []
     if config.parallel.search:
@@ -102,15 +102,11 @@ def resolve_job(
 def resolve_job(config: Config, training: Literal[False]) -> DataJob: ...
 def resolve_job(config: Config, training: bool = True, new_dir: Path | None = None) -> DataJob:
     """A job that is ready to launch: its data is prepared and its weights are at hand."""
-    started = time.time()
-    job = replace(plan_job(config), started=started)
+    started, asked = time.time(), config
+    job = replace(_launchable(plan_job(asked)), started=started)
     config = job.config
-    check_cluster(config, job.outer)
-    check_launch(config, job.setup, job.outer)
-    if config.launch.rendezvous and config.launch.nnodes == 1 and not job.outer:
-        job = job.noting("launch.rendezvous has no effect with launch.nnodes=1.")
     if not training:
-        return fetch_origin(with_data(job, training=False))
+        return fetch_origin(_fitting(with_data(job, asked, training=False)))
 
     if not config.train.epochs:
         _check_steps(config, job.origin)
@@ -119,14 +115,39 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
     run_dir = Path(config.run.dir or new_dir or run_folder.new_name()).expanduser().absolute()
     if config.launch.node_rank == 0 and not job.outer:
         run_folder.check_usable(run_dir)
-    job = with_data(job, training=True).noting(*_export_notices(job))
+    job = _fitting(with_data(job, asked, training=True)).noting(*_export_notices(job))
     if config.train.epochs:
         tokens = job.corpus.training_tokens
         job = replace(job, config=complete_recipe(job.config, job.origin, tokens))
         _check_steps(job.config, job.origin)
     job = job.noting(*epoch_notices(job))
-    check_host_memory(job.setup, job.plan, local_ranks(config, job.outer))
+    check_host_memory(job.setup, job.plan, local_ranks(job.config, job.outer))
     return fetch_origin(TrainingJob(**{**vars(job), "run_dir": run_dir}))
+
+
+def with_data(job: Job, asked: Config, training: bool) -> DataJob:
+    """`job` was planned from `asked`. Conversations change the rows, so it is planned again."""
+    from training.job.chat import chat_keys
+
+    ready, notices = open_data(job, training), list[str]()
+    if not (keys := chat_keys(ready, asked, notices.append)):
+        return ready
+    again = plan_job(with_keys(asked, keys))
+    later = [notice for notice in ready.notices if notice not in job.notices]
+    planned = {name: getattr(again, name) for name in ("config", "setup", "plan", "runners_up")}
+    return replace(ready, **planned, notices=[*again.notices, *notices, *later])
+
+
+def _launchable(job: AnyJob) -> AnyJob:
+    check_cluster(job.config, job.outer)
+    check_launch(job.config, job.setup, job.outer)
+    return job
+
+
+def _fitting(job: DataJob) -> DataJob:
+    if job.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
+        raise UserError(job.plan.overflow)
+    return _launchable(job)
 
 
 def fetch_origin(job: AnyJob) -> AnyJob:
@@ -139,7 +160,9 @@ def fetch_origin(job: AnyJob) -> AnyJob:
     return replace(job, origin=replace(job.origin, folder=folder))
 
 
-def _idle_settings(asked: Config, architecture: Architecture, origin: Origin) -> list[str]:
+def _idle_settings(
+    asked: Config, architecture: Architecture, origin: Origin, outer: Placement | None
+) -> list[str]:
     model, train, state = asked.model, asked.train, origin.goes_on_from(asked)
     fresh_layers = architecture.mtp_layers > getattr(origin.architecture, "mtp_layers", 0)
     reasons = {
@@ -152,6 +175,10 @@ def _idle_settings(asked: Config, architecture: Architecture, origin: Origin) ->
         and "the weights are loaded",
         "model.max_positions": (model.max_positions or train.seq_len) < train.seq_len
         and f"an export states train.seq_len={train.seq_len}, which is longer",
+        "launch.rendezvous": asked.launch.rendezvous
+        and asked.launch.nnodes == 1
+        and not outer
+        and "launch.nnodes is 1",
         "train.trace_step": state
         and (train.trace_step or state.step + 1) <= state.step
         and f"the run is at step {state.step} already",

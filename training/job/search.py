@@ -57,7 +57,7 @@ def search_job(
         free.discard("shard")
     device = config.train.device
     device = ("cuda" if visible_gpus(device) else "cpu") if device == "auto" else device
-    keys = {"train.device": device, "parallel.search": []}
+    keys: dict[str, Any] = {"train.device": device, "parallel.search": []}
     keys |= {"parallel.virtual_stages": None} if "virtual_stages" in free else {}
     keys["train.precision"] = choose_precision(config.train.precision, device)
     config = with_keys(config, keys)

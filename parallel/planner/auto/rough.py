@@ -25,7 +25,7 @@ def rough(model: CostModel, shapes: Shapes, limit: float) -> Rough:
     state = model.sizes.state([_repeated(cost.size, count) for cost, count in blocks])
     update = sum(model.times.update(state.elements, Count())) / setup.pp
     saved = sum(count * (cost.footprint.saved + model.hidden) for cost, count in blocks)
-    passing = max(max(cost.footprint[2:4]) for cost, _ in blocks) + 4 * model.hidden
+    passing: float = max(max(cost.footprint[2:4]) for cost, _ in blocks) + 4 * model.hidden
     if setup.offload and setup.device != "cpu":
         passing, saved = passing + share * saved, setup.pp * model.hidden
     room = limit - share * state.bytes - passing
@@ -67,4 +67,4 @@ def _fullest_rank(model: CostModel, work: float) -> tuple[float, float]:
 
 
 def _repeated(size: BlockSize, count: int) -> BlockSize:
-    return BlockSize(Count(*(count * each for each in size.own)), size.shared)
+    return BlockSize(Count._make(count * each for each in size.own), size.shared)

@@ -3,29 +3,29 @@
 Work is counted and never timed, so that every node comes to the same answer.
 """
 
-import math
-from collections.abc import Iterator
+import gc
 from dataclasses import replace
 from typing import NamedTuple
 
 from conf.errors import UserError
 from model.layout import Layout
-from parallel.planner.auto.rough import Rough, rough
-from parallel.planner.auto.space import DEGREES, Space
+from parallel.planner.auto.ranking import ranked
+from parallel.planner.auto.rough import Rough
+from parallel.planner.auto.space import DEGREES, Space, or_inf
 from parallel.planner.costs import CostModel
-from parallel.planner.estimate import Plan, sketch
+from parallel.planner.estimate import Plan, estimate, sketch, with_time_spent
 from parallel.planner.inventory import Inventory
 from parallel.planner.plan import best_plan, priced
-from parallel.planner.search import UNKNOWN, Score, choose, survey
+from parallel.planner.search import UNKNOWN, Score, Shapes, choose, survey
 from parallel.schedule import Schedule
 from parallel.schedule.schedules import find_schedule
 from parallel.setup import Setup
 
-# Work, in computes placed; a million take about three seconds.
-_ALL_SURVEYS, _SHORT_SURVEY, _LONG_SURVEY = 4_000_000, 40_000, 250_000
+# Work, in computes placed; a million take about four seconds.
+_ALL_SURVEYS, _SHORT_SURVEY, _LONG_SURVEY = 2_500_000, 40_000, 250_000
 _FINALISTS, _CLOSE = 4, 1.05  # so many get a long survey, if they are this close to the best
 _RUNNERS_UP = 3
-_WORTH_GOING_ON = 1.05  # a micro-batch size that is slower by more ends the larger ones
+_SHORT_PROGRAM = 10_000  # forward passes
 
 
 class Entry(NamedTuple):
@@ -42,17 +42,21 @@ class _Surveyed(NamedTuple):
 
 def search_everything(space: Space) -> list[Entry]:
     """The winner, which may not fit, then the runners-up. Empty if the space has no set-up."""
-    return _Search(space).run()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)  # else the collector spends its time on the programs' many tuples
+    try:
+        return _Search(space).run()
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class _Search:
     def __init__(self, space: Space) -> None:
         self.space, self.inventory = space, Inventory(space.base.architecture)
         self.work = 0
-        self._limits: dict[object, int | None] = {}
 
     def run(self) -> list[Entry]:
-        surveyed = self._short_surveys(sorted(self._rough_scores(), key=lambda pair: pair[0].score))
+        surveyed = self._short_surveys(ranked(self.space, self.inventory))
         if not surveyed:
             return []
         best = surveyed[0].score
@@ -62,35 +66,26 @@ class _Search:
                 surveyed[place] = min(each, longer, key=_score_of)
         surveyed.sort(key=_score_of)
 
-        winner, *others = _best_of_each_split(surveyed)[: 1 + _RUNNERS_UP]
-        entries = [self._plan(winner), *(self._plan(each, as_it_is=True) for each in others)]
+        first, *places = _best_of_each_split(surveyed)[: 1 + _RUNNERS_UP]
+        winner, others = self._finished(first), list(map(self._outline, places))
         for each in surveyed[1:_FINALISTS]:  # a survey that just fits may hide a plan that does not
-            if _excess(entries[0]) and not each.score.excess and each not in others:
-                entries.insert(0, self._plan(each))
-        entries.sort(key=lambda entry: (_excess(entry), entry.plan.step_seconds))
-        return entries + self._with_less_recompute(entries[0])
+            if _excess(winner) and not each.score.excess:
+                winner = min(winner, self._finished(each), key=_standing)
+        for each, outline in zip(places, others, strict=True):  # and transfers may slow it down
+            if _standing(outline) < _standing(winner) and each.setup != winner.setup:
+                others.append(winner)
+                winner = min(winner, self._finished(each), key=_standing)
+        by_setup = {id(each.setup): each for each in others if each.setup is not winner.setup}
+        return [
+            winner,
+            *sorted(by_setup.values(), key=_standing),
+            *self._with_less_recompute(winner),
+        ]
 
-    def _rough_scores(self) -> Iterator[tuple[Rough, Setup]]:
-        for split in self.space.splits():
-            best = UNKNOWN
-            for size in self.space.micro_batch_sizes(split["dp"]):
-                setups = (self.space.setup(split, size, each) for each in self.space.recomputes())
-                scores = []
-                for setup in filter(None, setups):
-                    model = CostModel(setup, self.inventory)
-                    found = rough(model, self.space.shapes(setup), _or_inf(self._limit(setup)))
-                    yield found, setup
-                    scores.append(found.score)
-                    if found.has_room or not found.state_fits:  # more recompute cannot help
-                        break
-                best = min([best, *scores])
-                if scores and (best.excess or min(scores) > (0, best.seconds * _WORTH_GOING_ON)):
-                    break
-
-    def _short_surveys(self, ranked: list[tuple[Rough, Setup]]) -> list[_Surveyed]:
+    def _short_surveys(self, candidates: list[tuple[Rough, Setup]]) -> list[_Surveyed]:
         """In the formula's order, until the work is used up. The best come back first."""
         surveyed: list[_Surveyed] = []
-        for found, setup in ranked:
+        for found, setup in candidates:
             places = _best_of_each_split(surveyed)
             fits = bool(places) and not places[0].score.excess
             if self.work > _ALL_SURVEYS * (1 if fits else 1.5):
@@ -104,7 +99,9 @@ class _Search:
 
     def _survey(self, setup: Setup, goal: Score, budget: int) -> _Surveyed | None:
         space, model = self.space, CostModel(setup, self.inventory)
-        limit, shapes = _or_inf(self._limit(setup)), space.shapes(setup)
+        limit, shapes = or_inf(self.space.limit(setup)), space.shapes(setup)
+        if budget == _SHORT_SURVEY:
+            shapes = _likeliest(shapes, setup)
         try:
             if space.layout == "auto":
                 trials, work = survey(model, shapes, limit, goal, budget)
@@ -123,13 +120,27 @@ class _Search:
         score, pipeline = min(trials, key=lambda trial: trial[0])
         return _Surveyed(score, setup, pipeline.layout, pipeline.schedule)
 
-    def _plan(self, surveyed: _Surveyed, as_it_is: bool = False) -> Entry:
+    def _outline(self, surveyed: _Surveyed) -> Entry:
+        """Its fastest order, with no effort spent on saving memory."""
         _, setup, layout, schedule = surveyed
-        model, limit = CostModel(setup, self.inventory), self._limit(setup)
+        pipeline, limit = (
+            CostModel(setup, self.inventory).price(layout, schedule),
+            self.space.limit(setup),
+        )
+        plan = with_time_spent(
+            pipeline, estimate(pipeline, or_inf(limit), frugal=False, quick=True)
+        )
+        return Entry(setup, replace(plan, memory_limit=limit))
+
+    def _finished(self, surveyed: _Surveyed) -> Entry:
+        """The plan that the user gets by naming its settings."""
+        _, setup, layout, schedule = surveyed
+        model, limit = CostModel(setup, self.inventory), self.space.limit(setup)
         plans = [best_plan(model, layout, [(schedule, len(layout.stages))], limit)]
-        if not as_it_is:  # a whole search also looks for an equally fast layout in less memory
+        if len(layout.stages) * setup.microbatches <= _SHORT_PROGRAM:
+            # A whole search also looks for an equally fast layout in less memory.
             plans.append(best_plan(model, self.space.layout, self.space.shapes(setup), limit))
-        return Entry(setup, choose(plans, _or_inf(limit)))
+        return Entry(setup, choose(plans, or_inf(limit)))
 
     def _with_less_recompute(self, winner: Entry) -> list[Entry]:
         """To show what the winner's recompute is for."""
@@ -138,17 +149,20 @@ class _Search:
             return []
         schedule = find_schedule(plan.schedule, self.space.known)
         less = replace(setup, recompute=options[place - 1])
-        return [self._plan(_Surveyed(UNKNOWN, less, plan.layout, schedule), as_it_is=True)]
-
-    def _limit(self, setup: Setup) -> int | None:
-        key = setup.shard == "full" and (setup.tp, setup.ep)
-        if key not in self._limits:
-            self._limits[key] = self.space.memory_limit(setup)
-        return self._limits[key]
+        return [self._outline(_Surveyed(UNKNOWN, less, plan.layout, schedule))]
 
 
-def _or_inf(limit: int | None) -> float:
-    return math.inf if limit is None else limit
+def _likeliest(shapes: Shapes, setup: Setup) -> Shapes:
+    """Long programs are dear to try, and a split backward leaves more stages little to gain."""
+    is_long = max(count for _, count in shapes) * setup.microbatches > _SHORT_PROGRAM / 4
+    if not (is_long and any(schedule.splits_backward for schedule, _ in shapes)):
+        return shapes
+    fewest = min(count for _, count in shapes)
+    return [
+        (schedule, count)
+        for schedule, count in shapes
+        if count <= fewest * (2 if schedule.splits_backward else 1)
+    ]
 
 
 def _score_of(surveyed: _Surveyed) -> Score:
@@ -156,7 +170,11 @@ def _score_of(surveyed: _Surveyed) -> Score:
 
 
 def _excess(entry: Entry) -> float:
-    return max(0, entry.plan.peak_bytes - _or_inf(entry.plan.memory_limit))
+    return max(0, entry.plan.peak_bytes - or_inf(entry.plan.memory_limit))
+
+
+def _standing(entry: Entry) -> Score:
+    return Score(_excess(entry), entry.plan.step_seconds)
 
 
 def _alike(first: Setup, second: Setup) -> bool:

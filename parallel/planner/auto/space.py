@@ -20,6 +20,10 @@ DEGREES = ("pp", "dp", "cp", "tp", "ep")
 SETTINGS = (*DEGREES, "sequence_parallel", "shard", "recompute", "micro_batch_size")
 
 
+def or_inf(limit: int | None) -> float:
+    return math.inf if limit is None else limit
+
+
 @dataclass(frozen=True)
 class Space:
     """`base` has the values of all that is not `free`, and the `fsdp_units` for shard=full."""
@@ -34,6 +38,7 @@ class Space:
     virtual_stages: int | None = None
     known: Sequence[Schedule] = BUILT_IN
     refusals: list[UserError] = field(default_factory=list)  # the first that it has met
+    _limits: dict[object, int | None] = field(default_factory=dict)
     _allowed: dict[Workload, bool] = field(default_factory=dict)
 
     def degrees(self) -> Iterator[dict[str, int]]:
@@ -78,12 +83,22 @@ class Space:
             recompute=recompute,
             fsdp_units=self.base.fsdp_units if split["shard"] == "full" else frozenset(),
         )
+        return setup if self.allows(setup) and self._passes(self.shapes, setup) else None
+
+    def allows(self, setup: Setup) -> bool:
+        """Whether the model can be split so."""
         if (work := setup.workload) not in self._allowed:
             self._allowed[work] = self._passes(check_degrees, setup)
-        return setup if self._allowed[work] and self._passes(self.shapes, setup) else None
+        return self._allowed[work]
 
     def shapes(self, setup: Setup) -> Shapes:
         return shapes_of(setup, self.layout, self.schedule, self.virtual_stages, self.known)
+
+    def limit(self, setup: Setup) -> int | None:
+        key = setup.shard == "full" and (setup.tp, setup.ep)  # FSDP reserves by its units' size
+        if key not in self._limits:
+            self._limits[key] = self.memory_limit(setup)
+        return self._limits[key]
 
     def _passes(self, check: Callable[[Setup], object], setup: Setup) -> bool:
         try:
