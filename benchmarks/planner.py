@@ -3,6 +3,7 @@
 bubble: planned against measured idle share and step time, at pp=2 on the reference workload
 passes: planned against measured CPU time of each stage's passes; other load barely disturbs it
 memory: planned against measured peak tensor memory of each rank
+pick: what parallel=auto picks for two cores, beside six other ways to use them
 search: time and memory of `pipeloom plan` itself
 """
 
@@ -28,6 +29,15 @@ PLANS = {
     "zero_bubble": ["parallel.layout=Et*5|t*3L", "parallel.schedule=zero_bubble"],
 }
 LARGE = ["+experiment=llama3_70b", "model.num_layers=126", "parallel.pp=16", "parallel.dp=2"]
+AUTO = ["parallel=auto", "cluster.gpu=H100"]
+ALTERNATIVES = [
+    "parallel.layout=even parallel.schedule=1f1b",
+    "parallel.schedule=zbv",
+    "parallel.pp=1 parallel.dp=2 train.micro_batch_size=4",
+    "parallel.pp=1 parallel.dp=2 parallel.shard=full train.micro_batch_size=8",
+    "parallel.pp=1 parallel.tp=2 parallel.sequence_parallel=true train.micro_batch_size=4",
+    "parallel.pp=1 parallel.cp=2 train.micro_batch_size=4",
+]
 # Each request, with its targets in seconds and MB.
 SEARCHES = {
     "llama_pp4": (["+experiment=llama_pp4"], 1.5, 500),
@@ -37,6 +47,28 @@ SEARCHES = {
         [*LARGE, "parallel.layout=auto", "parallel.schedule=auto"],
         15,
         500,
+    ),
+    "Llama 3 405B on 16,384 GPUs": (
+        [
+            *AUTO,
+            "model=llama3_405b",
+            "cluster.gpus=16384",
+            "train.seq_len=8192",
+            "train.global_batch_size=2048",
+        ],
+        60,
+        1000,
+    ),
+    "DeepSeek-V3 on 2,048 GPUs": (
+        [
+            *AUTO,
+            "model=deepseek_v3",
+            "cluster.gpus=2048",
+            "train.seq_len=4096",
+            "train.global_batch_size=15360",
+        ],
+        60,
+        1000,
     ),
 }
 BUBBLE_POINTS, MEMORY_SHARE = 5, 0.1
@@ -131,6 +163,24 @@ def memory(options):
                 _row(_title(job.plan), rank, *sizes, f"{error:+.1%}", verdict)
 
 
+def pick(options):
+    from benchmarks.rounds import alternate, paired_ratio
+
+    plans = {"parallel=auto": ["parallel=auto"]} | {each: each.split() for each in ALTERNATIVES}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as alive:
+        jobs = _jobs(options, folder, plans)
+        ranks = {name: alive.enter_context(_start(job)) for name, job in jobs.items()}
+        times = alternate({name: own.step for name, own in ranks.items()}, options.rounds)
+    _head("Set-up", "Plan", "Planned step", "Measured", "Its time over the pick's")
+    for name, job in jobs.items():
+        setup, ratio = job.setup, paired_ratio(times[name], times["parallel=auto"])
+        sizes = f"{setup.named_degrees} shard={setup.shard} micro-batch={setup.micro_batch_size}"
+        steps = (
+            f"{each:.3f} s" for each in (job.plan.step_seconds, statistics.median(times[name]))
+        )
+        _row(sizes, _title(job.plan), *steps, ratio)
+
+
 def search(options):
     _head("pipeloom plan", "Answer", "Seconds", "MB", "Target", "")
     for name, (arguments, most_seconds, most_mb) in SEARCHES.items():
@@ -184,7 +234,7 @@ def _verdict(met):
 
 
 def main():
-    parts = {part.__name__: part for part in (bubble, passes, memory, search)}
+    parts = {part.__name__: part for part in (bubble, passes, memory, pick, search)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

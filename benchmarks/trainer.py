@@ -30,7 +30,8 @@ LLAMA_3_8B_LAYER = [
 
 def make_job(overrides, folder, experiment="bench_cpu"):
     """The reference workload with these changes."""
-    arguments = [f"+experiment={experiment}", "parallel.dp=1", f"run.dir={folder}/run", *overrides]
+    one_copy = ["parallel.dp=1"] * ("parallel=auto" not in overrides)
+    arguments = [f"+experiment={experiment}", *one_copy, f"run.dir={folder}/run", *overrides]
     return resolve_job(load_config(arguments, "train"))
 
 

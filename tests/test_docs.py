@@ -120,7 +120,7 @@ def users_folder(tmp_path, monkeypatch):
 
 
 def searches_a_large_model(command):
-    return {"+experiment=llama3_70b", "parallel.schedule=auto"} <= set(command)
+    return {"model=llama3_70b", "parallel=auto"} <= set(command)
 
 
 @for_each("command", pipeloom_commands, searches_a_large_model)

@@ -20,6 +20,8 @@ _OWN = {
     "sequence": "parallel.tp=2 parallel.sequence_parallel=true",
     "all-blocking": "parallel.pp=2 parallel.dp=2 parallel.tp=2 parallel.shard=none "
     "parallel.overlap_p2p=false model.tie_embeddings=true train.global_batch_size=128",
+    "context": "parallel.pp=2 parallel.cp=2 parallel.schedule=zero_bubble data.mask_documents=true",
+    "lora": "parallel.pp=2 model.lora.rank=16",
     "fp32-masks": "train.precision=fp32 data.mask_documents=true",
     "gemma3": "parallel.pp=2 model.family=gemma3 model.sliding_window=48 "
     "model.sliding_layers=[0,2] model.tie_embeddings=true model.options.final_logit_softcapping=30",

@@ -56,6 +56,21 @@ def test_a_mixture_takes_the_planned_memory(alone, overrides):
         assert rank["retries"] == 0
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "model=llama3_8b cluster.gpus=16 train.seq_len=131072 train.global_batch_size=4",
+        "model=llama3_70b cluster.gpus=64 train.seq_len=8192 train.global_batch_size=64",
+        "model=qwen3_30b_a3b cluster.gpus=16 train.seq_len=4096 train.global_batch_size=64",
+    ],
+)
+def test_the_searchs_pick_takes_the_planned_memory(alone, overrides):
+    ranks, _ = alone(*overrides.split(), "parallel=auto", "parallel.ep_imbalance=1")
+    print(ranks)
+    for rank in ranks:
+        assert rank["allocated"] == pytest.approx(rank["planned"], rel=0.03)
+
+
 # Older versions of torch copy each of the two residuals to where the product then adds to it.
 @pytest.mark.parametrize(
     ("compiled", "most"), [(False, 40 if torch.__version__ >= "2.14" else 41), (True, 30)]

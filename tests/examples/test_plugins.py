@@ -38,6 +38,11 @@ def test_a_frozen_matrix_never_changes_and_has_no_moments(cli, tmp_path):
     assert same == {name for name in kinds if "random_features" in name} != set()
 
 
+def test_a_part_that_may_mix_tokens_is_refused_under_cp():
+    with pytest.raises(UserError, match="context_parallel = True"):
+        planned(*ODD, "parallel.cp=2")
+
+
 def test_the_planner_prices_each_layer_by_its_own_spec():
     job = ["parallel.pp=2", "parallel.layout=auto", "parallel.virtual_stages=1"]
     assert planned(*job).plan.layout.stages[0].count("t") >= 4

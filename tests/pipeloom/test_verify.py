@@ -15,6 +15,10 @@ def test_all_dimensions_match(cli):
     assert "bit-equal" in output and "multi-token loss" in output and "Shrunk" not in output
 
 
+def test_context_parallelism_matches(cli):
+    assert "OK: equal to one process" in cli("verify", *JOB, *parallel("cp")).stdout
+
+
 def forget_the_tied_sum():
     Replicas.sum_gradients = lambda replicas, shards: None
 

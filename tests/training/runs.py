@@ -31,6 +31,7 @@ SHAPES = {
     "dp-full": "dp=2 shard=full",
     "dp4": "dp=4",
     "tp": "tp=2 sequence_parallel=true",
+    "cp": "cp=2",
     "all-none": f"{_ALL} shard=none",
     "all-optimizer": f"{_ALL} shard=optimizer",
     "all-full": f"{_ALL} shard=full",

@@ -1,6 +1,7 @@
 """The `cluster` keys: which GPUs a plan is for, and whether a launch really has them."""
 
 import math
+from dataclasses import asdict
 
 from conf.errors import UserError
 from conf.messages import counted
@@ -15,7 +16,7 @@ from training.job.recipe import is_untouched
 def adopt_cluster(config: Config) -> Config:
     """A job that describes GPUs is one for GPUs, wherever it is planned."""
     cluster = config.cluster
-    given = [key for key, value in vars(cluster).items() if value is not None]
+    given = [key for key, value in asdict(cluster).items() if value is not None]
     if not given:
         return config
     if config.train.device == "cpu":

@@ -1,0 +1,126 @@
+"""The `cluster` keys and `parallel=auto`, through the commands."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from conf.errors import UserError
+from pipeloom.settings.overrides import load_config
+from tests.marks import slow
+from tests.pipeloom import test_plan
+from tests.training import runs
+from training.job import machine
+from training.job.cluster import check_cluster
+from training.job.resolve import plan_job
+
+plan, unbroken = test_plan.plan, runs.unbroken
+
+LLAMA_8B = ["model=llama3_8b", "train.seq_len=4096", "train.global_batch_size=8"]
+NODE = [*LLAMA_8B, "cluster.gpu=h100", "cluster.gpus=8"]
+SEARCH = [*NODE, "parallel=auto", "model.num_layers=4"]
+
+
+def test_the_report_adds_up_to_the_whole_run(plan):
+    job = [*NODE, "train.micro_batch_size=1", "train.steps=1000", "cluster.price_per_gpu_hour=2"]
+    answer = json.loads(plan(*job, "--json").out)
+    step = answer["step_time_s"]
+    assert (answer["gpu"], answer["dp"], answer["fits"]) == ("H100", 8, True)
+    assert answer["tokens_per_s"] == pytest.approx(8 * 4096 / step)
+    assert answer["days"] == pytest.approx(1000 * step / 86400)
+    assert answer["cost"] == 2 * answer["gpu_hours"] == pytest.approx(2 * 8 * 1000 * step / 3600)
+    assert sum(answer["time_s"].values()) == pytest.approx(step)
+    matrices, attention = 8_030_261_248 - 128256 * 4096, 32 * 6 * 4096 * 4096
+    flops = (6 * matrices + attention) * answer["tokens_per_s"]
+    assert answer["mfu"] == pytest.approx(flops / (8 * 989e12), rel=1e-3)
+
+
+def test_the_printed_overrides_give_the_same_plan_without_a_search(plan):
+    found = json.loads(plan(*SEARCH, "parallel.pp=2", "--json").out)
+    assert found["pp"] == 2 and "parallel=auto" not in found["overrides"]
+    assert all(other["pp"] == 2 and other["lost_because"] for other in found["runners_up"])
+    again = json.loads(plan(*found["overrides"], "--json").out)
+    assert found.pop("runners_up") and not again.pop("runners_up")
+    assert again == found
+
+
+def test_fresh_processes_come_to_the_same_answer():
+    command = [sys.executable, "-m", "pipeloom", "plan", *SEARCH, "cluster.gpus=2"]
+    first, second = (
+        subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"
+    )
+    assert first == second and b"why it lost" in first
+
+
+def test_a_plan_names_the_gpu_that_it_assumes_and_says_first_that_it_does_not_fit(plan, tmp_path):
+    job = ["model=llama3_70b", "train.device=cuda", "launch.nnodes=8", "launch.rendezvous=a:1"]
+    printed = plan(*job, "--timeline", "step.svg")
+    assert printed.out.startswith("DOES NOT FIT") and "H100 (assumed" in printed.out
+    assert "does not fit in 75.0 GiB" in (tmp_path / "step.svg").read_text()
+
+
+def test_fsdp_inside_a_node_goes_over_nvlink_and_its_waits_are_shown(plan):
+    job = [*NODE, "parallel.shard=full", "train.micro_batch_size=1"]
+    inside, apart = (
+        json.loads(plan(*job, f"cluster.gpus_per_node={each}", "--json").out) for each in (8, 1)
+    )
+    assert inside["time_s"]["dp"] < 0.15 * inside["step_time_s"]
+    assert apart["time_s"]["dp"] > 0.5 * apart["step_time_s"]
+    assert re.search(r"exposed communication: [\d.]+% dp", plan(*job).out)
+
+
+@pytest.mark.system
+def test_the_search_finds_the_recompute_that_makes_room_for_a_better_layout(plan):
+    job = ["model=llama3_405b", "cluster.gpus=1024", "train.seq_len=8192", "parallel.pp=16"]
+    job += ["parallel.tp=8", "parallel.cp=1", "train.global_batch_size=512", "parallel=auto"]
+    free, none = (
+        json.loads(plan(*job, *more, "--json").out) for more in ([], ["parallel.recompute=none"])
+    )
+    assert free["recompute"] == "selective" and free["step_time_s"] < none["step_time_s"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("cluster.gpu=T4", "not a GPU that the planner knows\nChoose from A100-40, "),
+        ("cluster.gpus=12 cluster.gpus_per_node=8", "whole nodes.*\nSet cluster.gpus=8"),
+        ("cluster.gpus=8 train.device=cpu", "no effect with train.device=cpu"),
+        ("cluster.gpus=8 parallel.pp=3 parallel.dp=1", "8"),
+        ("cluster.gpu=H100 parallel=auto", "Set cluster.gpus"),
+        ("cluster.gpus=7 parallel=auto parallel.pp=1", "no way to use 7 ranks"),
+        ("cluster.gpus=8 parallel=auto model=llama3_70b", "GiB"),
+    ],
+)
+def test_a_cluster_that_cannot_work_is_refused(plan, overrides, words):
+    with pytest.raises(UserError, match=words):
+        plan(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "words"),
+    [
+        (0, "cluster.gpus=8", "this machine has none"),
+        (8, "cluster.gpu=H200", "has NVIDIA H100 80GB HBM3\nSet cluster.gpu=H100"),
+        (4, "cluster.gpus=8", "needs 2 nodes of 4"),
+        (4, "cluster.gpus_per_node=2 parallel.dp=4", "Set cluster.gpus_per_node=4"),
+    ],
+)
+def test_a_launch_that_does_not_match_the_cluster_is_refused(monkeypatch, gpus, overrides, words):
+    monkeypatch.setattr(machine, "gpu_count", lambda kind="cuda": gpus)
+    monkeypatch.setattr(machine, "gpu_name", lambda: "NVIDIA H100 80GB HBM3")
+    monkeypatch.setattr(machine, "gpu_memory_bytes", lambda kind: 80 * machine.GIB)
+    monkeypatch.setattr(machine, "gpu_has_bf16", lambda kind: True)
+    job = plan_job(load_config(overrides.split(), "train"))
+    with pytest.raises(UserError, match=words):
+        check_cluster(job.config, job.outer)
+
+
+@pytest.mark.parametrize("later", ["parallel.tp=2", slow("parallel.cp=2")])
+def test_a_resume_searches_again_and_goes_on_alike(cli, tmp_path, unbroken, later):
+    job = [word for word in runs.JOB if not word.startswith("train.micro_batch_size")]
+    cli("train", *job, "parallel=auto", "run.dir=run", f"train.exit_at_step={runs.HALF}")
+    assert later.removeprefix("parallel.") in cli("resume", "run", later).output
+    runs.assert_close(tmp_path / "run", unbroken("one"))
