@@ -128,7 +128,7 @@ class ParallelConfig(Group):
     schedule: str = key(
         "1f1b",
         "Order of the work",
-        choices=("1f1b", "gpipe", "zero_bubble", "zbv", "auto"),
+        choices=("1f1b", "gpipe", "zero_bubble", "zbv", "dualpipev", "auto"),
         extensible=True,
     )
     search: list[str] = key(
@@ -191,7 +191,7 @@ class TrainConfig(Group):
     micro_batch_size: int = key(4, "Samples a micro-batch", minimum=1)
     global_batch_size: int = key(32, "Samples a step, over all of dp", minimum=1)
     seed: int = key(1234, "Seeds weights and sample order", minimum=0)
-    precision: str = key("auto", "auto: bf16 on GPUs", choices=("auto", "fp32", "bf16"))
+    precision: str = key("auto", "auto: bf16 on GPUs", choices=("auto", "fp32", "bf16", "fp8"))
     device: str = key("auto", "cpu, cuda, npu, xpu, ...; auto: cuda if each rank gets a GPU")
     compile: bool = key(False, "Compile the blocks' norm, RoPE, SwiGLU and loss kernels")
     deterministic: bool = key(False, "On GPUs, use only kernels that repeat bit for bit")

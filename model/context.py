@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from model.architecture import Architecture
 from model.blocks.router import Balance
 from model.ops.exchange_group import ExchangeGroup
+from model.ops.fp8 import Fp8Products
 from model.ops.kernels import Kernels
 from model.ops.tensor_group import TensorGroup
 from model.ops.weight_gradients import WeightGradients
@@ -21,3 +22,9 @@ class Context:
     ep: ExchangeGroup = field(default_factory=ExchangeGroup)
     cp: ExchangeGroup = field(default_factory=ExchangeGroup)
     balance: Balance = field(default_factory=Balance)
+    fp8: Fp8Products | None = None
+
+    @property
+    def products(self) -> Kernels | Fp8Products:
+        """For the decoder's matrices."""
+        return self.fp8 or self.kernels

@@ -9,10 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from model.ops.exchange_group import ExchangeGroup
+from parallel.turns import Turns
 
 
 class AllToAllGroup(ExchangeGroup):
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, turns: Turns) -> None:
+        self._turns = turns
         self.group, self.rank, self.size = group, group.rank(), group.size()
 
     def sum(self, values: Tensor) -> Tensor:
@@ -28,14 +30,17 @@ class AllToAllGroup(ExchangeGroup):
         self, rows: Tensor, sent: list[int], received: list[int]
     ) -> Callable[[], Tensor]:
         """Backward mirrors it: what runs between the start and the wait hides both transfers."""
-        transfer = _Transfer(self.group, sent, received)
+        transfer = _Transfer(self.group, self._turns, sent, received)
         return partial(_Wait.apply, _Start.apply(rows, transfer), transfer)
 
 
 class _Transfer:
-    def __init__(self, group: dist.ProcessGroup, sent: list[int], received: list[int]) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, turns: Turns, sent: list[int], received: list[int]
+    ) -> None:
+        self._turns = turns
         self._group, self._sizes = group, (received, sent)
-        self._under_way: list[tuple[dist.Work, Tensor]] = []
+        self._under_way: list[tuple[dist.Work, Tensor, int]] = []
 
     def start(self, rows: Tensor, back: bool) -> Tensor:
         incoming, outgoing = self._sizes[::-1] if back else self._sizes
@@ -43,11 +48,13 @@ class _Transfer:
         work = dist.all_to_all_single(
             arriving, rows.detach().contiguous(), incoming, outgoing, self._group, async_op=True
         )
-        self._under_way.append((work, arriving))
+        self._under_way.append((work, arriving, self._turns.taken))
         return arriving.detach()
 
     def wait(self) -> Tensor:
-        work, arrived = self._under_way.pop()
+        work, arrived, turn = self._under_way.pop()
+        if turn == self._turns.taken:  # else the other pass of a pair has computed meanwhile
+            self._turns.pause()
         work.wait()
         return arrived
 

@@ -1,7 +1,7 @@
 """One rank's share of the model, and the passes that all ranks make over it together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -15,6 +15,7 @@ from model.context import Context
 from model.layout import Layout
 from model.microbatch import NO_TARGET, Batcher, Microbatch, depth_weights
 from model.ops.exchange_group import ExchangeGroup
+from model.ops.fp8 import Fp8Products
 from model.ops.tensor_group import TensorGroup
 from model.pieces import Piece
 from model.routing import Observer, Routing, Tally
@@ -30,6 +31,7 @@ from parallel.schedule import Program, forward_program
 from parallel.setup import Setup
 from parallel.tensor import TensorParallelGroup
 from parallel.token_counts import TokenCounts
+from parallel.turns import Turns
 from parallel.weights.allocation import allocate
 from parallel.weights.replicas import Replicas
 from parallel.weights.shard import Shard
@@ -77,22 +79,34 @@ class Engine:
         mesh.connect(*mesh.within_stage, *self._replicas.groups)
         links = Links(mesh, program.stage_ranks)
 
+        turns = Turns(device)
         tp = TensorParallelGroup(mesh["tp"], setup.sequence_parallel) if setup.tp > 1 else None
+        kernels = platform.kernels(setup.compile)
+        # Under FSDP, casts that lasted would take the memory that sharding saves.
+        fp8 = Fp8Products(kernels, setup.shard != "full") if setup.precision == "fp8" else None
         self._context = context = Context(
             architecture,
             setup.recompute,
             tp or TensorGroup(),
-            platform.kernels(setup.compile),
+            kernels,
             z_loss=z_loss,
-            ep=AllToAllGroup(mesh["ep"]) if setup.ep > 1 else ExchangeGroup(),
-            cp=AllToAllGroup(mesh["cp"]) if setup.cp > 1 else ExchangeGroup(),
+            ep=AllToAllGroup(mesh["ep"], turns) if setup.ep > 1 else ExchangeGroup(),
+            cp=AllToAllGroup(mesh["cp"], turns) if setup.cp > 1 else ExchangeGroup(),
             balance=balance or Balance(),
+            fp8=fp8,
         )
         own = program.stages_of(mesh["pp"].rank())
         self.stages = {index: Stage(context, layout, index) for index in own}
         self.weights = allocate(self.stages, setup, mesh, self.activity)
         self.executor = Executor(
-            setup, layout, self.stages, context.weight_gradients, links, self.activity, device
+            setup,
+            layout,
+            self.stages,
+            context.weight_gradients,
+            links,
+            self.activity,
+            device,
+            turns,
         )
 
         self._head = self.stages[own[-1]].lm_head
@@ -143,7 +157,7 @@ class Engine:
         self.weights.zero_gradients()
         routing = self._routing(samples, observer)
         batches, counts = self._microbatches(samples, self.program.microbatches, routing)
-        sums = self.executor.run(self.program, batches, self.weights.stage_finished)
+        sums = self._run(self.program, batches, self.weights.stage_finished)
 
         self.activity.begin("wait", "the gradients of the other ranks")
         self.weights.finish_reduction()
@@ -165,13 +179,24 @@ class Engine:
         """The next-token loss summed over all dp ranks' samples, and how many tokens it covers."""
         count = len(samples.tokens) // self.setup.micro_batch_size
         batches, counts = self._microbatches(samples, count)
-        sums = self.executor.run(self._forward_program(count), batches)
+        sums = self._run(self._forward_program(count), batches)
         speaks = self._head is not None and self.mesh.is_first("dp", "cp", "tp")
         totals = torch.stack([x.to(self._sum_dtype) for x in (sums[0], counts[0] * speaks)])
         self.activity.begin("wait", "the validation loss of the other ranks")
         dist.all_reduce(totals)
         loss, tokens = totals.tolist()
         return loss, round(tokens)
+
+    def _run(
+        self,
+        program: Program,
+        batches: Sequence[Microbatch],
+        stage_finished: Callable[[int], None] = lambda stage: None,
+    ) -> Tensor:
+        sums = self.executor.run(program, batches, stage_finished)
+        if self._context.fp8:
+            self._context.fp8.forget_weights()
+        return sums
 
     def _routing(self, samples: Samples | None, observer: Observer | None) -> Routing | None:
         if samples is None or not self._loads.routers:

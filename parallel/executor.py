@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from parallel.p2p import Links
 from parallel.schedule import Action, Op, Program
 from parallel.schedule.offloading import Moves, offload_moves
 from parallel.setup import Setup
+from parallel.turns import Pass, Turns
 
 
 class _Address(NamedTuple):
@@ -54,7 +56,9 @@ class Executor:
         links: Links,
         activity: ActivityLog,
         device: torch.device,
+        turns: Turns | None = None,
     ) -> None:
+        self._turns = turns or Turns(device)
         self.setup, self.layout, self.stages = setup, layout, stages
         self.weight_gradients, self.links, self.activity = weight_gradients, links, activity
         self.device, self._boundary_shape = device, setup.boundary_shape
@@ -81,8 +85,9 @@ class Executor:
         finished: Counter[int] = Counter()
         actions = program.ranks[self.links.rank]
         self._moves = offload_moves(actions) if self.copies else {}
-        self._frozen_stages, training = program.frozen_stages, torch.is_grad_enabled()
-        for action in actions:
+        self._frozen_stages = program.frozen_stages
+        pairs, coming = program.pairs(self.links.rank), iter(actions)
+        for action in coming:
             if action.peer is None:
                 self.links.release_sent(self._note_wait_for_send)
             if moves := self._moves.get(action):
@@ -93,8 +98,9 @@ class Executor:
                 case Op.SEND:
                     self._send(action)
                 case Op.FORWARD:
-                    with torch.set_grad_enabled(training and action.stage >= self._frozen_stages):
-                        self._forward(action, batches[action.microbatch], losses)
+                    self._forward(action, batches[action.microbatch], losses)
+                case Op.BACKWARD if action in pairs:
+                    self._pair(action, next(coming), batches, losses)
                 case Op.BACKWARD:
                     self._backward(action, losses)
                 case Op.BACKWARD_INPUT:
@@ -111,14 +117,27 @@ class Executor:
         self.links.finish_sends()
         return losses
 
+    def _pair(
+        self, backward: Action, forward: Action, batches: Sequence[Microbatch], losses: Tensor
+    ) -> None:
+        """Backward starts, as it meets its first all-to-all before it has computed much."""
+        if moves := self._moves.get(forward):
+            self._move_activations(moves)
+        batch, computing = batches[forward.microbatch], partial(self.activity.begin, "compute")
+        self._turns.run(
+            Pass(partial(self._backward, backward, losses), partial(computing, backward)),
+            Pass(partial(self._forward, forward, batch, losses), partial(computing, forward)),
+        )
+
     def _forward(self, action: Action, batch: Microbatch, losses: Tensor) -> None:
-        stage, training = action.stage, torch.is_grad_enabled()
+        stage = action.stage
+        training = torch.is_grad_enabled() and stage >= self._frozen_stages
         inputs = self._take(_Address(stage - 1, action.microbatch, False)) if stage else []
         self.activity.begin("compute", action)
         inputs = [
             tensor.requires_grad_(stage > self._frozen_stages and training) for tensor in inputs
         ]
-        with self._saving(action, inputs):
+        with torch.set_grad_enabled(training), self._saving(action, inputs):
             outputs = self.stages[stage](batch, *inputs)
         if training:
             edges = [get_gradient_edge(x) if x.requires_grad else None for x in outputs]

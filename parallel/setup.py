@@ -79,7 +79,7 @@ class Setup:
         return Workload(
             self.micro_batch_size,
             self.seq_len,
-            element=2 if self.precision == "bf16" else 4,
+            element=4 if self.precision == "fp32" else 2,
             tp=self.tp,
             sequence_parallel=self.sequence_parallel,
             recompute=self.recompute,
@@ -90,6 +90,7 @@ class Setup:
             ep=self.ep,
             ep_imbalance=self.ep_imbalance,
             cp=self.cp,
+            fp8=self.precision == "fp8",
         )
 
     def reads_samples(self, layout: Layout, stages: Iterable[int]) -> bool:

@@ -26,6 +26,7 @@ class Workload:
     cp: int = 1
     # The frozen modules in the part that is asked, by their paths, with their adapters' sizes.
     frozen: tuple[tuple[str, int], ...] = ()
+    fp8: bool = False  # for the decoder's matrix products
 
     def within(self, name: str) -> "Workload":
         """For one of the part's own parts."""
@@ -90,6 +91,7 @@ class Load:
     ep_bytes: float = 0  # that a rank puts into them
     cp_exchanges: float = 0
     cp_bytes: float = 0
+    fp8_products: float = 0  # FLOPs
 
     def __add__(self, other: "Load") -> "Load":
         return Load(*map(add, vars(self).values(), vars(other).values()))
@@ -108,6 +110,18 @@ class Effort:
 def elementwise(forward: float, backward: float) -> Effort:
     """One operation that reads and writes so many bytes in each pass."""
     return Effort(Load(elementwise=forward, operations=1), Load(elementwise=backward, operations=1))
+
+
+def in_fp8(effort: Effort, inputs: int, outputs: int, weights: float) -> Effort:
+    """The same products, after casts of factors of so many bytes. Casting weights is left out."""
+
+    def cast(load: Load, size: float, scaled: float = 0) -> Load:
+        own = Load(elementwise=3.5 * size + 8 * scaled, operations=1, fp8_products=load.products)
+        return replace(load, products=0) + own if load.products else load
+
+    forward, backward, for_weights = vars(effort).values()
+    for_weights = cast(replace(for_weights, accumulated=0), inputs + outputs, 3 * weights)
+    return Effort(cast(forward, inputs), cast(backward, outputs), for_weights)
 
 
 def head_exchanges(size: float, work: Workload) -> Effort:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from model.blocks.costs import Effort, Load, Workload
+from model.blocks.costs import Effort, Load, Workload, in_fp8
 from model.blocks.degrees import check_divides
 from model.blocks.part import Narrowest, Part
 from model.parameters import Init, ParameterSpec, Spread
@@ -58,16 +58,17 @@ class Experts(Part):
         flops = 6 * self.hidden * self.width * rows
         outer, inner = (rows * width * work.element for width in (self.hidden, self.width))
         loop = self.count / work.ep / 2  # the products of one expert at a time
-        grouped = work.device == "cuda" and work.element == 2
+        grouped = work.device == "cuda" and work.element == 2 and not work.fp8
         calls = 3 if grouped else 3 + loop
         # Each expert has few rows, so reading its weights takes a time of its own.
         read = weights * work.element
         for_weights = Load(flops, elementwise=4 * outer, accumulated=8 * weights, operations=loop)
-        return Effort(
+        effort = Effort(
             Load(flops, elementwise=4 * outer + 7 * inner, accumulated=read, operations=calls),
             Load(flops, elementwise=4 * outer + 18 * inner, accumulated=read, operations=calls),
             for_weights if work.trains else Load(),
         )
+        return in_fp8(effort, outer + inner, outer + 2 * inner, weights) if work.fp8 else effort
 
     def check_degrees(self, work: Workload) -> None:
         check_divides("ep", work.ep, self.count, f"model.moe.experts={self.count}")

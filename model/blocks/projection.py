@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from conf.errors import UserError
-from model.blocks.costs import Effort, Load, Workload
+from model.blocks.costs import Effort, Load, Workload, in_fp8
 from model.blocks.part import Part, inside
 from model.parameters import Init, ParameterSpec, Spread
 
@@ -33,6 +33,7 @@ class Projection(Part):
     bias: bool = False
     trains: bool = True
     ends_sublayer: bool = False  # so it starts smaller, as each `row` does
+    is_gate: bool = False  # so it is never multiplied in fp8, like a router
 
     @property
     def width(self) -> int:
@@ -72,6 +73,8 @@ class Projection(Part):
             Load(flops, operations=1, tp_sums=column),
             for_weight if self.trains and work.trains else Load(),
         )
+        if work.fp8 and not self.is_gate:
+            effort = in_fp8(effort, self.input_bytes(work), self.output_bytes(work), weights)
         if not work.adapter_size:
             return effort
         # An adapter's products are too thin to count for more than the bytes that they move.
@@ -111,7 +114,7 @@ class Projection(Part):
     def build(self, context: Context) -> nn.Module:
         from model.ops.linear import Linear
 
-        return Linear(context, self.split)
+        return Linear(context, self.split, self.is_gate)
 
     def _own_tokens(self, work: Workload) -> int:
         return work.token_share if self.split == "tokens" else work.own_tokens

@@ -58,7 +58,7 @@ def _sort(choices: Tensor, experts: int) -> tuple[Sorting, Tensor]:
 
 def _own_groups(experts: ExpertsModule, ends: Tensor, dtype: torch.dtype) -> Groups:
     spec, kernels = experts.spec, experts.context.kernels
-    if kernels.multiplies_groups(dtype, spec.hidden, spec.width):
+    if not experts.context.fp8 and kernels.multiplies_groups(dtype, spec.hidden, spec.width):
         return Groups(ends, None)
     return Groups(ends, ends.tolist()[:-1])
 

@@ -47,14 +47,14 @@ class _Experts(torch.autograd.Function):
         sorting: Sorting,
         groups: Groups,
     ) -> Tensor:
-        kernels = experts.context.kernels
+        kernels, products = experts.context.kernels, experts.context.products
         ctx.experts, ctx.sorting, ctx.groups = experts, sorting, groups
         ctx.weights = gate_up_weight, down_weight
         scales = weights.flatten().index_select(0, sorting.slots)[:, None]
-        gate_up = kernels.project_groups(sorting.spread(x), experts.each(gate_up_weight), groups)
+        gate_up = products.project_groups(sorting.spread(x), experts.each(gate_up_weight), groups)
         ctx.save_for_backward(scales, gate_up, *[x] * gate_up_weight.requires_grad)
         inner = kernels.scaled_glu(gate_up, scales, experts.spec.activation)
-        rows = kernels.project_groups(inner, experts.each(down_weight), groups)
+        rows = products.project_groups(inner, experts.each(down_weight), groups)
         del inner
         return sorting.collect(rows)
 
@@ -63,10 +63,11 @@ class _Experts(torch.autograd.Function):
         experts: ExpertsModule = ctx.experts
         sorting: Sorting = ctx.sorting
         kernels, gradients = experts.context.kernels, experts.context.weight_gradients
+        products = experts.context.products
         scales, gate_up, *x = (saved.detach() for saved in ctx.saved_tensors)
         (gate_up_weight, down_weight), groups = ctx.weights, ctx.groups
 
-        inner_grad = kernels.project_groups(
+        inner_grad = products.project_groups(
             sorting.spread(grad), experts.each(down_weight).mT, groups
         )
         gate_up_grad, scales_grad, inner = kernels.scaled_glu_backward(
@@ -74,16 +75,16 @@ class _Experts(torch.autograd.Function):
         )
         del inner_grad
         x_grad = sorting.collect(
-            kernels.project_groups(gate_up_grad, experts.each(gate_up_weight).mT, groups)
+            products.project_groups(gate_up_grad, experts.each(gate_up_weight).mT, groups)
         )
 
         def add_to_gate_up(total: Tensor) -> None:
-            kernels.add_group_products(
+            products.add_group_products(
                 experts.each(total), gate_up_grad, sorting.spread(*x), groups
             )
 
         def add_to_down(total: Tensor) -> None:
-            kernels.add_group_products(experts.each(total), sorting.spread(grad), inner, groups)
+            products.add_group_products(experts.each(total), sorting.spread(grad), inner, groups)
 
         weight_grads = (
             gradients.add(weight, add_into) if weight.requires_grad else None

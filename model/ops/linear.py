@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from model.context import Context
 from model.ops.adapter import Adapter
-from model.ops.products import project
 from model.ops.tensor_group import TensorGroup
 
 # A cheap function, and the tensor from which it gives a layer's input again.
@@ -23,11 +22,12 @@ class Linear(nn.Module):
     lora_a: nn.Parameter | None
     lora_b: nn.Parameter | None
 
-    def __init__(self, context: Context, split: str | None) -> None:
+    def __init__(self, context: Context, split: str | None, is_gate: bool = False) -> None:
         super().__init__()
         for name in ("bias", "lora_a", "lora_b"):
             self.register_parameter(name, None)
         self.context, self.split = context, split
+        self.products = context.kernels if is_gate else context.products
         self.input_group = context.tp if split == "column" else TensorGroup()
         self.output_group = context.tp if split == "row" else TensorGroup()
         self.adapted_columns: list[slice] = []  # the stage sets these two
@@ -78,7 +78,7 @@ class _Linear(torch.autograd.Function):
         addends = [addend for addend in (bias, residual) if addend is not None]
         # The product adds one. torch 2.14 needs no launch for that; 2.11 first copies a residual.
         fused = addends.pop(0) if addends and layer.output_group.size == 1 else None
-        output = project(x, weight, fused)
+        output = layer.products.project(x, weight, fused)
         if a is not None and b is not None:
             ctx.adapter = Adapter(
                 a, b, layer.adapted_columns, layer.context.architecture.tuning.scale
@@ -105,7 +105,7 @@ class _Linear(torch.autograd.Function):
             if adapter or not gradients.deferred:
                 x.start()
 
-        partial = project(grad, ctx.weight.T) if passes_on else None
+        partial = layer.products.project(grad, ctx.weight.T) if passes_on else None
         if adapter:
             thin_grad = adapter.thin_gradient(grad)
             if partial is not None:
@@ -120,7 +120,7 @@ class _Linear(torch.autograd.Function):
         elif trains:
             weight_grad = gradients.add(
                 ctx.weight,
-                lambda total: context.kernels.add_product(total, grad, x.wait()),
+                lambda total: layer.products.add_product(total, grad, x.wait()),
                 x.start,
             )
         residual_grad = own_grad if has_residual else None

@@ -23,7 +23,8 @@ __all__ = [
     "synchronize",
 ]
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# Of weights and activations. fp8 exists only inside matrix products.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 
 
 def platform_of(kind: str) -> Platform:
@@ -50,4 +51,4 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 
 def peak_tflops(device: torch.device, precision: str) -> float | None:
-    return platform_of(device.type).peak_bf16_tflops(device) if precision == "bf16" else None
+    return platform_of(device.type).peak_bf16_tflops(device) if precision != "fp32" else None

@@ -43,6 +43,11 @@ class Cuda(Accelerator):
     def has_fast_bf16(self) -> bool:
         return bool(torch.cuda.get_device_properties(0).major >= 8)
 
+    def has_fp8(self) -> bool:
+        """AMD's have another format of it."""
+        properties = torch.cuda.get_device_properties(0)
+        return not torch.version.hip and (properties.major, properties.minor) >= (8, 9)
+
     def peak_bf16_tflops(self, device: torch.device) -> float | None:
         gpu = gpu_reported_as(self.name(device))
         return gpu.bf16_tflops if gpu else None

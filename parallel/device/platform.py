@@ -40,6 +40,9 @@ class Platform(ABC):
     def has_fast_bf16(self) -> bool:
         return False
 
+    def has_fp8(self) -> bool:
+        return False
+
     def peak_bf16_tflops(self, device: torch.device) -> float | None:
         """From the data sheet, if the device is known."""
         return None
@@ -47,6 +50,11 @@ class Platform(ABC):
     def synchronize(self, device: torch.device) -> None:
         if self.queues_work:
             torch.accelerator.synchronize(device)
+
+    def adopt_thread(self, device: torch.device) -> None:
+        """Called on a further thread that will compute."""
+        if self.queues_work:
+            torch.accelerator.set_device_index(device.index)
 
     def versions(self) -> dict[str, str]:
         """Of the driver and the libraries under torch."""

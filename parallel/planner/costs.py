@@ -28,6 +28,7 @@ class BlockCost:
     footprint: Footprint
     size: BlockSize
     has_backward: bool = True
+    waits: tuple[float, float] = (0.0, 0.0)  # of its forward and backward, which a pair can hide
 
 
 Blocks = tuple[BlockCost, ...]
@@ -74,7 +75,7 @@ class CostModel:
             block not in self.inventory.without_backward,
         )
         passes, spent = self.times.block(effort, size.used, footprint.saved, has_backward)
-        return BlockCost(passes, spent, footprint, size, has_backward)
+        return BlockCost(passes, spent, footprint, size, has_backward, self.times.hideable(effort))
 
     def _stage(
         self, blocks: Blocks, incoming: int, outgoing: int, receives: bool, sends_at: float
@@ -90,7 +91,8 @@ class CostModel:
         saved = incoming * self.hidden + own.saved
         footprint = own._replace(saved=saved, offloadable=own.saved * leaves)
         link = self.times.link(outgoing, sends_at) if sends_at else 0.0
-        return StageCost(*passes, link, footprint.resident, footprint.deferred), footprint
+        waits = (sum(block.waits[way] for block in blocks) for way in (0, 1))
+        return StageCost(*passes, link, footprint.resident, footprint.deferred, *waits), footprint
 
     def _state(self, blocks: Blocks) -> State:
         return self.sizes.state([block.size for block in blocks])

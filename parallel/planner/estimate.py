@@ -88,9 +88,13 @@ def with_time_spent(pipeline: Pipeline, plan: Plan) -> Plan:
     """Of the idle time, pp's is what the same program would save if its transfers were instant."""
     setup, step, ranks = pipeline.model.setup, plan.step_seconds, []
     each = zip(pipeline.rank_stages, pipeline.spent_in_updates, plan.busy, strict=True)
-    for stages, update, busy in each:
+    for rank, (stages, update, busy) in enumerate(each):
         blocks = (block.spent for stage in stages for block in pipeline.blocks[stage])
         waits = summed([summed(blocks, setup.microbatches), update])._replace(compute=0.0)
+        if plan.program.paired and (exchanging := waits.ep + waits.cp):
+            hidden = setup.microbatches * pipeline.loads[rank] - plan.timeline.busy[rank]
+            left = 1 - hidden / exchanging
+            waits = waits._replace(ep=waits.ep * left, cp=waits.cp * left)
         ranks.append(waits._replace(compute=busy * step - sum(waits)))
     instant = [cost._replace(link=0.0) for cost in pipeline.costs]
     waiting = plan.timeline.length - simulate(plan.program, instant, setup.overlap_p2p).length
@@ -117,14 +121,15 @@ def sketch(pipeline: Pipeline, limit: float) -> Sketch:
         peaks = [float(memory.peak) for memory in plan.memory]
         return Sketch(plan.step_seconds, peaks, computes * (_RUN_WORK[setup.overlap_p2p] + tries))
     shape, work = (pipeline.stage_ranks, setup.microbatches), max(1, tries)
+    paired = pipeline.schedule.pairs_passes
     if tries:
         orders, length, held = _Splitter(pipeline).fastest(limit)
     else:
         orders = pipeline.model.orders(pipeline.schedule, len(costs))
         held = [most_saved(order, costs) for order in orders]
-        length = time_orders(orders, *shape, costs).length
+        length = time_orders(orders, *shape, costs, paired).length
     if not setup.overlap_p2p:
-        program = lower(orders, *shape, costs, overlap=False, quick=True)
+        program = lower(orders, *shape, costs, overlap=False, quick=True, paired=paired)
         length, work = simulate(program, costs, overlap=False).length, work + 2
     seconds = max(length, setup.microbatches * pipeline.busiest_link) + max(pipeline.updates)
     peaks = [overhead(pipeline, rank) + size for rank, size in enumerate(held)]

@@ -10,6 +10,7 @@ from parallel.setup import Setup
 _MATMUL = {"bf16": 0.69, "fp32": 0.75}
 _ATTENTION = {"bf16": 0.33, "fp32": 0.37}
 _MEMORY, _NODE, _NETWORK = 0.78, 0.78, 0.9
+_FP8 = 0.85  # of bf16's share
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Hardware:
     dispatch: float  # the host's time to issue one operation, such as a norm or a projection
     # A GPU computes while its host dispatches and its links move data. A CPU core does all three.
     asynchronous: bool
+    fp8_gain: float = 1.0  # of a matrix product's rate
 
 
 # One AVX2 server core, with its peers on the same machine. Check: `benchmarks.planner passes`.
@@ -38,7 +40,7 @@ _CPU = Hardware(
     dispatch=68.75e-6,
     asynchronous=False,
 )
-_CPU_PAIR_BYTES, _CPU_GROUP_BYTES = 2e9, 1e9
+_CPU_PAIR_BYTES, CPU_GROUP_BYTES = 2e9, 1e9
 
 
 def gpu_of(setup: Setup) -> Gpu:
@@ -89,6 +91,7 @@ class Bandwidths:
 
 
 def _on_gpu(gpu: Gpu, precision: str) -> Hardware:
+    precision = "bf16" if precision == "fp8" else precision  # for all but the decoder's products
     peak = 1e12 * (gpu.fp32_tflops if precision == "fp32" else gpu.bf16_tflops)
     return Hardware(
         peak_flops=peak,
@@ -99,13 +102,14 @@ def _on_gpu(gpu: Gpu, precision: str) -> Hardware:
         latency=20e-6,
         dispatch=62.5e-6,
         asynchronous=True,
+        fp8_gain=_FP8 * (gpu.fp8_tflops or 0) / gpu.bf16_tflops or 1.0,
     )
 
 
 def _network_of(setup: Setup) -> Network:
     ranks = setup.world_size
     if setup.device == "cpu":
-        return Network(ranks, ranks, _CPU_GROUP_BYTES, _CPU_GROUP_BYTES)
+        return Network(ranks, ranks, CPU_GROUP_BYTES, CPU_GROUP_BYTES)
     gpu = gpu_of(setup)
     between = _NETWORK * _bytes(setup.network_gbps or gpu.network_gbps)
     return Network(ranks, setup.gpus_per_node or gpu.per_node, _NODE * 1e9 * gpu.node_gbs, between)

@@ -17,6 +17,7 @@ class Inventory:
     def __init__(self, architecture: Architecture) -> None:
         self.architecture, self.specs = architecture, architecture.specs
         self.parameters = cache(self._parameters)
+        self.matrices = cache(self._matrices)
         self.elements, self.costs = cache(self._elements), cache(self._costs)
         blocks, frozen = Layout((architecture.blocks,)).blocks[0], frozen_blocks(architecture)
         self.without_backward = frozenset(blocks[:frozen])
@@ -32,6 +33,14 @@ class Inventory:
         for spec in self.parameters(block):
             if spec.is_held(0, ep):
                 yield spec, spec.numel(tp - 1, tp)
+
+    def _matrices(self, block: Block, tp: int, ep: int) -> Counter[str]:
+        """The elements of each matrix that fp8 multiplies by. Stacked ones count as one."""
+        sizes: Counter[str] = Counter()
+        for spec, size in self.held(block, tp, ep):
+            if len(spec.shape) == 2 and (spec.linear or spec.expert):
+                sizes[f"{spec.path} {spec.expert}"] += size
+        return sizes
 
     def _parameters(self, block: Block) -> list[ParameterSpec]:
         return block_parameters(self.architecture, block)

@@ -20,7 +20,7 @@ class Memory(NamedTuple):
     gradients: int
     optimizer: int  # Adam's moments and, in bf16, the fp32 master weights
     activations: int
-    buffers: int  # transfers, FSDP's gathered weights, the step's tokens, and workspaces
+    buffers: int  # transfers, FSDP's gathered weights, fp8's casts, the step's tokens, workspaces
 
     @property
     def peak(self) -> int:
@@ -37,6 +37,8 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
     by_passes, passes = setup.device != "cpu" and setup.overlap_p2p, 0
     sending: list[tuple[float, int]] = []
     moved = {action: on_device for action, on_device, _ in _offloading(pipeline, program, rank)}
+    pairs = program.pairs(rank)
+    partners = pairs | {forward: backward for backward, forward in pairs.items()}
     for action, (start, end) in zip(program.ranks[rank], timeline.spans[rank], strict=True):
         op, stage, _, peer, gradient = action
         if op is receive:
@@ -44,13 +46,16 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
         elif peer is not None:
             heappush(sending, (passes + SEND_PASSES if by_passes else end, size[stage - gradient]))
         else:
-            while sending and sending[0][0] <= (passes if by_passes else start):
-                buffers -= heappop(sending)[1]
-            passes += 1
+            partner = partners.get(action)
+            if not partner or action in pairs:  # a pair counts as one pass
+                while sending and sending[0][0] <= (passes if by_passes else start):
+                    buffers -= heappop(sending)[1]
+                passes += 1
             change = changes[stage][op]
             buffers -= change.consumed
             activations += moved.get(action, 0)
-            highest = activations + change.highest, buffers + change.gathered
+            beside = _paused(pipeline, partner.stage) if partner else 0
+            highest = activations + change.highest + beside, buffers + change.gathered
             peak = max(peak, (sum(highest), *highest))
             activations += change.kept
             buffers += change.produced
@@ -94,6 +99,7 @@ def overhead(pipeline: Pipeline, rank: int) -> int:
         for stage in stages
         for change in _changes(pipeline, stage).values()
     )
+    passing += max(_paused(pipeline, stage) for stage in stages) * pipeline.schedule.pairs_passes
     transfers = 2 * max(pipeline.boundary_bytes)
     travelling = 2 * max(pipeline.footprints[stage].offloadable for stage in stages)
     fixed = pipeline.states[rank].bytes + _step_data(pipeline, rank)
@@ -125,6 +131,13 @@ def _changes(pipeline: Pipeline, stage: int) -> dict[Op, _Change]:
     }
 
 
+def _paused(pipeline: Pipeline, stage: int) -> int:
+    """What a pass of a pair holds for the layer in whose all-to-all it has stopped."""
+    exchanging = (block for block in pipeline.blocks[stage] if block.spent.ep or block.spent.cp)
+    prints = [block.footprint for block in exchanging]
+    return max((each.saved + each.forward_scratch for each in prints), default=0)
+
+
 def _gathered(pipeline: Pipeline, stage: int) -> tuple[int, int]:
     """What FSDP adds to the fullest moment of a stage's forward, and of its backward."""
     model, prints = pipeline.model, [block.footprint for block in pipeline.blocks[stage]]
@@ -152,6 +165,17 @@ def _gathered(pipeline: Pipeline, stage: int) -> tuple[int, int]:
     )
 
 
+def _fp8_casts(pipeline: Pipeline, rank: int) -> int:
+    """Each matrix by rows and by columns, and the fp32 product of one weight gradient."""
+    setup, matrices = pipeline.model.setup, pipeline.model.inventory.matrices
+    if setup.precision != "fp8":
+        return 0
+    blocks = (b for stage in pipeline.rank_stages[rank] for b in pipeline.layout.blocks[stage])
+    like = pipeline.model.inventory.like
+    sizes = [size for b in blocks for size in matrices(like[b], setup.tp, setup.ep).values()]
+    return 2 * sum(sizes) * (setup.shard != "full") + 4 * max(sizes, default=0)
+
+
 def _step_data(pipeline: Pipeline, rank: int) -> int:
     """The positions' tables, a whole step's tokens and targets, and the kernels' workspaces."""
     setup, work = pipeline.model.setup, pipeline.model.work
@@ -159,4 +183,10 @@ def _step_data(pipeline: Pipeline, rank: int) -> int:
     tensors = (2 * setup.architecture.mtp_layers + 3) * reads_tokens + setup.mask_documents
     tables = sum(table.bytes(work) for table in setup.architecture.specs.tables)
     workspace = _CUBLAS_WORKSPACE if setup.device == "cuda" else 0
-    return workspace + tables + tensors * 8 * work.tokens * setup.microbatches
+    workspace *= 1 + pipeline.schedule.pairs_passes  # one for each thread
+    return (
+        workspace
+        + _fp8_casts(pipeline, rank)
+        + tables
+        + tensors * 8 * work.tokens * setup.microbatches
+    )

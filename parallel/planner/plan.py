@@ -94,10 +94,11 @@ def _schedules(
 ) -> list[Schedule]:
     if name == "auto":
         may_split = setup.shard != "full" and setup.pp > 1
+        may_pair = setup.shard != "full" and setup.ep * setup.cp > 1  # else it has nothing to hide
         return [
             each
             for each in known
-            if may_split or not each.splits_backward
+            if (may_pair if each.pairs_passes else may_split or not each.splits_backward)
             if not virtual_stages or each.fewest_stages <= virtual_stages
             if not virtual_stages or each.virtual_stages in (None, virtual_stages)
         ]
@@ -114,7 +115,8 @@ def _schedules(
 def _depths(setup: Setup, layout: Layout | str, schedule: Schedule) -> list[int]:
     """The numbers of stages a rank to consider."""
     fewest = schedule.virtual_stages or schedule.fewest_stages
-    if layout != "auto" or setup.pp == 1 or schedule.virtual_stages:
+    # More stages would lengthen the unpaired start and end of a schedule that pairs.
+    if layout != "auto" or setup.pp == 1 or schedule.virtual_stages or schedule.pairs_passes:
         return [fewest]
     blocks = setup.architecture.num_layers + setup.architecture.mtp_layers + 2
     return [fewest, *(n for n in _VIRTUAL_STAGES if fewest < n <= math.ceil(blocks / setup.pp))]

@@ -177,7 +177,10 @@ def _bound(pipeline: Pipeline, limit: float) -> Score:
         if not pipeline.model.setup.overlap_p2p:  # the first and last transfers are counted above
             own = (first, *others)
             idle += (microbatches - 1) * 2 * sum(costs[s].link + costs[s - 1].link for s in own)
-        seconds = max(seconds, idle + microbatches * pipeline.loads[rank])
+        load = pipeline.loads[rank]
+        if pipeline.schedule.pairs_passes:
+            load -= sum(costs[s].forward_wait + costs[s].backward_wait for s in (first, *others))
+        seconds = max(seconds, idle + microbatches * load)
         held = in_flight[rank] if in_flight else 1
         held = held if not others or held == microbatches else 1  # else its stages' sizes matter
         memory = max(memory, pipeline.states[rank].bytes + held * pipeline.saved[rank])

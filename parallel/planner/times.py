@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from model.blocks.costs import Effort, Load
-from parallel.planner.hardware import Bandwidths, hardware_of
+from parallel.planner.hardware import CPU_GROUP_BYTES, Bandwidths, hardware_of
 from parallel.planner.state import Count
 from parallel.setup import Setup
 
@@ -58,6 +58,16 @@ class Times:
         passes = Passes(self._beside(forward, gather), backward)
         return passes, spent._replace(dp=sum(passes) - sum(spent))
 
+    def hideable(self, effort: Effort) -> tuple[float, float]:
+        """Of a forward's and a backward's all-to-alls, the seconds in which the device is free."""
+
+        def seconds(load: Load) -> float:
+            cp = self._free(load.cp_exchanges, load.cp_bytes, self.setup.cp, self.bandwidths.cp)
+            ep = self._free(load.ep_exchanges, load.ep_bytes, self.setup.ep, self.bandwidths.ep)
+            return cp + ep
+
+        return seconds(effort.forward), seconds(effort.backward_input)
+
     def stage(self, blocks: Iterable[Passes], remote_states: int) -> Passes:
         """`remote_states` hidden states come from, or go to, another rank in each pass."""
         executor = self.hardware.dispatch
@@ -85,8 +95,9 @@ class Times:
     def _load(self, load: Load) -> Spent:
         setup, hardware, rates = self.setup, self.hardware, self.bandwidths
         fused = 0.5 if setup.compile else 1.0  # what is left of elementwise traffic
+        products = load.products + load.fp8_products / hardware.fp8_gain
         compute = (
-            self._beside(load.products / hardware.matmul_flops, self._stream(load.accumulated))
+            self._beside(products / hardware.matmul_flops, self._stream(load.accumulated))
             + load.attention / hardware.attention_flops
             + fused * self._stream(load.elementwise)
         )
@@ -102,6 +113,12 @@ class Times:
     def _collectives(self, count: float, size: float, ranks: int, bandwidth: float) -> float:
         """A rank's own share of the `size` bytes stays where it is."""
         return (ranks > 1) * (count * self.hardware.latency + size * (1 - 1 / ranks) / bandwidth)
+
+    def _free(self, count: float, size: float, ranks: int, bandwidth: float) -> float:
+        if self.hardware.asynchronous:
+            return self._collectives(0, size, ranks, bandwidth)
+        copying = self._collectives(count, size, ranks, CPU_GROUP_BYTES)  # a core's own work
+        return max(0.0, self._collectives(count, size, ranks, bandwidth) - copying)
 
     def _over_dp(self, dense: float, experts: float) -> float:
         return dense / self.bandwidths.dp + experts / self.bandwidths.edp

@@ -39,14 +39,15 @@ def build_program(
     """
     schedule = find_schedule(schedule)
     stage_ranks, costs = schedule.place(num_stages, pp), costs or [StageCost()] * num_stages
+    paired = schedule.pairs_passes
     if orders is not None:
-        return lower(orders, stage_ranks, microbatches, costs, overlap, late=late)
+        return lower(orders, stage_ranks, microbatches, costs, overlap, late=late, paired=paired)
     if schedule.orders:
         orders = fixed_orders(schedule, num_stages, pp, microbatches)
     else:
         budget = room or budget_of_1f1b(stage_ranks, costs)
         orders = fastest_ordering(stage_ranks, microbatches, costs, budget).orders
-    program = lower(orders, stage_ranks, microbatches, costs, overlap, late=late)
+    program = lower(orders, stage_ranks, microbatches, costs, overlap, late=late, paired=paired)
     check(program)
     return program
 
@@ -57,7 +58,8 @@ def fixed_orders(schedule: Schedule, num_stages: int, pp: int, microbatches: int
     orders = schedule.orders(num_stages, pp, microbatches)
     if len(orders) != pp:
         raise BrokenProgram(f"it has orders for {len(orders)} ranks, not {pp}")
-    passes = Program(tuple(map(tuple, orders)), schedule.place(num_stages, pp), microbatches)
+    shape = schedule.place(num_stages, pp), microbatches
+    passes = Program(tuple(map(tuple, orders)), *shape, paired=schedule.pairs_passes)
     for rank, order in enumerate(orders):
         if check_passes(passes, rank):
             raise BrokenProgram(f"rank {rank} has transfers, which are added to its passes later")

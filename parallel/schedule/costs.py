@@ -15,6 +15,9 @@ class StageCost(NamedTuple):
     link: float = 0.0  # a transfer, either way, over the boundary after this stage
     saved: float = 1.0  # memory held from the forward until the input gradient
     deferred: float = 1.0  # memory held from the input gradient until the weight gradient
+    # The parts of the two passes that wait for an all-to-all, which other compute could hide.
+    forward_wait: float = 0.0
+    backward_wait: float = 0.0
 
 
 Costs = Sequence[StageCost]
@@ -28,6 +31,19 @@ def durations(costs: Costs) -> dict[Op, list[float]]:
         Op.BACKWARD_INPUT: [cost.backward_input for cost in costs],
         Op.BACKWARD_WEIGHT: [cost.backward_weight for cost in costs],
     }
+
+
+def pair_duration(back: StageCost, forth: StageCost) -> float:
+    """A backward and a forward that take turns at their all-to-alls."""
+    backward = back.backward_input + back.backward_weight
+    if not (back.forward_wait and forth.forward_wait):
+        return backward + forth.forward
+    # The pass with more layers has the rest of them to do alone.
+    layers = min(back.forward_wait, forth.forward_wait)
+    of_back, of_forth = layers / back.forward_wait, layers / forth.forward_wait
+    hidden = min(of_back * back.backward_wait, of_forth * (forth.forward - forth.forward_wait))
+    hidden += min(of_forth * forth.forward_wait, of_back * (backward - back.backward_wait))
+    return backward + forth.forward - hidden
 
 
 def link_times(stage_ranks: Sequence[int], costs: Costs) -> list[float]:

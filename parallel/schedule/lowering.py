@@ -28,16 +28,17 @@ def lower(
     overlap: bool,
     quick: bool = False,
     late: bool = False,
+    paired: bool = False,
 ) -> Program:
     """`quick` takes the likeliest place for blocking transfers, without trying the others.
 
     `late` is for GPUs; see postponing.py.
     """
-    timeline = time_orders(orders, stage_ranks, microbatches, _above_zero(costs))
+    timeline = time_orders(orders, stage_ranks, microbatches, _above_zero(costs), paired)
 
     def merged(point: float, departures: Departures | None = None) -> Program:
         ranks = _merge(orders, stage_ranks, timeline, point, departures or {})
-        return Program(ranks, tuple(stage_ranks), microbatches)
+        return Program(ranks, tuple(stage_ranks), microbatches, paired=paired)
 
     def length(program: Program) -> float:
         return simulate(program, costs, overlap).length
@@ -70,7 +71,10 @@ def _above_zero(costs: Costs) -> Costs:
 def _merge(
     orders: Orders, stage_ranks: Sequence[int], timeline: Timeline, point: float, late: Departures
 ) -> tuple[tuple[Action, ...], ...]:
-    """Sort by (time, compute or transfer, producing rank). A transfer's time is when it leaves."""
+    """Sort by (time, compute or transfer, producing rank). A transfer's time is when it leaves.
+
+    A pair's passes have one time, so nothing comes between them, and `backward` sorts first.
+    """
     placed: list[list[tuple[float, int, int, Action]]] = [[] for _ in orders]
     step = {Op.FORWARD: 1, Op.BACKWARD: -1, Op.BACKWARD_INPUT: -1, Op.BACKWARD_WEIGHT: 0}
     send, recv = Op.SEND, Op.RECV

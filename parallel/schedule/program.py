@@ -1,7 +1,8 @@
 """A step's work as data. The checker, simulator, planner and executor all read this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from itertools import pairwise
 from typing import NamedTuple
 
 # On a GPU, a send has so many passes to end in. The next one waits for it, and frees its tensor.
@@ -37,6 +38,7 @@ class Program:
     stage_ranks: tuple[int, ...]  # the pipeline rank of each stage
     microbatches: int
     frozen_stages: int = 0  # so many at the start run no backward, as nothing in them trains
+    paired: bool = False  # each `backward` runs together with the `forward` right after it
 
     def without_backward(self, frozen_stages: int) -> "Program":
         """Both halves of each transfer go, so the rest still cannot deadlock."""
@@ -49,7 +51,12 @@ class Program:
         if not frozen_stages:
             return self
         ranks = tuple(tuple(filter(stays, actions)) for actions in self.ranks)
-        return Program(ranks, self.stage_ranks, self.microbatches, frozen_stages)
+        return replace(self, ranks=ranks, frozen_stages=frozen_stages)
+
+    def pairs(self, rank: int) -> dict[Action, Action]:
+        """For each backward that has one, the forward that runs with it."""
+        neighbours = pairwise(self.ranks[rank]) if self.paired else ()
+        return {first: second for first, second in neighbours if first.op is Op.BACKWARD}
 
     def stages_of(self, rank: int) -> list[int]:
         return [stage for stage, holder in enumerate(self.stage_ranks) if holder == rank]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from conf.errors import UserError
+from parallel.schedule.dual_pipe import dual_pipe
 from parallel.schedule.orders import Orders, folded_ranks, gpipe, looped_ranks, one_f_one_b
 
 
@@ -17,6 +18,7 @@ class Schedule:
     splits_backward: bool = False  # into the input's gradient and the deferred weight gradients
     fewest_stages: int = 1  # that `even` and `auto` give a rank
     virtual_stages: int | None = None  # stages a rank, if it can run no other number
+    pairs_passes: bool = False  # each whole backward in its orders, with the forward after it
 
     def __post_init__(self) -> None:
         if self.orders is None and not self.splits_backward:
@@ -51,6 +53,14 @@ BUILT_IN = (
     Schedule("gpipe", gpipe),
     Schedule("zero_bubble", splits_backward=True),
     Schedule("zbv", placement=folded_ranks, splits_backward=True, fewest_stages=2),
+    Schedule(
+        "dualpipev",
+        dual_pipe,
+        folded_ranks,
+        splits_backward=True,
+        fewest_stages=2,
+        pairs_passes=True,
+    ),
 )
 SCHEDULES = tuple(schedule.name for schedule in BUILT_IN)
 FIXED_ORDERS = {schedule.name: schedule.orders for schedule in BUILT_IN if schedule.orders}

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from parallel.schedule.costs import Costs, durations, link_times
+from parallel.schedule.costs import Costs, durations, link_times, pair_duration
 from parallel.schedule.orders import Orders
 from parallel.schedule.program import Action, Op, Program
 
 # Looking a member up on its enum is slow, and the search runs these loops millions of times.
-_FORWARD, _WEIGHT, _SEND = Op.FORWARD, Op.BACKWARD_WEIGHT, Op.SEND
+_FORWARD, _BACKWARD, _WEIGHT, _SEND = Op.FORWARD, Op.BACKWARD, Op.BACKWARD_WEIGHT, Op.SEND
 
 Span = tuple[float, float]
 
@@ -21,7 +21,7 @@ class BrokenProgram(Exception):
 
 @dataclass(frozen=True)
 class Timeline:
-    spans: list[list[Span]]  # for each rank, the start and end of each of its actions
+    spans: list[list[Span]]  # for each rank, the start and end of each action; a pair shares one
     busy: list[float]  # for each rank, its time in compute
 
     @cached_property
@@ -36,7 +36,11 @@ class Timeline:
 
 
 def time_orders(
-    orders: Orders, stage_ranks: Sequence[int], microbatches: int, costs: Costs
+    orders: Orders,
+    stage_ranks: Sequence[int],
+    microbatches: int,
+    costs: Costs,
+    paired: bool = False,
 ) -> Timeline:
     """Time computes alone, as if every receive were posted in time and links never queued."""
     duration, link = durations(costs), link_times(stage_ranks, costs)
@@ -57,10 +61,19 @@ def time_orders(
                 arrival = (inputs if op is _FORWARD else gradients)[stage][microbatch]
                 if arrival < 0:
                     break
-                start = arrival if arrival > now else now
-                now = start + duration[op][stage]
-                done.append((start, now))
-                busy[rank] += duration[op][stage]
+                start, time = arrival if arrival > now else now, duration[op][stage]
+                if paired and op is _BACKWARD:
+                    partner = order[index + 1]
+                    if (arrival := inputs[partner.stage][partner.microbatch]) < 0:
+                        break
+                    start = max(start, arrival)
+                    time = pair_duration(costs[stage], costs[partner.stage])
+                if paired and index and order[index - 1].op is _BACKWARD:
+                    done.append(done[-1])
+                else:
+                    now = start + time
+                    done.append((start, now))
+                    busy[rank] += time
                 moved = True
                 if op is not _FORWARD:
                     if stage and op is not _WEIGHT:
@@ -120,19 +133,28 @@ class _Simulation:
             self.position[rank] = index + 1
 
     def _compute(self, rank: int, index: int, action: Action) -> bool:
-        op, stage, microbatch, _, _ = action
-        backward = op is not _FORWARD
-        producer = stage + 1 if backward else stage - 1
+        actions, paired = self.program.ranks[rank], self.program.paired
+        if paired and index and actions[index - 1].op is _BACKWARD:
+            return True  # it has run with that backward
+        together = actions[index : index + 2] if paired and action.op is _BACKWARD else (action,)
         start = self.now[rank]
-        if 0 <= producer < len(self.costs):
-            arrival = self.arrived.get((rank, producer, microbatch, backward))
-            if arrival is None:
-                return False
-            start = max(start, arrival)
-        end = self.now[rank] = start + self.duration[op][stage]
-        self.spans[rank][index] = (start, end)
-        self.busy[rank] += self.duration[op][stage]
-        self.arrived.setdefault((rank, stage, microbatch, backward), end)
+        for op, stage, microbatch, _, _ in together:
+            backward = op is not _FORWARD
+            producer = stage + 1 if backward else stage - 1
+            if 0 <= producer < len(self.costs):
+                arrival = self.arrived.get((rank, producer, microbatch, backward))
+                if arrival is None:
+                    return False
+                start = arrival if arrival > start else start
+        time = self.duration[action.op][action.stage]
+        if len(together) > 1:
+            time = pair_duration(self.costs[action.stage], self.costs[stage])
+        end = self.now[rank] = start + time
+        self.busy[rank] += time
+        for op, stage, microbatch, _, _ in together:
+            self.spans[rank][index] = (start, end)
+            self.arrived.setdefault((rank, stage, microbatch, op is not _FORWARD), end)
+            index += 1
         return True
 
     def _post(self, rank: int, index: int, peer: int, sends: bool) -> None:

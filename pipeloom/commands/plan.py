@@ -159,14 +159,15 @@ def as_json(plan: Plan) -> dict[str, Any]:
             "parameters": plan.parameters[rank],
             "peak_bytes": plan.memory[rank].peak,
             "offloaded_bytes": plan.offloaded[rank],
-            "program": [_action_as_json(action) for action in actions],
+            "program": [_action_as_json(action, action in pairs) for action in actions],
         }
         for rank, actions in enumerate(plan.program.ranks)
+        for pairs in [plan.program.pairs(rank)]
     ]
     layout = str(plan.layout)
     return {"layout": layout, "schedule": plan.schedule, "bubble": plan.bubble, "ranks": ranks}
 
 
-def _action_as_json(action: Action) -> dict[str, Any]:
-    peer = {} if action.peer is None else {"peer": action.peer}
-    return {"op": action.op, "stage": action.stage, "microbatch": action.microbatch, **peer}
+def _action_as_json(action: Action, paired: bool) -> dict[str, Any]:
+    more = {"paired": True} if paired else {} if action.peer is None else {"peer": action.peer}
+    return {"op": action.op, "stage": action.stage, "microbatch": action.microbatch, **more}

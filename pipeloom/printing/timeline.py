@@ -26,6 +26,7 @@ _KINDS = {
     Op.BACKWARD_WEIGHT: _Kind("weight gradient", "W", "yellow", ("#f0a03c", "#fbd9a5")),
 }
 _UPDATE = _Kind("update", "U", "magenta", ("#b195f5", "#b195f5"))
+_PAIR = _Kind("a backward paired with a forward", "X", "cyan", ("", ""))
 _MOST_LINES = 16
 
 # The picture brings its own background, so it reads the same on light and dark pages.
@@ -41,6 +42,7 @@ class _Bar(NamedTuple):
     kind: _Kind
     shade: int = 0
     label: str = ""
+    half: int | None = None  # of a pair: 0 is drawn above, and 1 below
 
 
 def format_seconds(seconds: float) -> str:
@@ -67,9 +69,13 @@ def text_timeline(plan: Plan, width: int) -> Text:
         for moment in moments:
             bar = bars[bisect_right(bars, moment, key=lambda bar: bar.start) - 1]
             busy = bar.start <= moment < bar.end
-            text.append(*((bar.kind.letter, bar.kind.style) if busy else (".", "dim")))
+            kind = bar.kind if bar.half is None else _PAIR
+            text.append(*((kind.letter, kind.style) if busy else (".", "dim")))
         text.append("\n")
-    legend = [f"{kind.letter} {kind.name}" for kind in _kinds_in(plan)]
+    kinds = [
+        kind for kind in _kinds_in(plan) if not (plan.program.paired and kind.name == "backward")
+    ]
+    legend = [f"{kind.letter} {kind.name}" for kind in [_PAIR] * plan.program.paired + kinds]
     return text.append("   ".join([*legend, ". idle"]), "dim")
 
 
@@ -107,8 +113,17 @@ def _verdict(plan: Plan) -> str:
 def _bars(plan: Plan, rank: int) -> list[_Bar]:
     timeline = plan.timeline
     shades = {stage: turn % 2 for turn, stage in enumerate(plan.program.stages_of(rank))}
+    pairs = plan.program.pairs(rank)
+    halves = dict.fromkeys(pairs.values(), 0) | dict.fromkeys(pairs, 1)
     bars = [
-        _Bar(start, end, _KINDS[action.op], shades[action.stage], str(action.microbatch))
+        _Bar(
+            start,
+            end,
+            _KINDS[action.op],
+            shades[action.stage],
+            str(action.microbatch),
+            halves.get(action),
+        )
         for action, (start, end) in zip(plan.program.ranks[rank], timeline.spans[rank], strict=True)
         if action.op in _KINDS
     ]
@@ -127,12 +142,13 @@ def _row(plan: Plan, rank: int) -> Iterator[str]:
     yield _text(_MARGIN, top + 15, f"rank {rank}", _BRIGHT, size=14)
     yield _text(_MARGIN, top + 31, _shortened(stages, 15), size=12, code=True)
     yield _rect(_LEFT, top, _RIGHT - _LEFT, _BAR, _TRACK)
-    for start, end, kind, shade, label in _bars(plan, rank):
+    for start, end, kind, shade, label, half in _bars(plan, rank):
         left, width = _LEFT + start * scale, (end - start) * scale
         gap = min(1.0, width / 8)
-        yield _rect(left + gap / 2, top, width - gap, _BAR, kind.fills[shade])
+        y, height = (top, _BAR) if half is None else (top + half * _BAR // 2, _BAR // 2)
+        yield _rect(left + gap / 2, y, width - gap, height, kind.fills[shade])
         if label and width >= 7 * len(label) + 1:
-            yield _text(left + width / 2, top + _BAR / 2 + 4, label, _INK, "middle", size=11)
+            yield _text(left + width / 2, y + height / 2 + 4, label, _INK, "middle", size=11)
     peak = format_bytes(plan.memory[rank].peak)
     if plan.is_over(rank):
         yield _text(_WIDTH - _MARGIN, top + 15, peak, _ALARM, "end")
@@ -161,6 +177,7 @@ def _legend(plan: Plan, baseline: float) -> Iterator[str]:
         yield _text(x + 6, baseline, name)
         x += 28 + 7 * len(name)
     note = "Numbers are micro-batches" + "; shades are a rank's stages" * several
+    note += "; pairs are stacked" * plan.program.paired
     yield _text(_WIDTH - _MARGIN, baseline, note, anchor="end", size=12)
 
 

@@ -36,6 +36,10 @@ _OWN |= {
     "experts-ep-sharded": f"{_LATENT} parallel.dp=2 parallel.tp=2 parallel.ep=2 "
     "parallel.shard=full parallel.sequence_parallel=true parallel.recompute=full "
     "data.mask_documents=true",
+    "experts-dualpipev": f"{_LATENT} parallel.dp=2 parallel.ep=2 parallel.schedule=dualpipev "
+    "train.global_batch_size=128",
+    "experts-fp8": f"{_EXPERTS} train.precision=fp8 train.compile=true",
+    "fp8": "parallel.pp=2 parallel.schedule=zero_bubble train.precision=fp8",
     "experts-fp32": f"{_EXPERTS} train.precision=fp32 parallel.recompute=full",
 }
 

@@ -26,6 +26,7 @@ def last_steps(run):
 def test_the_host_waits_once_in_a_step_and_where_it_needs_the_experts_loads(trained, name):
     """With ep, or without grouped products: once for each of three layers and each micro-batch."""
     routings = {"experts-ep": 3 * 2, "experts-ep-sharded": 3 * 2, "experts-fp32": 3 * 4}
+    routings |= {"experts-dualpipev": 3 * 4, "experts-fp8": 3 * 4}
     syncs = {len(of_kind(step, "sync")) for step in last_steps(trained(name, null=True))}
     assert syncs == {1 + routings.get(name, 0)}
 
@@ -35,6 +36,28 @@ def test_hopper_multiplies_all_experts_at_once(trained):
     steps = last_steps(trained("experts", null=True))
     names = [call.name for step in steps for call in of_kind(step, "kernel")]
     assert sum("prepare_grouped_gemm_data" in name for name in names) == 6 * 3 * 4
+
+
+def test_fp8_multiplies_the_decoders_matrices_and_not_the_heads(trained):
+    """Three products for each of a layer's four matrices, on a rank with two layers."""
+    steps = last_steps(trained("fp8", null=True))
+    for step in steps:
+        rowwise = [c for c in of_kind(step, "kernel") if "float_e4m3" in c.name]
+        assert len(of_kind(step, "product", factor_bytes=1)) + len(rowwise) == 3 * 4 * 2 * 4
+        # Each product casts its activations, and a step casts each matrix once for each way.
+        casts = [c for c in of_kind(step, "kernel") if "exp2" in c.name]
+        assert len(casts) == (4 * 4 + 2) * 4 * 2
+    assert [bool(of_kind(step, "product", factor_bytes=2)) for step in steps] == [False, True]
+
+
+def test_dualpipev_hides_the_transfers_that_no_shared_expert_does(trained):
+    def exposed_share(name):
+        step = last_steps(trained(name, null=True))[0]
+        sends = log.overlaps(step, "collective", name="send")
+        beside = [count for call, count in sends if call.count == 16 * 2048 * 2 * 512]
+        return beside.count(0) / len(beside)
+
+    assert exposed_share("experts-dualpipev") < 0.3 and exposed_share("experts-ep") == 0.5
 
 
 def test_the_shared_expert_computes_while_tokens_travel_there_and_back(trained):

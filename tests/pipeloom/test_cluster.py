@@ -21,7 +21,7 @@ plan, unbroken = test_plan.plan, runs.unbroken
 
 LLAMA_8B = ["model=llama3_8b", "train.seq_len=4096", "train.global_batch_size=8"]
 NODE = [*LLAMA_8B, "cluster.gpu=h100", "cluster.gpus=8"]
-SEARCH = [*NODE, "parallel=auto", "model.num_layers=4"]
+SEARCH = [*NODE, "parallel=auto", "model.num_layers=2", "cluster.gpus=4"]
 
 
 def test_the_report_adds_up_to_the_whole_run(plan):
@@ -87,6 +87,7 @@ def test_the_search_finds_the_recompute_that_makes_room_for_a_better_layout(plan
     [
         ("cluster.gpu=T4", "not a GPU that the planner knows\nChoose from A100-40, "),
         ("cluster.gpus=12 cluster.gpus_per_node=8", "whole nodes.*\nSet cluster.gpus=8"),
+        ("cluster.gpu=A100-80 train.precision=fp8", "fp8 cannot run on A100-80"),
         ("cluster.gpus=8 train.device=cpu", "no effect with train.device=cpu"),
         ("cluster.gpus=8 parallel.pp=3 parallel.dp=1", "8"),
         ("cluster.gpu=H100 parallel=auto", "Set cluster.gpus"),
@@ -110,7 +111,7 @@ def test_a_cluster_that_cannot_work_is_refused(plan, overrides, words):
 )
 def test_a_launch_that_does_not_match_the_cluster_is_refused(monkeypatch, gpus, overrides, words):
     monkeypatch.setattr(machine, "gpu_count", lambda kind="cuda": gpus)
-    monkeypatch.setattr(machine, "gpu_name", lambda: "NVIDIA H100 80GB HBM3")
+    monkeypatch.setattr(machine, "gpu_name", lambda kind="cuda": "NVIDIA H100 80GB HBM3")
     monkeypatch.setattr(machine, "gpu_memory_bytes", lambda kind: 80 * machine.GIB)
     monkeypatch.setattr(machine, "gpu_has_bf16", lambda kind: True)
     job = plan_job(load_config(overrides.split(), "train"))

@@ -13,6 +13,7 @@ def gpus(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(machine, "gpu_memory_bytes", lambda kind: 80 * machine.GIB)
     monkeypatch.setattr(machine, "gpu_has_bf16", lambda kind: True)
+    monkeypatch.setattr(machine, "gpu_name", lambda kind="cuda": "NVIDIA H100 80GB HBM3")
 
     def gpus(count):
         monkeypatch.setattr(machine, "gpu_count", lambda kind="cuda": count * (kind == "cuda"))

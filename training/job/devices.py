@@ -42,6 +42,21 @@ def choose_precision(precision: str, device: str) -> str:
     return "bf16" if fast else "fp32"
 
 
+def check_fp8(config: Config) -> None:
+    """A CPU only emulates it, which is good for checking."""
+    device, gpu = config.train.device, known_gpu(config)
+    if config.train.precision != "fp8" or device == "cpu":
+        return
+    name = gpu.name if gpu and not gpu.fp8_tflops else None
+    if not config.cluster.gpu and machine.gpu_count(device) and not machine.gpu_has_fp8(device):
+        name = machine.gpu_name(device)
+    if name:
+        raise UserError(
+            f"train.precision=fp8 cannot run on {name}: it needs an L40S, an H100, or a later "
+            "GPU of NVIDIA's\nSet train.precision=bf16."
+        )
+
+
 def local_ranks(config: Config, outer: Placement | None) -> int:
     parallel = config.parallel
     assert parallel.dp is not None
@@ -134,6 +149,8 @@ def device_notices(config: Config, setup: Setup, plan: Plan) -> list[str]:
             f"train.device={setup.device} is untested. It takes the portable kernels and torch's "
             "backend for it; `pipeloom doctor` with the same settings checks it."
         )
+    if setup.device == "cpu" and setup.precision == "fp8":
+        notices.append("A CPU only emulates train.precision=fp8, and is slower with it.")
     if setup.ranks_per_gpu > 1:
         notices.append(
             f"Up to {math.ceil(setup.ranks_per_gpu)} ranks take turns on a GPU. The results are "
@@ -143,7 +160,7 @@ def device_notices(config: Config, setup: Setup, plan: Plan) -> list[str]:
         notices.append("parallel.share_gpus has no effect: the ranks run on the CPU.")
     if setup.offload and not any(plan.offloaded):
         notices.append("parallel.offload has no effect: each backward closely follows its forward.")
-    if setup.device == "cuda" and setup.precision == "bf16" and (odd := _unaligned_matrix(setup)):
+    if setup.device == "cuda" and setup.precision != "fp32" and (odd := _unaligned_matrix(setup)):
         notices.append(
             f"Matrix products will be slow: GPUs want multiples of 8, and {odd}. "
             "Change the model's widths or parallel.tp."

@@ -35,14 +35,18 @@ def gpu_memory_bytes(kind: str = "cuda") -> int:
     return _platform(kind).memory_bytes()
 
 
-def gpu_name() -> str:
+def gpu_name(kind: str = "cuda") -> str:
     import torch
 
-    return _platform("cuda").name(torch.device("cuda", 0))
+    return _platform(kind).name(torch.device(kind, 0))
 
 
 def gpu_has_bf16(kind: str = "cuda") -> bool:
     return _platform(kind).has_fast_bf16()
+
+
+def gpu_has_fp8(kind: str = "cuda") -> bool:
+    return _platform(kind).has_fp8()
 
 
 def host_memory_bytes() -> int:

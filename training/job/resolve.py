@@ -23,6 +23,7 @@ from training.job.cluster import adopt_cluster, batch_notices, check_cluster
 from training.job.data import epoch_notices, job_tokenizer, open_data
 from training.job.degrees import build_setup, check_launch, choose_ranks
 from training.job.devices import (
+    check_fp8,
     check_host_memory,
     device_notices,
     limit_is_assumed,
@@ -72,6 +73,7 @@ def plan_job(config: Config) -> Job:
             config, architecture, layout, outer, plugins.schedules, notices.append
         )
     config = choose_ranks(config, outer, notices.append)
+    check_fp8(config)
     setup = build_setup(config, architecture, ranks_per_gpu(config, outer))
     plan = found[0].plan if found else _plan(config, setup, layout, outer, plugins)
     chosen = {"parallel.layout": str(plan.layout), "parallel.schedule": plan.schedule}

@@ -22,8 +22,8 @@ from training.launch.rank import Rank
 from training.verify.replay import Recording, Replay
 from training.weights import build_engine, fill_weights
 
-# The reference is always fp32, so in bf16 only errors beyond that format's own can show.
-TOLERANCE = {"fp32": 1e-4, "bf16": 0.1}
+# The reference is always fp32, so in bf16 or fp8 only errors beyond that format's own can show.
+TOLERANCE = {"fp32": 1e-4, "bf16": 0.1, "fp8": 0.5}
 # A gradient that is so small beside the model's largest is truly zero, and holds only rounding.
 _ROUNDING = 1e-7
 

@@ -46,9 +46,15 @@ class Kernels:
         self.scaled_glu_backward = kernel(eager.scaled_glu_backward, fused.scaled_glu_backward)
         self.exponentiate = kernel(eager.exponentiate, fused.exponentiate)
         self.logit_gradient = kernel(eager.logit_gradient, fused.logit_gradient)
+        self.rows_to_fp8 = kernel(eager.rows_to_fp8)
+        self.columns_to_fp8 = kernel(eager.columns_to_fp8)
+        self.add_scaled = kernel(eager.add_scaled, fused.add_scaled)
 
     def compiler_options(self) -> dict[str, Any]:
         return {}
+
+    def project(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return project(x, weight, bias)
 
     def add_product(self, total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
         add_product(total, output_grad, inputs)

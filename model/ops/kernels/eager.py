@@ -124,3 +124,22 @@ def logit_gradient(
     # The difference is taken in fp32, as it is small where the model is sure of its target.
     at_targets = exponentials.gather(1, columns).mul_(scale).sub_(target_weights)
     torch.mul(exponentials, scale, out=logits).scatter_(1, columns, at_targets.to(logits.dtype))
+
+
+def rows_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row scaled by a power of two to just fit, and the scales that undo that."""
+    most = torch.finfo(torch.float8_e4m3fn).max
+    largest = torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True).float()
+    scales = largest.clamp(min=1e-12).div(most).log2().ceil().exp2()
+    scaled = x / scales.to(x.dtype)  # exact, as bf16 has all of fp32's exponents
+    return scaled.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format), scales
+
+
+def columns_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A function of its own, so that torch.compile keeps the two kinds of strides apart."""
+    return rows_to_fp8(x.T)
+
+
+def add_scaled(total: Tensor, product: Tensor, row_scales: Tensor, column_scales: Tensor) -> None:
+    """It overwrites `product`."""
+    total.addcmul_(product.mul_(row_scales), column_scales)

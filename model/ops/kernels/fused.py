@@ -56,3 +56,7 @@ def logit_gradient(
 ) -> None:
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns
     logits.copy_((logits - top).exp() * scale - is_target * target_weights)
+
+
+def add_scaled(total: Tensor, product: Tensor, row_scales: Tensor, column_scales: Tensor) -> None:
+    total.add_(product * row_scales * column_scales)

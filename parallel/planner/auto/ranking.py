@@ -40,14 +40,15 @@ def ranked(space: Space, inventory: Inventory) -> list[tuple[Rough, Setup]]:
 
 
 def _least_seconds(space: Space, inventory: Inventory, split: dict[str, Any]) -> float:
-    """Of a step with no bubble, no update and no fixed costs."""
+    """Of a step with no bubble, no update, no fixed costs and hidden all-to-alls."""
     ideal = {"shard": "none", "recompute": space.recomputes()[0], "micro_batch_size": _HUGE}
     setup = replace(space.base, **split | ideal)
     if not space.allows(setup):
         return 0.0  # its variants tell why, or find a way
     blocks = CostModel(setup, inventory).distinct
     work = sum(inventory.counts[block] * sum(cost.passes) for block, cost in blocks.items())
-    return work * space.global_batch_size / (_HUGE * setup.dp * setup.pp)
+    waits = sum(inventory.counts[block] * sum(cost.waits) for block, cost in blocks.items())
+    return max(work - waits, waits) * space.global_batch_size / (_HUGE * setup.dp * setup.pp)
 
 
 def _variants(

@@ -28,20 +28,26 @@ def rough(model: CostModel, shapes: Shapes, limit: float) -> Rough:
     passing: float = max(max(cost.footprint[2:4]) for cost, _ in blocks) + 4 * model.hidden
     if setup.offload and setup.device != "cpu":
         passing, saved = passing + share * saved, setup.pp * model.hidden
-    room = limit - share * state.bytes - passing
+    casts = 2 * state.parameters * (setup.precision == "fp8" and setup.shard != "full")
+    room = limit - share * (state.bytes + casts) - passing
     in_flight, wanted = room / (share * saved), min(setup.microbatches, setup.pp)
 
     link = model.times.link(1, model.times.bandwidths.pp(0, setup.pp - 1)) * (setup.pp > 1)
-    times = []
-    for splits, virtual in {(each.splits_backward, n // setup.pp) for each, n in shapes}:
+    times, can_pair = [], any(each.pairs_passes for each, _ in shapes)
+    hideable = sum(count * sum(cost.waits) for cost, count in blocks) * can_pair
+    hidden = min(hideable, work - hideable) / work  # the share that pairs save
+    kinds = {(each.splits_backward, each.pairs_passes, n // setup.pp) for each, n in shapes}
+    for splits, pairs, virtual in kinds:
         filling = (setup.pp - 1) * (load / virtual * (forwards if splits else 1) + 2 * link)
         trip = work * ((1 + forwards) / 2 if splits else 1) + 2 * link * virtual * setup.pp
         steady = setup.microbatches * max(load, virtual * link)
+        steady -= pairs * hidden * load * max(0, setup.microbatches - 1.5 * setup.pp)
+        filling *= 1 + pairs
         times.append(max(steady + filling, trip + (setup.microbatches - 1) * load / virtual))
     seconds = min(times) * max(1, wanted / max(in_flight, 1)) + update
     return Rough(
         Score(max(0.0, share * saved - room), seconds),
-        at_best=setup.microbatches * work / setup.pp + update,
+        at_best=setup.microbatches * work * (1 - hidden) / setup.pp + update,
         state_fits=state.bytes / setup.pp <= limit,
         has_room=in_flight >= 3 * wanted,
     )

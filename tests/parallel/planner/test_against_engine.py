@@ -53,6 +53,7 @@ CASES = {
     "latent, mtp": sized("Ett|tmL", model=LATENT, pp=2),
     "latent, full recompute": sized("EttL", model=LATENT, dp=2, ep=2, recompute="full"),
     "latent, fully sharded": sized("EttL", model=LATENT, dp=4, ep=2, shard="full"),
+    "fp8": sized("Ett|tL", pp=2, precision="fp8", microbatches=2),
     "cp": sized("Ett|tL", pp=2, cp=2, seq_len=200),
     "cp, repeated keys": sized("EttL", cp=4, seq_len=400, shard="optimizer", recompute="selective"),
     "cp, latent": sized("EtttL", model=LATENT, cp=2, ep=2, seq_len=200),

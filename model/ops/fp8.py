@@ -1,0 +1,75 @@
+"""The decoder's matrix products in fp8.
+
+Each row of a factor has its own scale, a power of two. Such a scale changes only exponents, so a
+value is rounded alike whichever rows share its micro-batch or its rank, unless it underflows.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from model.ops.kernels import Kernels
+from model.ops.sorting import Groups
+
+_ALIGNMENT = 16  # of the sizes that a GPU's fp8 product takes
+
+
+class _Cast(NamedTuple):
+    values: Tensor  # [rows, columns] in fp8, padded with zeros
+    scales: Tensor  # [rows, 1] in fp32, which bring them back
+
+
+class Fp8Products:
+    """The same methods as the plain products. `weight` may be a transposed view."""
+
+    def __init__(self, kernels: Kernels, keeps_weights: bool) -> None:
+        self._kernels, self._keeps_weights = kernels, keeps_weights
+        self._weights: dict[object, _Cast] = {}
+
+    def forget_weights(self) -> None:
+        """Call it whenever they may have changed."""
+        self._weights.clear()
+
+    def project(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        output = self._times(self._cast(x), weight)
+        return output if bias is None else output.add_(bias)
+
+    def add_product(self, total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
+        """The scales are applied after the product, as only then can a GPU give it in fp32."""
+        left, right = self._cast(output_grad.T), self._cast(inputs.T, pads_rows=True)
+        one, width = left.scales.new_ones(()), total.shape[1]
+        product = torch._scaled_mm(left.values, right.values.T, one, one, out_dtype=total.dtype)
+        self._kernels.add_scaled(total, product[:, :width], left.scales, right.scales[:width].T)
+
+    def project_groups(self, rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+        if not len(rows):
+            return rows.new_empty(0, weights.shape[1])
+        casts = map(_Cast, *map(groups.split, self._cast(rows)))
+        pairs = zip(casts, weights, strict=True)
+        return torch.cat([self._times(x, weight) for x, weight in pairs if len(x.values)])
+
+    def add_group_products(
+        self, totals: Tensor, output_grad: Tensor, inputs: Tensor, groups: Groups
+    ) -> None:
+        each = zip(totals, groups.split(output_grad), groups.split(inputs), strict=True)
+        for total, grad, x in each:
+            if len(x):
+                self.add_product(total, grad, x)
+
+    def _times(self, x: _Cast, weight: Tensor) -> Tensor:
+        key = weight.data_ptr(), weight.stride()
+        cast = self._weights.get(key) or self._cast(weight, pads_rows=True)
+        if self._keeps_weights:
+            self._weights[key] = cast
+        factors = x.values, cast.values.T, x.scales, cast.scales.T
+        output = torch._scaled_mm(*factors, out_dtype=weight.dtype)
+        return output if len(cast.values) == len(weight) else output[:, : len(weight)].clone()
+
+    def _cast(self, x: Tensor, pads_rows: bool = False) -> _Cast:
+        rows, columns = (-length % _ALIGNMENT for length in x.shape)
+        x = pad(x, (0, columns, 0, rows * pads_rows)) if columns or rows * pads_rows else x
+        if x.stride(1) == 1:
+            return _Cast(*self._kernels.rows_to_fp8(x.detach()))
+        return _Cast(*self._kernels.columns_to_fp8(x.detach().T))
