@@ -48,3 +48,4 @@ wheels:
 bench: setup
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.experts
+	$(BIN)/python -m benchmarks.experts --runs tenfold

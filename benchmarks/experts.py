@@ -28,13 +28,14 @@ RUNS = {
     "megatron-gather": "megatron-core, ep=2 by all-gather",
 }
 _OTHER_MODELS = ("dense", "tenfold")
+_USUAL = [name for name in RUNS if name != "tenfold"]  # with it, 24 GB of memory may not do
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="changes to +experiment=bench_moe")
     parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--runs", nargs="*", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--runs", nargs="*", choices=RUNS, default=_USUAL)
     options = parser.parse_intermixed_args(arguments)
     steps = f"train.steps={WATCHED_STEPS + WARMUP_STEPS + options.rounds}"
     with tempfile.TemporaryDirectory() as folder, ExitStack() as alive:

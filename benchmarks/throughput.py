@@ -32,8 +32,8 @@ BEST_TUNED = "ZBVZeroBubble:Et*3|t*3|tt|L"
 ROWS = {
     "1f1b": ("torch.distributed.pipelining, 1F1B, even split", "pipeloom", 1.4),
     "best": ("torch's best schedule, even split", "pipeloom", 1.3),
-    "tuned": ("torch's best schedule, balanced, fused QKV, malloc tuned", "pipeloom", 1.12),
-    "megatron": ("megatron-core, same layout and schedule", "pipeloom-1f1b", 1.1),
+    "tuned": ("torch's best schedule, balanced, fused QKV, malloc tuned", "pipeloom", 1.15),
+    "megatron": ("megatron-core, same layout and schedule", "pipeloom-1f1b", 1.15),
     "limit": ("unconnected one-rank Pipeloom runs, added up", "pipeloom", 0.93),
 }
 WATCHED_STEPS = 2  # with memory counted; the second starts with the optimizer's state in place

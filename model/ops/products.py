@@ -1,5 +1,9 @@
 """The model's matrix products, on any device, and on a CPU by its fastest routine."""
 
+import re
+from functools import cache
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -7,6 +11,7 @@ from torch import Tensor
 _ONEDNN_FROM = 1 << 22
 # oneDNN cannot add in place, so a gradient is made in bands of rows that stay in the cache.
 _BAND_ROWS = 256
+_ZEN_5 = 26  # AMD's number for that family
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -20,7 +25,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def project_into(output: Tensor, x: Tensor, weight: Tensor) -> None:
-    if _suits_onednn(x, weight):
+    if _suits_onednn(x, weight) and _has_full_width():
         output.copy_(project(x, weight))
     else:
         torch.mm(x, weight.T, out=output)
@@ -28,7 +33,7 @@ def project_into(output: Tensor, x: Tensor, weight: Tensor) -> None:
 
 def add_product(total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
     """total += output_gradᵀ · inputs, summed in fp32 whatever the factors' precision."""
-    if _suits_onednn(inputs, total):
+    if _suits_onednn(inputs, total) and _has_full_width():
         bands = zip(total.split(_BAND_ROWS), output_grad.T.split(_BAND_ROWS), strict=True)
         for band, band_grad in bands:
             band.add_(project(band_grad, inputs.T))
@@ -46,3 +51,11 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )
+
+
+@cache
+def _has_full_width() -> bool:
+    """From Zen 5 on, AVX-512 doubles the speed. That pays for the copies that oneDNN needs."""
+    facts = Path("/proc/cpuinfo")
+    found = facts.exists() and re.search(r"AuthenticAMD\ncpu family\s*: (\d+)", facts.read_text())
+    return bool(found and int(found[1]) >= _ZEN_5)

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from conf.schema import RopeConfig
+from model.ops import products
 from model.ops.kernels import Kernels, eager, fused
 from model.ops.rope import rope_table, rotation_table
 from model.whole import WholeModel
@@ -82,3 +83,16 @@ def test_cudas_choice_of_kernels_gives_the_portable_gradients(masked):
     assert losses[1] == pytest.approx(losses[0], rel=1e-6)
     for name, expected in portable.gradients.items():
         assert_near(cuda.gradients[name], expected, torch.float32)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_the_products_by_onednn_equal_the_plain_ones(monkeypatch):
+    monkeypatch.setattr(products, "_suits_onednn", lambda x, weight: True)
+    monkeypatch.setattr(products, "_has_full_width", lambda: True)
+    x, weight, grad = random(9, 7), random(300, 7, seed=1), random(9, 300, seed=2)
+    total, output = weight.clone(), torch.empty(9, 300)
+    products.add_product(total, grad, x)
+    products.project_into(output, x, weight)
+    assert_near(total, weight + grad.T @ x, torch.float32)
+    assert_near(output, x @ weight.T, torch.float32)
+    assert_near(products.project(grad, weight.T, x), grad @ weight + x, torch.float32)
