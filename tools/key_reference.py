@@ -1,0 +1,51 @@
+"""Writes docs/keys.md from the schema. Run `python -m tools.key_reference` after changing a key."""
+
+import json
+from collections import defaultdict
+from dataclasses import Field
+from pathlib import Path
+from typing import Any
+
+from conf.limits import walk
+from conf.schema import Config
+
+PAGE = Path(__file__).parents[1] / "docs/keys.md"
+
+_INTRODUCTION = """\
+# Key reference
+
+```sh
+pipeloom train --help
+```
+
+This prints the same keys as the tables below. Set a key on the command line as `KEY=VALUE`, or in
+an [experiment file](configuration.md#experiments-and-groups). A default of `null` or `[]` means
+that the key is unset. Presets and loaded models replace some of the defaults.
+
+`python -m tools.key_reference` generates this page from `conf/schema.py`, so make changes there.
+"""
+_BOUNDS = {"minimum": "at least", "above": "more than", "below": "less than"}
+
+
+def render() -> str:
+    rows = defaultdict(list)
+    for key, default, field in walk(Config()):
+        shown = default if isinstance(default, str) else json.dumps(default, separators=(",", ":"))
+        row = f"| `{key}` | `{shown}` | {field.metadata['about']} | {_allowed(field)} |\n"
+        rows[key.partition(".")[0]].append(row)
+    header = "| Key | Default | Meaning | Allowed values |\n|---|---|---|---|\n"
+    tables = (f"\n## `{group}`\n\n{header}{''.join(lines)}" for group, lines in rows.items())
+    return _INTRODUCTION + "".join(tables)
+
+
+def _allowed(field: Field[Any]) -> str:
+    limits = field.metadata
+    allowed = [f"`{choice}`" for choice in limits.get("choices", ())]
+    allowed += [f"{words} {limits[name]:,}" for name, words in _BOUNDS.items() if name in limits]
+    if limits.get("extensible"):
+        allowed.append("or one from a plug-in")
+    return ", ".join(allowed)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), "utf-8")
