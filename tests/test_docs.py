@@ -12,11 +12,13 @@ import yaml
 from conf.limits import flatten, walk
 from conf.schema import Config
 from pipeloom.cli import COMMANDS, run
+from pipeloom.settings.megatron_flags import SETTINGS
 from pipeloom.settings.overrides import load_requests
 from pipeloom.settings.usage import group_options
 from tests.data.helpers import save_tokenizer, train_tokenizer
 from tests.processes import ROOT
 from tests.training.runs import train
+from tools import key_reference
 from training.job.resolve import plan_job
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -109,10 +111,11 @@ def local_links(page):
 
 @pytest.fixture
 def users_folder(tmp_path, monkeypatch):
-    """A folder with the examples, and the experiment that the docs have the user write."""
-    (own,) = blocks(ROOT / "docs/configuration.md", "yaml")
+    """A folder with the examples, and the experiments that the docs have the user write."""
     (tmp_path / "mine/experiment").mkdir(parents=True)
-    (tmp_path / "mine/experiment/wide.yaml").write_text(own)
+    for name, page in ("wide", "configuration"), ("pretrain", "pretraining"):
+        (own,) = blocks(ROOT / f"docs/{page}.md", "yaml")
+        (tmp_path / f"mine/experiment/{name}.yaml").write_text(own)
     (tmp_path / "docs").mkdir()
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
@@ -120,7 +123,7 @@ def users_folder(tmp_path, monkeypatch):
 
 
 def searches_a_large_model(command):
-    return {"model=llama3_70b", "parallel=auto"} <= set(command)
+    return "parallel=auto" in command and any(word.startswith("model=llama3") for word in command)
 
 
 @for_each("command", pipeloom_commands, searches_a_large_model)
@@ -129,10 +132,12 @@ def test_a_command_has_real_flags_and_settings_that_can_be_planned(command, user
     with pytest.raises(SystemExit, match="0"):
         run([name, "--help"])
     flags = {word for word in arguments if word.startswith("--")}
-    assert flags <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    assert flags - {"--help"} <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
     if name == "plan":
         assert run(command) == 0
-    elif name in ("train", "verify", "eval") and not flags & {"--cfg", "--config-path"}:
+    elif name == "eval" and "=" not in arguments[0]:
+        assert load_requests(arguments[1:], name)  # the first is a run's folder
+    elif name in ("train", "verify", "eval") and not flags & {"--cfg", "--config-path", "--help"}:
         for config, _ in load_requests(arguments, name):
             if not (config.model.init_from or config.data.tokenizer):  # those download
                 plan_job(config)
@@ -172,9 +177,26 @@ def test_keys_exist(keys):
     assert keys <= KEYS
 
 
+def test_the_key_reference_is_current():
+    page = key_reference.PAGE.read_text("utf-8")
+    assert page == key_reference.render(), "Run `python -m tools.key_reference`."
+
+
+def test_flags_without_an_equivalent_have_none():
+    table = (ROOT / "docs/megatron.md").read_text().split("## Flags without an equivalent")[1]
+    flags = set(re.findall(r"`(--[\w-]+)", table))
+    assert flags and not flags & set(SETTINGS)
+
+
+def test_the_table_of_families_is_complete():
+    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
+    (field,) = [field for key, _, field in walk(Config()) if key == "model.family"]
+    assert set(field.metadata["choices"]) <= set(listed)
+
+
 @for_each("block", partial(blocks, language="yaml"))
 def test_a_yaml_example_has_real_keys(block):
-    keys = set(flatten(yaml.safe_load(block)))
+    keys = set(flatten(yaml.safe_load(block))) - {"defaults"}
     assert keys and keys <= KEYS
 
 
