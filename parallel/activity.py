@@ -56,7 +56,10 @@ def _device_clock(device: torch.device) -> Callable[[], Moment]:
 
 
 class ActivityLog:
-    """A GPU runs behind its host, so there each mark is an event in the device's own queue."""
+    """Marks the start of each activity.
+
+    On a GPU a mark is a device event, as the host runs ahead.
+    """
 
     def __init__(self, device: torch.device) -> None:
         queued = platform_of(device.type).queues_work
@@ -65,7 +68,10 @@ class ActivityLog:
         self.restart("storage", "starting")
 
     def restart(self, kind: str, what: str) -> None:
-        """Forget the past, and begin this activity. What the device is still at is no past."""
+        """Clear the log and begin this activity.
+
+        Marks that the device has not finished are kept.
+        """
         reached = self._reached(self._marks)
         queued = self._marks[max(reached - 1, 0) :] if reached < len(self._marks) else []
         self._marks = [*queued, (Activity(kind, what), self.now())]
@@ -75,7 +81,7 @@ class ActivityLog:
 
     @contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
-        """Interrupt the activity for a while."""
+        """Log a wait, then resume the activity that it interrupted."""
         interrupted = self._marks[-1][0]
         self.begin("wait", what)
         yield

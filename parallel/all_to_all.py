@@ -29,7 +29,10 @@ class AllToAllGroup(ExchangeGroup):
     def start_exchange(
         self, rows: Tensor, sent: list[int], received: list[int]
     ) -> Callable[[], Tensor]:
-        """Backward mirrors it: what runs between the start and the wait hides both transfers."""
+        """Start the all-to-all and return its wait.
+
+        Compute between the two calls overlaps the transfer, in backward too.
+        """
         transfer = _Transfer(self.group, self._turns, sent, received)
         return partial(_Wait.apply, _Start.apply(rows, transfer), transfer)
 

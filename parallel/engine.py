@@ -39,13 +39,13 @@ from parallel.weights.shard import Shard
 
 @dataclass(frozen=True)
 class StepResult:
-    """The same on every rank."""
+    """A step's losses and gradient norm, which are the same on every rank."""
 
     loss: float
     mtp_loss: float | None  # the mean over depths
     grad_norm: float
     balance_loss: float | None = None  # the mean over expert layers; 1 if they are balanced
-    max_load: float | None = None  # the busiest expert's, over the mean of its layer
+    max_load: float | None = None  # the busiest expert's load over the mean of its layer
 
     @property
     def finite(self) -> bool:
@@ -82,7 +82,7 @@ class Engine:
         turns = Turns(device)
         tp = TensorParallelGroup(mesh["tp"], setup.sequence_parallel) if setup.tp > 1 else None
         kernels = platform.kernels(setup.compile)
-        # Under FSDP, casts that lasted would take the memory that sharding saves.
+        # Under FSDP, caching the fp8 weights would take the memory that sharding saves.
         fp8 = Fp8Products(kernels, setup.shard != "full") if setup.precision == "fp8" else None
         self._context = context = Context(
             architecture,
@@ -129,7 +129,7 @@ class Engine:
     def compute_gradients(
         self, samples: Samples | None, observer: Observer | None = None
     ) -> StepResult:
-        """Leave each shard's `grad` as the whole batch's. `samples` are this dp rank's."""
+        """Run this dp rank's `samples`, and leave the global batch's gradient in each shard."""
         loss, *others, squared_norm = self.enqueue_gradients(samples, observer=observer).tolist()
         depths = self.setup.architecture.mtp_layers
         mtp_loss = sum(others[:depths]) / depths if depths else None
@@ -137,11 +137,11 @@ class Engine:
         return StepResult(loss, mtp_loss, math.sqrt(squared_norm), *experts)
 
     def update_router_biases(self) -> None:
-        """By the loads of the last step."""
+        """Update the routers' biases from the expert loads of the last step."""
         self._loads.update_biases(self._context.balance.bias_rate)
 
     def spoil_step(self) -> StepResult:
-        """Take part in a step for which this rank has no samples. No rank's result is finite."""
+        """Join a step for which this rank has no samples, and make every rank's result NaN."""
         rows = self.program.microbatches * self.setup.micro_batch_size
         padding = Samples.padding(rows, self.setup.seq_len) if self.needs_samples else None
         self.enqueue_gradients(padding, spoiled=True).tolist()
@@ -150,9 +150,9 @@ class Engine:
     def enqueue_gradients(
         self, samples: Samples | None, spoiled: bool = False, observer: Observer | None = None
     ) -> Tensor:
-        """All of that without waiting for the device.
+        """Do the work of `compute_gradients` without waiting for the device.
 
-        It gives each depth's loss, the experts' figures if there are some, and the squared norm.
+        Returns each depth's loss, any balance loss and expert loads, and the squared gradient norm.
         """
         self.weights.zero_gradients()
         routing = self._routing(samples, observer)
@@ -208,7 +208,10 @@ class Engine:
     def _microbatches(
         self, samples: Samples | None, count: int, routing: Routing | None = None
     ) -> tuple[Sequence[Microbatch], Tensor]:
-        """Also each depth's number of targets, which on the ranks with `L` is over all of dp."""
+        """Return the micro-batches and each depth's number of targets.
+
+        On ranks with the head, the numbers are summed over dp.
+        """
         if samples is None:
             return self._batcher.without_tokens(count), torch.ones_like(self._depth_weights)
         inputs, targets = self._batcher.shift(samples.tokens, samples.documents, samples.scored)
@@ -229,6 +232,6 @@ class Engine:
 
 
 def _row_norms(flat: Tensor) -> tuple[Tensor, Tensor]:
-    """Row by row: one fp32 sum over millions of elements would depend on how they are split."""
+    """Take norms by rows: one fp32 sum over millions of elements would depend on the sharding."""
     whole_rows = len(flat) - len(flat) % 4096
     return torch.linalg.vector_norm(flat[:whole_rows].view(-1, 4096), dim=1), flat[whole_rows:]

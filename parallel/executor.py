@@ -27,7 +27,7 @@ from parallel.turns import Pass, Turns
 
 
 class _Address(NamedTuple):
-    stage: int  # that produced the tensors
+    stage: int  # the stage that produced the tensors
     microbatch: int
     gradient: bool
 
@@ -40,10 +40,10 @@ class _Parcel:
 
 
 class _Graph(NamedTuple):
-    """What a forward leaves for its backward. Edges in place of the outputs let those be freed."""
+    """What a forward keeps for its backward. Holding gradient edges lets the outputs be freed."""
 
     inputs: Sequence[Tensor]
-    outputs: list[GradientEdge | None]  # None where nothing that trains has touched one
+    outputs: list[GradientEdge | None]  # None for an output that needs no gradient
 
 
 class Executor:
@@ -77,9 +77,9 @@ class Executor:
         batches: Sequence[Microbatch],
         stage_finished: Callable[[int], None] = lambda stage: None,
     ) -> Tensor:
-        """Each depth's summed loss, or zeros on a rank without `L`.
+        """Run the program and return each depth's summed loss, or zeros on a rank without the head.
 
-        `stage_finished` is told as soon as a stage's gradients are complete.
+        `stage_finished` is called as soon as a stage's gradients are complete.
         """
         losses = torch.zeros(1 + self.layout.mtp_layers, device=self.device)
         finished: Counter[int] = Counter()
@@ -120,7 +120,7 @@ class Executor:
     def _pair(
         self, backward: Action, forward: Action, batches: Sequence[Microbatch], losses: Tensor
     ) -> None:
-        """Backward starts, as it meets its first all-to-all before it has computed much."""
+        """Interleave two passes. The backward goes first, as it reaches an all-to-all sooner."""
         if moves := self._moves.get(forward):
             self._move_activations(moves)
         batch, computing = batches[forward.microbatch], partial(self.activity.begin, "compute")

@@ -1,4 +1,4 @@
-"""The loads of a rank's expert layers in a whole step, and the routers' biases that follow."""
+"""Counts the tokens that each expert gets in a step, and updates the routers' biases from that."""
 
 from collections.abc import Iterable
 
@@ -18,7 +18,10 @@ class ExpertLoads:
         self._loads = torch.empty(0)  # [routers, experts]
 
     def collect(self, tally: Tally | None, dtype: torch.dtype) -> Tensor:
-        """Summed over all ranks: the mean balance loss, then each pipeline rank's highest load."""
+        """Return this rank's terms for the step's all-reduce.
+
+        Their sums are the mean balance loss, then each pipeline rank's highest load.
+        """
         mesh = self._mesh
         totals = torch.zeros(1 + mesh["pp"].size(), dtype=dtype, device=mesh.device)
         if tally is None:  # a rank without experts
@@ -33,7 +36,10 @@ class ExpertLoads:
         return totals
 
     def update_biases(self, rate: float) -> None:
-        """DeepSeek's rule. It compares whole numbers, so every layout takes the same step."""
+        """Apply DeepSeek's bias update.
+
+        It compares integers, so every layout takes the same step.
+        """
         if rate and self.routers:
             loads = self._loads
             steps = (loads.sum(1, keepdim=True) - loads * loads.shape[1]).sign()
@@ -43,5 +49,5 @@ class ExpertLoads:
 
 
 def highest_load(loads: Tensor) -> Tensor:
-    """Of any expert in [layers, experts], over the mean of its layer."""
+    """The highest expert load in [layers, experts], divided by the mean of its layer."""
     return (loads.amax(1) * loads.shape[1] / loads.sum(1).clamp(min=1)).amax()

@@ -1,4 +1,4 @@
-"""Where each rank stands on the named axes. All arithmetic on rank numbers is here."""
+"""Each rank's coordinates on the named axes. All arithmetic on rank numbers is here."""
 
 import math
 from collections import defaultdict
@@ -21,7 +21,7 @@ class Grid:
         return place
 
     def moved(self, rank: int, **places: int) -> int:
-        """The rank that stands at these places, and elsewhere as `rank` does."""
+        """The rank with these coordinates, and with those of `rank` on the other axes."""
         place, number = self.place(rank) | places, 0
         for axis, size in self.sizes.items():
             number = number * size + place[axis]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from parallel.grid import Grid
 
-# The trainer's watchdog ends a stalled job, and says why. A backend's limit must not come first.
+# The trainer's watchdog ends a stalled job, and says why. The backend must not time out before it.
 NO_TIMEOUT = timedelta(days=7)
 
 _DATA_AXES = {"dp", "dp_cp", "edp"}
@@ -23,20 +23,21 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tens
 class Mesh:
     """This rank's process group along each axis of a grid, as in `mesh["dp"]`.
 
-    `dp_cp` has the ranks that hold the same weights, and work on different tokens.
+    `dp_cp` is the group of ranks that hold the same weights and work on different tokens.
     """
 
     def __init__(self, grid: Grid, device: torch.device, expert_grid: Grid | None = None) -> None:
         self.grid, self.expert_grid, self.device = grid, expert_grid, device
         assert dist.group.WORLD is not None
-        self.groups = [dist.group.WORLD]  # all that this rank is in
+        self.groups = [dist.group.WORLD]  # every group that this rank belongs to
         lines = {axis: grid.lines(axis) for axis in grid.sizes} | {"dp_cp": grid.lines("dp", "cp")}
         if expert_grid:
             lines |= {axis: expert_grid.lines(axis) for axis in ("ep", "edp")}
         self._along: dict[str, dist.ProcessGroup] = {}
         for axis, own in lines.items():
-            # Each communicator takes memory on a GPU. But an exchange in the middle of a pass
-            # gets its own, or it would queue behind the gradients' sums.
+            # Axes with the same ranks share a communicator, as each takes GPU memory. But a
+            # collective inside a pass gets its own, or it would queue behind the gradient
+            # all-reduces.
             alone, alike = len(own[0]) == 1, (each for each in self._along if lines[each] == own)
             same = next((each for each in alike if alone or {axis, each} <= _DATA_AXES), None)
             self._along[axis] = self[same] if same else self._own_group(own)
@@ -57,9 +58,9 @@ class Mesh:
         return self._own_group(groups, options)
 
     def connect(self, *groups: dist.ProcessGroup | None) -> None:
-        """Open the world and these groups now, before the weights fill the device.
+        """Connect the world group and these groups now, before the weights fill the device.
 
-        NCCL would do it at their first use, and takes memory that torch's cache cannot give back.
+        NCCL otherwise connects on first use, and cannot take memory that torch has cached by then.
         """
         for group in (dist.group.WORLD, *(group for group in groups if group and group.size() > 1)):
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
@@ -97,7 +98,10 @@ class HostGroup:
             return False
 
     def gather_numbers(self, own: Sequence[float]) -> list[list[float]]:
-        """The same for every step: through rank 0, as gloo's all-gather takes a hop a rank."""
+        """Like `gather`, but fast enough for every step.
+
+        It goes through rank 0, because gloo's all-gather takes one hop per rank.
+        """
         row = torch.tensor(own, dtype=torch.float64)
         table = row.new_empty(self.group.size(), len(row))
         dist.gather(row, None if self.group.rank() else list(table), dst=0, group=self.group)

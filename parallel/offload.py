@@ -10,7 +10,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from parallel.device import CopyStream
 
-# A pinned buffer is rounded up to a power of two, and is reused only for its own size.
+# Tensors are copied in chunks, because a pinned buffer is rounded up to a power of two and is
+# reused only for that size.
 _CHUNK_BYTES = 1 << 23
 
 
@@ -32,7 +33,7 @@ class _Block:
         length = sum(map(len, self.on_host))
         self.on_device = self.on_host[0].new_empty(length, device=self.device)
         self.wait = self.stream.copy_all(_chunks(self.on_device), self.on_host)
-        if not self.stream.beside_compute:  # the copy has ended, and a CPU would hold both
+        if not self.stream.beside_compute:  # the copy has ended; a CPU need not hold both
             self.on_host = []
 
     def arrived(self) -> Tensor:
@@ -56,7 +57,7 @@ class _View(NamedTuple):
 
 
 class Offloaded:
-    """The saved tensors of one micro-batch on one stage, but for those that are `kept` anyway."""
+    """The saved tensors of one micro-batch on one stage, except those in `kept`, which stay."""
 
     def __init__(self, stream: CopyStream, kept: Sequence[Tensor] = ()) -> None:
         self._stream = stream
@@ -67,7 +68,7 @@ class Offloaded:
         return saved_tensors_hooks(self._pack, _unpack)
 
     def release(self) -> None:
-        """Compute waits for the copies to the host, so that it cannot run ahead and fill memory."""
+        """Make the compute stream wait for the copies to the host, then free the device tensors."""
         for block in self._blocks.values():
             block.release()
 
@@ -78,7 +79,8 @@ class Offloaded:
 
     def _pack(self, tensor: Tensor) -> Tensor | _View:
         key = StorageWeakRef(tensor.untyped_storage())
-        # Vectors are norm weights, documents' edges and attention's random state.
+        # Vectors stay on the device: they are norm weights, document edges and attention's RNG
+        # state.
         if tensor.dim() < 2 or key in self._kept:
             return tensor.detach()
         if key not in self._blocks:

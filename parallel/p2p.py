@@ -22,7 +22,7 @@ class Links:
         self._upward, self._downward = (
             mesh.across_pipeline(everyone, platform.link_options(NO_TIMEOUT)) for _ in range(2)
         )
-        # Gloo tells that a send has ended only to a thread that waits for it.
+        # Gloo reports the end of a send only to a thread that waits for it.
         self._waiters: dict[int, ThreadPoolExecutor] = {}
         self._waited: list[Future[bool]] = []
         # On an accelerator: each send, with the number of the pass that waits for it.
@@ -58,10 +58,10 @@ class Links:
             self._in_flight.append((self._next_pass + SEND_PASSES, work, tensor))
 
     def release_sent(self, before_waiting: Callable[[], None] = lambda: None) -> None:
-        """Call it before each pass: the device then waits for the sends that have had their time.
+        """Call before each pass: the device waits for the sends that are SEND_PASSES passes old.
 
-        The host runs far ahead, and would see them end much later than the plan counts on. A
-        program that runs with blocking transfers cannot deadlock on this later wait.
+        The host runs far ahead, so polling would free the tensors much later than the planner
+        assumes. The wait cannot deadlock, because every program also runs with blocking transfers.
         """
         while self._in_flight and self._in_flight[0][0] <= self._next_pass:
             before_waiting()

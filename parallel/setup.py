@@ -16,7 +16,7 @@ class Setup:
     architecture: Architecture
     seq_len: int
     micro_batch_size: int
-    microbatches: int  # of one pipeline, in one step
+    microbatches: int  # per pipeline and step
     pp: int = 1
     dp: int = 1
     tp: int = 1
@@ -52,12 +52,12 @@ class Setup:
 
     @property
     def expert_grid(self) -> Grid:
-        """The same ranks as the experts see them: ep folds over a stage's tp, cp and dp."""
+        """The grid for the experts: a stage's dp × cp × tp ranks, regrouped as edp × ep."""
         return Grid({"pp": self.pp, "edp": self.dp * self.cp * self.tp // self.ep, "ep": self.ep})
 
     @property
     def degrees(self) -> dict[str, int]:
-        """Of all axes of both grids."""
+        """The size of every axis of both grids."""
         return self.grid.sizes | self.expert_grid.sizes | {"dp_cp": self.dp * self.cp}
 
     @property
@@ -94,7 +94,10 @@ class Setup:
         )
 
     def reads_samples(self, layout: Layout, stages: Iterable[int]) -> bool:
-        """Dense decoder layers need none, unless documents are masked."""
+        """Whether these stages need the samples.
+
+        Dense layers don't, unless documents are masked.
+        """
         routed = self.architecture.specs.routed_blocks
         blocks = (block for stage in stages for block in layout.blocks[stage])
         return self.mask_documents or any(b.kind != "t" or b in routed for b in blocks)

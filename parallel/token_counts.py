@@ -7,7 +7,7 @@ from parallel.activity import ActivityLog
 
 
 class TokenCounts:
-    """The sum queues behind the weights that are still arriving, so it is waited for late."""
+    """The all-reduce queues behind the weights' all-gather, so it is awaited late."""
 
     def __init__(self, own: Tensor, dp: dist.ProcessGroup, activity: ActivityLog) -> None:
         self._counts, self._activity = own, activity

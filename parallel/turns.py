@@ -1,7 +1,7 @@
 """Runs two passes by turns, so that each computes while the other's all-to-all travels.
 
-The second pass has a thread of its own, but only one of the two ever runs. They change places at
-fixed points in the code and never by the clock, so all ranks issue their collectives in one order.
+The second pass has a thread of its own, but only one of the two ever runs. They switch at fixed
+points in the code and never by the clock, so all ranks issue their collectives in one order.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class _Abandoned(Exception):
 
 class Turns:
     def __init__(self, device: torch.device) -> None:
-        self.taken = 0  # so far; a transfer that started in an earlier turn has been hidden
+        self.taken = 0  # switches so far; a transfer started before the last one has overlapped
         adopt = platform_of(device.type).adopt_thread
         self._thread = ThreadPoolExecutor(1, "paired pass", adopt, (device,))
         self._gates = Semaphore(0), Semaphore(0)

@@ -23,7 +23,7 @@ __all__ = [
     "synchronize",
 ]
 
-# Of weights and activations. fp8 exists only inside matrix products.
+# The dtype of weights and activations. fp8 is used only inside matrix products.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 
 
@@ -35,7 +35,7 @@ def platform_of(kind: str) -> Platform:
 def claim_device(
     kind: str, local_rank: int, local_size: int, deterministic: bool, shared: bool = False
 ) -> torch.device:
-    """Take this rank's device, which other ranks have too if `shared`, and its share of cores."""
+    """Take this rank's device and its share of the cores. If `shared`, ranks share devices."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, core_count() // local_size))
     return platform_of(kind).claim(local_rank, deterministic, shared)
@@ -46,7 +46,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """Tensors on an accelerator; the whole process on a CPU."""
+    """The peak memory of an accelerator's tensors, or of the whole process on a CPU."""
     return platform_of(device.type).peak_memory_bytes(device)
 
 

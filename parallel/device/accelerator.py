@@ -6,7 +6,7 @@ from parallel.device.platform import Platform
 
 
 class Accelerator(Platform):
-    sum_dtype = torch.float32  # several have no fp64
+    sum_dtype = torch.float32  # several accelerators have no fp64
     queues_work = True
 
     def count(self) -> int:
@@ -16,7 +16,7 @@ class Accelerator(Platform):
     def claim(self, local_rank: int, deterministic: bool, shared: bool) -> torch.device:
         if deterministic:
             torch.use_deterministic_algorithms(True)
-        index = local_rank % self.count()  # srun may show each task only its own
+        index = local_rank % self.count()  # srun may show a task only its own device
         torch.accelerator.set_device_index(index)
         return torch.device(self.kind, index)
 

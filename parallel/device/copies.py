@@ -8,15 +8,18 @@ from torch import Tensor
 
 
 class CopyStream:
-    """Beside the compute on an accelerator, with a stream for each direction; at once on a CPU."""
+    """Copies overlap the compute on an accelerator, with one stream each way.
+
+    On a CPU they block.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.beside_compute = device.type != "cpu"
         if self.beside_compute:
             self._streams = torch.get_device_module(device)
             self._out, self._back = self._streams.Stream(device), self._streams.Stream(device)
-        # torch reuses a pinned buffer only once the host has seen its copy end. A host that runs
-        # ahead would so pin all that a step offloads.
+        # torch reuses a pinned buffer only once the host has seen its copy end. The host runs
+        # ahead, so without this pool it would pin memory for all that a step offloads.
         self._free: defaultdict[tuple[torch.dtype, int], list[Tensor]] = defaultdict(list)
 
     def host_buffer(self, like: Tensor) -> Tensor:
@@ -30,7 +33,7 @@ class CopyStream:
         return buffer.as_strided([like.numel()], [1]).view(like.shape)
 
     def recycle(self, buffers: Sequence[Tensor]) -> None:
-        """Compute must have waited for their last copies. Every new copy queues behind compute."""
+        """Return buffers to the pool. The compute stream must have waited for their last copies."""
         if self.beside_compute:
             for buffer in buffers:
                 self._free[_size_class(buffer)].append(buffer)
@@ -39,9 +42,9 @@ class CopyStream:
         return self.copy_all([target], [source])
 
     def copy_all(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Callable[[], None]:
-        """Start the copies. The result makes later compute wait for them; the host never does.
+        """Start the copies, and return a function that makes the compute stream wait for them.
 
-        Keep the tensors on the device until you have called it.
+        The host never blocks. Keep the device tensors alive until that function has been called.
         """
         if not self.beside_compute:
             for target, source in zip(targets, sources, strict=True):
@@ -57,5 +60,5 @@ class CopyStream:
 
 
 def _size_class(tensor: Tensor) -> tuple[torch.dtype, int]:
-    """A power of two, to which torch rounds a pinned buffer anyway."""
+    """The dtype, and the size rounded up to a power of two, as torch does for pinned buffers."""
     return tensor.dtype, 1 << (tensor.numel() - 1).bit_length()

@@ -31,7 +31,7 @@ class Cpu(Platform):
 
 
 def _keep_freed_memory() -> None:
-    """glibc gives large blocks back to the kernel, and every step then faults them in again."""
+    """Stop glibc from returning large blocks to the kernel, which costs page faults every step."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, 1 << 30)
@@ -41,7 +41,7 @@ def _keep_freed_memory() -> None:
 def _let_threads_finish_their_turn() -> None:
     """Transfers are quicker if gloo's threads, on waking, don't preempt the one that posts them.
 
-    Threads inherit this, so it comes before any process group.
+    Threads inherit the scheduling policy, so call this before making any process group.
     """
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with suppress(OSError):  # some sandboxes forbid it

@@ -16,7 +16,7 @@ from parallel.gpus import gpu_reported_as
 
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _HAS_VIRTUAL_MEMORY = 102  # CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
-# A posted transfer is a kernel that holds an SM for each of its blocks until its peer comes.
+# A posted transfer is a kernel that holds one SM per thread block until the peer posts its half.
 _LINK_BLOCKS = 2
 
 
@@ -31,12 +31,12 @@ class Cuda(Accelerator):
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         if shared:
-            # NCCL refuses two ranks on one GPU of one host. As hosts of their own, they use TCP.
+            # NCCL refuses two ranks on one GPU, so each rank poses as another host and uses TCP.
             host = f"{socket.gethostname()}-{os.getpid()}"
             os.environ.update(NCCL_HOSTID=host, NCCL_NET="Socket", NCCL_IB_DISABLE="1")
-        # Without them, the allocator reserves gigabytes more than the tensors take.
+        # Without expandable segments, the allocator reserves gigabytes more than the tensors take.
         if not any(name in os.environ for name in _ALLOCATOR_SETTINGS) and _can_expand_segments():
-            # Not by those variables, which torch may have read already.
+            # torch may have read the environment already, so set the option directly.
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
         return super().claim(local_rank, deterministic, shared)
 
@@ -44,7 +44,7 @@ class Cuda(Accelerator):
         return bool(torch.cuda.get_device_properties(0).major >= 8)
 
     def has_fp8(self) -> bool:
-        """AMD's have another format of it."""
+        """AMD's GPUs are left out, as they use another fp8 format."""
         properties = torch.cuda.get_device_properties(0)
         return not torch.version.hip and (properties.major, properties.minor) >= (8, 9)
 
@@ -67,7 +67,7 @@ class Cuda(Accelerator):
 
     def link_options(self, timeout: timedelta) -> Any:
         options = dist.ProcessGroupNCCL.Options()
-        options._timeout = timeout  # torch overrules it, with a warning if they differ
+        options._timeout = timeout  # torch warns if this differs from the group's timeout
         options.config.max_ctas = _LINK_BLOCKS
         return options
 
@@ -78,7 +78,7 @@ class Cuda(Accelerator):
 
     def start_log(self, default: Path) -> Path:
         name = os.environ.get("NCCL_DEBUG_FILE") or str(default)
-        # NCCL would fill these in itself.
+        # Expand %h and %p as NCCL would, so that the file's name is known here.
         name = name.replace("%h", socket.gethostname().partition(".")[0])
         name = name.replace("%p", str(os.getpid()))
         level = "TRACE" if os.environ.get("NCCL_DEBUG", "").upper() == "TRACE" else "INFO"
@@ -94,7 +94,7 @@ class Cuda(Accelerator):
 
 
 def _read(log: Path) -> str:
-    """A user's may be a terminal or a pipe."""
+    """Read only a regular file: the user's NCCL_DEBUG_FILE may be a terminal or a pipe."""
     return log.read_text(errors="replace") if log.is_file() else ""
 
 
@@ -103,7 +103,7 @@ def _driver() -> ctypes.CDLL:
 
 
 def _can_expand_segments() -> bool:
-    """Some virtual GPUs cannot, and torch would fail at its first allocation."""
+    """Some virtual GPUs lack expandable segments, and torch would fail at its first allocation."""
     if torch.version.hip:
         return False
     supported, driver = ctypes.c_int(), _driver()

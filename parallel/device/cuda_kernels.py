@@ -48,7 +48,7 @@ class CudaKernels(Kernels):
     def add_group_products(
         self, totals: Tensor, output_grad: Tensor, inputs: Tensor, groups: Groups
     ) -> None:
-        """A grouped product can give only bf16, and must then be added, so a loop is preferred."""
+        """Prefer a loop if the host knows the group sizes: a grouped product returns only bf16."""
         if groups.starts_on_host is None:
             totals.add_(grouped_mm(output_grad.T, inputs, offs=groups.ends))
         else:
@@ -63,7 +63,7 @@ class CudaKernels(Kernels):
         scale: float | None = None,
     ) -> Tensor:
         samples, _, length, _ = query.shape
-        if window and window < length and _suits_flash(query):  # only its packed form has windows
+        if window and window < length and _suits_flash(query):  # only varlen has windows
             edges = torch.arange(
                 0, samples * length + 1, length, dtype=torch.int32, device=query.device
             )
@@ -98,7 +98,7 @@ class CudaKernels(Kernels):
         window: int | None,
         scale: float | None,
     ) -> Tensor:
-        earlier = window - 1 if window and window < longest else -1  # keys; -1 is all of them
+        earlier = window - 1 if window and window < longest else -1  # earlier keys; -1 means all
         mixed: Tensor = self._varlen_attention(
             *qkv, edges, edges, longest, longest, scale=scale, window_size=(earlier, 0)
         )
@@ -113,7 +113,7 @@ class CudaKernels(Kernels):
     def _varlen_attention(self) -> Callable[..., Any]:
         from torch.nn.attention.varlen import varlen_attn  # slow to import
 
-        # torch 2.11 takes grouped heads as they are. Later ones want to be told.
+        # torch 2.11 accepts grouped-query heads by default. Later versions need enable_gqa.
         if "enable_gqa" in inspect.signature(varlen_attn).parameters:
             return partial(varlen_attn, enable_gqa=True)
         return varlen_attn

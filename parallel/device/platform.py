@@ -13,8 +13,8 @@ from model.ops.kernels import Kernels
 
 class Platform(ABC):
     kernels = Kernels
-    sum_dtype = torch.float64  # of the loss and the gradient norm, on their way through the ranks
-    queues_work = False  # whether the device runs behind its host
+    sum_dtype = torch.float64  # for all-reducing the loss and the gradient norm
+    queues_work = False  # whether the host queues work and runs ahead of the device
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -34,7 +34,7 @@ class Platform(ABC):
     def peak_memory_bytes(self, device: torch.device) -> int: ...
 
     def memory_bytes(self) -> int:
-        """Of one accelerator. A CPU's depends on its container; see training/job/machine.py."""
+        """The memory of one accelerator. For a CPU, see training/job/machine.py."""
         raise NotImplementedError
 
     def has_fast_bf16(self) -> bool:
@@ -52,16 +52,16 @@ class Platform(ABC):
             torch.accelerator.synchronize(device)
 
     def adopt_thread(self, device: torch.device) -> None:
-        """Called on a further thread that will compute."""
+        """Make `device` the current one on a new thread that will compute."""
         if self.queues_work:
             torch.accelerator.set_device_index(device.index)
 
     def versions(self) -> dict[str, str]:
-        """Of the driver and the libraries under torch."""
+        """The versions of the driver and of the libraries under torch."""
         return {}
 
     def link_options(self, timeout: timedelta) -> Any:
-        """For the process groups between pipeline ranks."""
+        """The backend's options for the process groups between pipeline ranks."""
         return None
 
     def has_failed(self, group: dist.ProcessGroup, device: torch.device) -> bool:
@@ -69,12 +69,15 @@ class Platform(ABC):
         return False
 
     def start_log(self, default: Path) -> Path:
-        """Before any process group: have the backend log its connections. Gives the file."""
+        """Make the backend log its connections, and return the file.
+
+        Call it before any group is made.
+        """
         return default
 
     def warnings_in(self, log: Path) -> list[str]:
         return []
 
     def uses_tcp(self, log: Path) -> bool:
-        """Whether that log shows sockets, where the backend could have had better."""
+        """Whether the backend's log shows TCP sockets, the slowest of its transports."""
         return False

@@ -16,7 +16,7 @@ from parallel.weights.fsdp_units import choose_units
 
 class _Remedy(NamedTuple):
     setting: str
-    changes: dict[str, Any]  # to the set-up, and perhaps "layout" or "schedule"
+    changes: dict[str, Any]  # fields of `Setup`, and perhaps "layout" or "schedule"
 
 
 def format_bytes(size: float) -> str:
@@ -27,7 +27,7 @@ def format_bytes(size: float) -> str:
 
 
 def explain_overflow(setup: Setup, plan: Plan, limit: int, schedule: Schedule | None = None) -> str:
-    """`schedule` is the plan's, if that is a plug-in's."""
+    """Say which rank is over the limit and what would help. Pass `schedule` if it is a plug-in."""
     way_out = _way_out(setup, plan, find_schedule(schedule or plan.schedule), limit)
     rank = max(range(setup.pp), key=lambda rank: plan.memory[rank].peak)
     memory = plan.memory[rank]
@@ -41,7 +41,7 @@ def explain_overflow(setup: Setup, plan: Plan, limit: int, schedule: Schedule | 
 
 
 def explain_closest(setup: Setup, plan: Plan) -> str:
-    """For a search in which nothing fits."""
+    """Describe the closest plan of a search in which nothing fits."""
     assert plan.memory_limit is not None
     return (
         f"no plan fits on {setup.world_size:,} rank(s): the closest, with {setup.named_degrees}, "
@@ -52,7 +52,7 @@ def explain_closest(setup: Setup, plan: Plan) -> str:
 
 
 def _way_out(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> str:
-    """Only what the planner has tried is promised: each remedy alone, then more and more."""
+    """Suggest only what the planner has found to fit: each remedy alone, then in combination."""
     remedies = list(_remedies(setup, plan, schedule, limit))
     trials = [[remedy] for remedy in remedies]
     trials += [remedies[:count] for count in range(2, len(remedies) + 1)]
@@ -71,11 +71,12 @@ def _way_out(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> str:
 
 def _settings(remedies: list[_Remedy]) -> str:
     words = " ".join(remedy.setting for remedy in remedies).split()
-    return " ".join({word.partition("=")[0]: word for word in words}.values())  # a key's last wins
+    # The last value wins.
+    return " ".join({word.partition("=")[0]: word for word in words}.values())
 
 
 def _remedies(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> Iterator[_Remedy]:
-    """The least harmful to speed first."""
+    """Yield the settings that save memory, those that cost the least speed first."""
     model, stages = CostModel(setup), len(plan.layout.stages)
     in_flight, usual = (model.in_flight(each, stages) for each in (schedule, find_schedule("1f1b")))
     if in_flight and usual and sum(in_flight) > sum(usual):

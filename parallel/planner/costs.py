@@ -21,14 +21,14 @@ from parallel.setup import Setup
 
 @dataclass(frozen=True, eq=False)
 class BlockCost:
-    """One for all blocks with equal specs, of which the same parts train."""
+    """The cost of a block. Blocks with equal specs and the same frozen parts share one."""
 
     passes: Passes
     spent: Spent  # the same seconds, by their cause
     footprint: Footprint
     size: BlockSize
     has_backward: bool = True
-    waits: tuple[float, float] = (0.0, 0.0)  # of its forward and backward, which a pair can hide
+    waits: tuple[float, float] = (0.0, 0.0)  # all-to-all waits in forward and backward
 
 
 Blocks = tuple[BlockCost, ...]
@@ -38,7 +38,7 @@ class CostModel:
     def __init__(self, setup: Setup, inventory: Inventory | None = None) -> None:
         self.setup, self.work = setup, setup.workload
         self.inventory = inventory or Inventory(setup.architecture)
-        self.hidden = self.work.between(setup.architecture.hidden_size)  # a state's bytes
+        self.hidden = self.work.between(setup.architecture.hidden_size)  # bytes of a hidden state
         self.sizes, self.times = StateSizes(setup, self.inventory), Times(setup)
         self.distinct = {block: self._block(block) for block in self.inventory.counts}
         # A search meets the same few stages again and again.
@@ -80,14 +80,14 @@ class CostModel:
     def _stage(
         self, blocks: Blocks, incoming: int, outgoing: int, receives: bool, sends_at: float
     ) -> tuple[StageCost, Footprint]:
-        """`sends_at` is the bandwidth to the next stage's rank, or 0 if that is its own."""
+        """`sends_at` is the bandwidth to the next stage's rank, or 0 if both share a rank."""
         remote = incoming * receives + outgoing * bool(sends_at)
         passes = self.times.stage((block.passes for block in blocks), remote)
         own = in_sequence([each.footprint for each in blocks if each.has_backward], self.hidden)
         if frozen := [each.footprint.forward_scratch for each in blocks if not each.has_backward]:
-            incoming = int(len(frozen) < len(blocks))  # what the last of these hands on
+            incoming = int(len(frozen) < len(blocks))  # the last frozen block's output
             own = own._replace(forward_scratch=max(own.forward_scratch, max(frozen) - own.saved))
-        leaves = self.setup.offload and self.setup.device != "cpu"  # which is its own host
+        leaves = self.setup.offload and self.setup.device != "cpu"  # a CPU frees nothing by it
         saved = incoming * self.hidden + own.saved
         footprint = own._replace(saved=saved, offloadable=own.saved * leaves)
         link = self.times.link(outgoing, sends_at) if sends_at else 0.0
@@ -118,10 +118,10 @@ class Pipeline:
     layout: Layout
     schedule: Schedule
     stage_ranks: tuple[int, ...]
-    blocks: Sequence[Blocks]  # this and the rest, for each stage
+    blocks: Sequence[Blocks]  # this field and the next three have one entry per stage
     costs: Sequence[StageCost]
     footprints: Sequence[Footprint]
-    boundary_bytes: Sequence[int]  # after it
+    boundary_bytes: Sequence[int]  # bytes of the hidden states that leave the stage
 
     @cached_property
     def rank_stages(self) -> list[list[int]]:

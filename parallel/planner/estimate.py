@@ -26,10 +26,10 @@ from parallel.schedule.zero_bubble import (
 
 # Among the orders of one layout, times this close count as equal, and less memory wins.
 _TOLERANCE = 1.004
-_MARGIN = 0.003  # of the limit, so that another order's buffers still fit
-# How many computes to place for one budget. Work is counted, never timed, to stay deterministic.
+_MARGIN = 0.003  # a share of the limit, kept free so that another order's buffers still fit
+# How many passes to schedule for one budget. Work is counted, never timed, to stay deterministic.
 _EFFORT = 25_000
-# What adding the transfers and simulating costs, in orderings, with and without overlap.
+# The work of adding transfers and simulating, in units of one ordering, keyed by overlap_p2p.
 _RUN_WORK = {True: 3, False: 7}
 
 
@@ -46,7 +46,7 @@ class Plan:
     overflow: str | None = None  # if a rank is over the memory limit: which, and what would help
     offloaded: tuple[int, ...] = ()  # each pipeline rank's peak bytes in host memory
     spent: Spent = Spent()  # a step's seconds, as the mean over ranks
-    computing: tuple[float, ...] = ()  # like `busy`, less the waits for a stage's own ranks
+    computing: tuple[float, ...] = ()  # like `busy`, without communication inside a stage
     memory_limit: int | None = None
 
     def is_over(self, rank: int) -> bool:
@@ -85,7 +85,10 @@ def estimate(pipeline: Pipeline, limit: float, frugal: bool = True, quick: bool 
 
 
 def with_time_spent(pipeline: Pipeline, plan: Plan) -> Plan:
-    """Of the idle time, pp's is what the same program would save if its transfers were instant."""
+    """Fill in `spent`.
+
+    Idle time counts as pp if instant transfers would remove it, else as bubble.
+    """
     setup, step, ranks = pipeline.model.setup, plan.step_seconds, []
     each = zip(pipeline.rank_stages, pipeline.spent_in_updates, plan.busy, strict=True)
     for rank, (stages, update, busy) in enumerate(each):
@@ -106,7 +109,7 @@ def with_time_spent(pipeline: Pipeline, plan: Plan) -> Plan:
 class Sketch(NamedTuple):
     seconds: float
     peaks: list[float]
-    work: int  # that it took, in computes placed
+    work: int  # the effort of making the sketch, in passes scheduled
 
 
 def sketch(pipeline: Pipeline, limit: float) -> Sketch:
@@ -137,7 +140,7 @@ def sketch(pipeline: Pipeline, limit: float) -> Sketch:
 
 
 def estimate_work(pipeline: Pipeline) -> int:
-    """About how many computes a frugal `estimate` places."""
+    """About how many passes a frugal `estimate` schedules."""
     tries = 0 if pipeline.schedule.orders else _tries(pipeline)
     return _computes(pipeline) * (1 + _RUN_WORK[pipeline.model.setup.overlap_p2p] + 5 * tries)
 
@@ -186,7 +189,7 @@ class _Splitter:
         self.plenty = 3 * max(self.usual, deferred) * (1 + 3 * links / sum(pipeline.loads))
 
     def budget(self, cap: float) -> list[float]:
-        # A hair under the cap, as an ordering forgives rounding errors.
+        # Stay just under the cap, because an ordering may exceed its budget by a rounding error.
         return [min(cap * (1 - 1e-8) - fixed, self.plenty) for fixed in self.overheads]
 
     def peak(self, ordering: Ordering) -> float:
@@ -198,7 +201,7 @@ class _Splitter:
         return fastest_ordering(*shape, self.budget(cap), _tries(pipeline))
 
     def leanest(self, fastest: Ordering) -> Ordering:
-        """Bisect for the lowest cap under which the step is as good as that fast."""
+        """Bisect for the lowest memory cap under which the step is about as fast as `fastest`."""
         pairs = zip(self.overheads, self.pipeline.saved, strict=True)
         low = max(fixed + saved * max(1, self.setup.pp / 3) for fixed, saved in pairs)
         best = fastest

@@ -6,16 +6,16 @@ from parallel.gpus import ASSUMED, Gpu, gpu_named
 from parallel.planner.network import Network
 from parallel.setup import Setup
 
-# The shares of a data sheet's figures that a GPU sustains. They have not been measured here.
+# The shares of a data sheet's figures that a GPU sustains. They are estimates, not measurements.
 _MATMUL = {"bf16": 0.69, "fp32": 0.75}
 _ATTENTION = {"bf16": 0.33, "fp32": 0.37}
 _MEMORY, _NODE, _NETWORK = 0.78, 0.78, 0.9
-_FP8 = 0.85  # of bf16's share
+_FP8 = 0.85  # fp8 sustains this fraction of bf16's share
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """Sustained rates of one rank, a second; and delays, in seconds."""
+    """One rank's sustained rates per second, and its delays in seconds."""
 
     peak_flops: float  # the data sheet's, to which MFU and parallel.device_tflops compare
     matmul_flops: float
@@ -26,7 +26,7 @@ class Hardware:
     dispatch: float  # the host's time to issue one operation, such as a norm or a projection
     # A GPU computes while its host dispatches and its links move data. A CPU core does all three.
     asynchronous: bool
-    fp8_gain: float = 1.0  # of a matrix product's rate
+    fp8_gain: float = 1.0  # how many times faster a matrix product is in fp8
 
 
 # One AVX2 server core, with its peers on the same machine. Check: `benchmarks.planner passes`.
@@ -91,7 +91,7 @@ class Bandwidths:
 
 
 def _on_gpu(gpu: Gpu, precision: str) -> Hardware:
-    precision = "bf16" if precision == "fp8" else precision  # for all but the decoder's products
+    precision = "bf16" if precision == "fp8" else precision  # fp8_gain covers fp8's products
     peak = 1e12 * (gpu.fp32_tflops if precision == "fp32" else gpu.bf16_tflops)
     return Hardware(
         peak_flops=peak,

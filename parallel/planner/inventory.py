@@ -1,4 +1,4 @@
-"""What a model's specs say about its blocks. A search asks the same things of many set-ups."""
+"""Caches the sizes and costs of a model's blocks, which a search needs for many set-ups."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ class Inventory:
         self.elements, self.costs = cache(self._elements), cache(self._costs)
         blocks, frozen = Layout((architecture.blocks,)).blocks[0], frozen_blocks(architecture)
         self.without_backward = frozenset(blocks[:frozen])
-        # Each block, and the first with an equal spec of which the same parts train.
+        # Maps each block to the first block with an equal spec and the same frozen parts.
         self.like: dict[Block, Block] = {}
         firsts: dict[object, Block] = {}
         for block in blocks:
@@ -46,7 +46,7 @@ class Inventory:
         return block_parameters(self.architecture, block)
 
     def _elements(self, block: Block, tp: int, ep: int) -> Counter[tuple[str, Spread]]:
-        """By the name of a shared parameter, or else "", and by how they are spread."""
+        """Count a block's elements by (name if the parameter is shared or else "", spread)."""
         found: Counter[tuple[str, Spread]] = Counter()
         for spec, size in self.held(block, tp, ep):
             found[spec.name * spec.spread.shared, spec.spread] += size
@@ -58,12 +58,12 @@ class Inventory:
             work = replace(work, frozen=frozen)
         if block not in self.without_backward:
             return spec.effort(work), spec.footprint(work)
-        passing = spec.footprint(replace(work, recompute="full"))  # which saves nothing either
+        passing = spec.footprint(replace(work, recompute="full"))  # saves nothing, like this
         scratch = passing.saved + passing.forward_scratch
         return Effort(spec.effort(work).forward), Footprint(forward_scratch=scratch)
 
     def _frozen_modules(self, block: Block, tp: int = 1) -> tuple[tuple[str, int], ...]:
-        """With the sizes of their adapters."""
+        """The block's frozen modules, each with the size of its adapter."""
         if not self.architecture.tuning.frozen:
             return ()
         prefix, adapters, training = self.specs.path(block), Counter[str](), set()

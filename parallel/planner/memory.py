@@ -107,10 +107,10 @@ def overhead(pipeline: Pipeline, rank: int) -> int:
 
 
 class _Change(NamedTuple):
-    """What one compute does to a rank's memory."""
+    """How one pass changes a rank's memory."""
 
-    kept: int  # activations, after it
-    highest: int  # activations, at its fullest moment
+    kept: int  # the change in activations when the pass has ended
+    highest: int  # the most that activations grow during the pass
     consumed: int = 0  # transfer buffers
     produced: int = 0
     gathered: int = 0
@@ -132,7 +132,7 @@ def _changes(pipeline: Pipeline, stage: int) -> dict[Op, _Change]:
 
 
 def _paused(pipeline: Pipeline, stage: int) -> int:
-    """What a pass of a pair holds for the layer in whose all-to-all it has stopped."""
+    """The bytes that a paired pass holds for the layer in whose all-to-all it is paused."""
     exchanging = (block for block in pipeline.blocks[stage] if block.spent.ep or block.spent.cp)
     prints = [block.footprint for block in exchanging]
     return max((each.saved + each.forward_scratch for each in prints), default=0)
@@ -151,8 +151,8 @@ def _gathered(pipeline: Pipeline, stage: int) -> tuple[int, int]:
     for block, unit, coming, done in reversed([*zip(prints, units, before, after, strict=True)]):
         # Forward keeps the buffer that a unit was gathered in, besides the unit itself.
         forward = max(forward, block.forward_scratch + 2 * size * unit - later)
-        # Backward has the next unit's weights arriving, and the last one's gradients leaving.
-        # In its middle, few of this unit's gradients exist; at its end, they are copied too.
+        # Backward prefetches the next unit's weights and reduce-scatters the last one's gradients.
+        # Midway, few of this unit's gradients exist; at the end, all exist and are copied too.
         around = size * coming + 4 * done
         middle = block.backward_scratch + around + (size + 1) * unit - later
         later += block.saved + hidden
@@ -166,7 +166,7 @@ def _gathered(pipeline: Pipeline, stage: int) -> tuple[int, int]:
 
 
 def _fp8_casts(pipeline: Pipeline, rank: int) -> int:
-    """Each matrix by rows and by columns, and the fp32 product of one weight gradient."""
+    """The bytes of each matrix's two fp8 copies, and of one weight gradient in fp32."""
     setup, matrices = pipeline.model.setup, pipeline.model.inventory.matrices
     if setup.precision != "fp8":
         return 0
@@ -177,7 +177,7 @@ def _fp8_casts(pipeline: Pipeline, rank: int) -> int:
 
 
 def _step_data(pipeline: Pipeline, rank: int) -> int:
-    """The positions' tables, a whole step's tokens and targets, and the kernels' workspaces."""
+    """The RoPE tables, a whole step's tokens and targets, and the kernels' workspaces."""
     setup, work = pipeline.model.setup, pipeline.model.work
     reads_tokens = setup.reads_samples(pipeline.layout, pipeline.rank_stages[rank])
     tensors = (2 * setup.architecture.mtp_layers + 3) * reads_tokens + setup.mask_documents

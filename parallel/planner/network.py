@@ -9,11 +9,11 @@ class Network(NamedTuple):
 
     ranks: int
     per_node: int
-    inside: float  # a node
-    between: float  # nodes, through the rank's own network adapter
+    inside: float  # within one node
+    between: float  # between nodes, through the rank's own network adapter
 
     def ring(self, size: int, stride: int) -> float:
-        """NCCL lays a ring through the adapter of each member that a node has."""
+        """The bandwidth of a ring collective. NCCL uses the adapters of all members on a node."""
         near = self._on_one_node(size, stride)
         return self.inside if near == size else min(self.inside, near * self.between)
 
@@ -25,7 +25,7 @@ class Network(NamedTuple):
         return (size - 1) / max((size - near) / self.between, (near - 1) / self.inside)
 
     def pair(self, first: int, second: int, stride: int) -> float:
-        """Between two runs of `stride` ranks, such as two pipeline ranks of all pipelines."""
+        """The bandwidth between two blocks of `stride` ranks, such as two pipeline ranks."""
         lowest, highest = min(first, second) * stride, (max(first, second) + 1) * stride - 1
         return self.inside if lowest // self.per_node == highest // self.per_node else self.between
 

@@ -9,7 +9,7 @@ from parallel.setup import Setup
 
 
 class Outlook(NamedTuple):
-    """Of the steps alone, without starts, validation and saves."""
+    """Estimates for the training steps alone, without start-up, validation and checkpoints."""
 
     tokens_per_s: float
     mfu: float
@@ -21,7 +21,7 @@ class Outlook(NamedTuple):
 def outlook(
     setup: Setup, plan: Plan, steps: int | None = None, price: float | None = None
 ) -> Outlook:
-    """`price` is a GPU's for an hour."""
+    """`price` is the cost of one GPU for an hour."""
     seconds, ranks = plan.step_seconds, setup.world_size
     mfu = model_flops(setup) / (seconds * ranks * hardware_of(setup).peak_flops)
     if steps is None:

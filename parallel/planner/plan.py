@@ -50,7 +50,7 @@ def make_plan(
 
 
 def best_plan(model: CostModel, layout: LayoutChoice, shapes: Shapes, most: int | None) -> Plan:
-    """Or, if none stays within `most` bytes, the one that comes closest."""
+    """The fastest plan within `most` bytes or, if none fits, the one that comes closest."""
     limit = math.inf if most is None else most
     for schedule, count in shapes:
         even_of(model.setup, count)  # refuses absurd sizes
@@ -94,7 +94,7 @@ def _schedules(
 ) -> list[Schedule]:
     if name == "auto":
         may_split = setup.shard != "full" and setup.pp > 1
-        may_pair = setup.shard != "full" and setup.ep * setup.cp > 1  # else it has nothing to hide
+        may_pair = setup.shard != "full" and setup.ep * setup.cp > 1  # pairing needs all-to-alls
         return [
             each
             for each in known
@@ -113,7 +113,7 @@ def _schedules(
 
 
 def _depths(setup: Setup, layout: Layout | str, schedule: Schedule) -> list[int]:
-    """The numbers of stages a rank to consider."""
+    """The numbers of stages per rank to consider."""
     fewest = schedule.virtual_stages or schedule.fewest_stages
     # More stages would lengthen the unpaired start and end of a schedule that pairs.
     if layout != "auto" or setup.pp == 1 or schedule.virtual_stages or schedule.pairs_passes:

@@ -1,9 +1,9 @@
 """Looks for the layout and schedule with the shortest step that fits.
 
-Each schedule with each number of stages is a climb. It starts from balanced splits,
-moves one block at a time, and skips a split whose bound shows that it cannot win. The climbs
-share a fixed amount of work, and the better ones get more of it. A second round then lowers the
-memory limit for as long as some plan stays as fast.
+Each schedule with each number of stages is a hill climb. It starts from balanced splits, moves one
+block at a time, and skips a split whose bound shows that it cannot win. The climbs share a fixed
+amount of work, and the better ones get more of it. A second round then lowers the memory limit for
+as long as some plan stays as fast.
 """
 
 import math
@@ -25,10 +25,11 @@ from parallel.schedule import Schedule
 
 Shapes = list[tuple[Schedule, int]]  # the schedules and numbers of stages to consider
 
-_BUDGET = 400_000  # the work of a round, in computes placed: a second or two
-# Steps this close count as equally fast, and less memory wins. With estimate's own, under 1%.
+_BUDGET = 400_000  # the work of a round, in passes scheduled: a second or two
+# Steps this close count as equally fast, and less memory wins. With the tolerance in estimate.py,
+# the total stays under 1%.
 _TOLERANCE = 1.0055
-_WORTH_SAVING = 0.98  # of the peak memory
+_WORTH_SAVING = 0.98  # a leaner plan must need at most this share of the peak memory
 
 
 class Score(NamedTuple):
@@ -47,7 +48,7 @@ UNKNOWN = Score(math.inf, math.inf)
 
 
 def choose(plans: Iterable[Plan], limit: float) -> Plan:
-    """Of those that are as good as the fastest, the one with the least memory."""
+    """Of the plans that are about as fast as the fastest, the one with the least memory."""
     scored = [(_score(plan, limit), plan) for plan in plans]
     best = min(score for score, _ in scored)
     close = (plan for score, plan in scored if score.close_to(best))
@@ -57,7 +58,7 @@ def choose(plans: Iterable[Plan], limit: float) -> Plan:
 def search(model: CostModel, shapes: Shapes, limit: float) -> Plan:
     trials = sorted(_Round(model, shapes, limit).trials(), key=lambda trial: trial[0])
     plans = []
-    for score, fastest in trials[:3]:  # a sketch that just fits may hide a plan that just doesn't
+    for score, fastest in trials[:3]:  # the full plan may not fit although its sketch did
         plans.append(estimate(fastest, limit))
         if score.excess or plans[-1].peak_bytes <= limit:
             break
@@ -81,7 +82,10 @@ def search(model: CostModel, shapes: Shapes, limit: float) -> Plan:
 def survey(
     model: CostModel, shapes: Shapes, limit: float, goal: Score, budget: int
 ) -> tuple[list[tuple[Score, Pipeline]], int]:
-    """A first round alone, which skips what cannot beat `goal`. Also the work that it took."""
+    """Run only the first round, skipping what cannot beat `goal`.
+
+    Return the trials and the work.
+    """
     first = _Round(model, shapes, limit)
     first.goal, first.budget = goal, budget
     trials = list(first.trials())
@@ -113,7 +117,7 @@ class _Climb:
 
 
 class _Round:
-    """Tries splits whose bound beats `goal`. That is the best score so far, unless it stays."""
+    """Tries splits whose bound beats `goal`, which is the best score so far unless `goal_stays`."""
 
     def __init__(self, model: CostModel, shapes: Shapes, limit: float) -> None:
         self.model, self.limit, self.goal = model, limit, UNKNOWN
@@ -142,13 +146,13 @@ class _Round:
             climb.best = min(climb.best, score)
             pressures = peaks if score.excess else pipeline.loads
             work += self._add(climb, neighbours(split, pipeline, pressures), score)
-        # A first try is cheap, or long programs would use all up before each climb had one.
+        # Discount a climb's first try, or long programs would spend the budget before all had one.
         self.budget -= work if climb.spent else work // 3
         climb.spent += work
         return score, pipeline
 
     def _add(self, climb: _Climb, splits: Iterable[Split], origin: Score) -> int:
-        """Returns the work that this took."""
+        """Queue the splits that the climb has not seen, and return the work that this took."""
         work = 0
         for split in splits:
             if split not in climb.seen:
@@ -163,7 +167,7 @@ class _Round:
 
 
 def _bound(pipeline: Pipeline, limit: float) -> Score:
-    """No order of this pipeline's work does better."""
+    """A lower bound on the score of any order of this pipeline's passes."""
     costs, microbatches = pipeline.costs, pipeline.model.setup.microbatches
     split, in_flight = pipeline.schedule.splits_backward, pipeline.in_flight
     down = list(accumulate((cost.forward + cost.link for cost in costs), initial=0.0))
@@ -171,8 +175,8 @@ def _bound(pipeline: Pipeline, limit: float) -> Score:
     up = list(accumulate((t + c.link for t, c in zip(backwards, costs, strict=True)), initial=0.0))
     seconds, memory = max(down[-1] + up[-1], microbatches * pipeline.busiest_link), 0.0
     for rank, (first, *others) in enumerate(pipeline.rank_stages):
-        # A rank waits for its first input. Unless weight work can fill that time, it also ends
-        # before its last gradient has come home.
+        # A rank idles until its first input arrives. Unless deferred weight gradients fill the
+        # time, it also idles while its last gradient travels back to the first stage.
         idle = down[first] + up[first] * (not split)
         if not pipeline.model.setup.overlap_p2p:  # the first and last transfers are counted above
             own = (first, *others)

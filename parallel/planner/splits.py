@@ -82,7 +82,7 @@ def _deal(
 
 
 def _mean_layer(model: CostModel) -> list[float]:
-    """Its seconds, state and saved bytes. Which layers a stage gets is known only in the end."""
+    """The mean layer's seconds, state and saved bytes. A stage's own layers are not yet known."""
     rows = []
     for layer in model.blocks["t"] or model.blocks["L"]:
         cost, _ = model.stage((layer,), 1, 1, False, 0)

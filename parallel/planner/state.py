@@ -13,13 +13,13 @@ _EXPERTS = "experts"
 
 
 class Count(NamedTuple):
-    """Of parameters' elements."""
+    """Counts of parameter elements."""
 
     held: int = 0
     trained: int = 0
-    held_part: float = 0  # these two: a rank's part, if the ranks with copies shard them
+    held_part: float = 0  # these two: this rank's share, if the replicas shard the parameters
     trained_part: float = 0
-    experts_elsewhere: float = 0  # these two: of the other ranks' parts, those that are experts'
+    experts_elsewhere: float = 0  # these two: the expert elements in other ranks' shares
     trained_experts_elsewhere: float = 0
 
     @property
@@ -33,7 +33,7 @@ class Count(NamedTuple):
         return self.trained - self.trained_part - experts, experts
 
     def updated(self, shard: str) -> int:
-        """How many a rank's own optimizer updates."""
+        """The number of elements that this rank's optimizer updates."""
         return self.trained if shard == "none" else math.ceil(self.trained_part)
 
 
@@ -55,7 +55,7 @@ class State(NamedTuple):
 
     @property
     def parameters(self) -> int:
-        """Before dp shards them."""
+        """The rank's number of parameters before dp shards them."""
         return self.elements.held
 
     @property
@@ -90,7 +90,7 @@ class StateSizes:
         return BlockSize(total(own), shared)
 
     def state(self, blocks: list[BlockSize]) -> State:
-        """For a rank with these blocks."""
+        """The state of a rank that holds these blocks."""
         shared = {name: count for block in blocks for name, count in block.shared.items()}
         own, shard = total(block.own for block in blocks), self.setup.shard
         count = total([own, *shared.values()])
@@ -106,7 +106,7 @@ class StateSizes:
     def fsdp_units(self, block: Block) -> tuple[int, int]:
         """The parameters of a block's largest FSDP unit, and those that are in no unit.
 
-        Its experts are gathered inside that unit, and count with it.
+        The block's experts are gathered inside that unit, and count with it.
         """
         if block not in self._units:
             self._units[block] = self._units_of(block)

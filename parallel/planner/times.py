@@ -59,7 +59,7 @@ class Times:
         return passes, spent._replace(dp=sum(passes) - sum(spent))
 
     def hideable(self, effort: Effort) -> tuple[float, float]:
-        """Of a forward's and a backward's all-to-alls, the seconds in which the device is free."""
+        """The seconds that the device is idle in a forward's all-to-alls, and in a backward's."""
 
         def seconds(load: Load) -> float:
             cp = self._free(load.cp_exchanges, load.cp_bytes, self.setup.cp, self.bandwidths.cp)
@@ -82,7 +82,7 @@ class Times:
     def update(self, own: Count, shared: Count) -> Spent:
         """After the last backward: summing gradients, their norm, and AdamW.
 
-        Of its `own` parameters, a rank sums those that are `shared` across pp.
+        `own` counts all the rank's parameters, and `shared` those that are also summed across pp.
         """
         setup = self.setup
         size = {"none": 8, "optimizer": 4 + self._element, "full": 0}[setup.shard]
@@ -101,7 +101,7 @@ class Times:
             + load.attention / hardware.attention_flops
             + fused * self._stream(load.elementwise)
         )
-        # An all-reduce of a hidden state costs as much as the gather and scatter that stand for it.
+        # An all-reduce of a hidden state costs as much as the gather and scatter that replace it.
         tp_bytes = 2 * self._all_rows * load.tp_sums
         return Spent(
             compute=self._beside(compute, load.operations * hardware.dispatch),

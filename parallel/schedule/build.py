@@ -69,7 +69,7 @@ def fixed_orders(schedule: Schedule, num_stages: int, pp: int, microbatches: int
 
 
 def forward_program(stage_ranks: Sequence[int], microbatches: int, overlap: bool = True) -> Program:
-    """Forwards alone, for validation: a wave in which pp micro-batches at a time go round."""
+    """A forward-only program for validation, which sends micro-batches in groups of pp."""
     pp, num_stages = max(stage_ranks) + 1, len(stage_ranks)
     orders: Orders = [[] for _ in range(pp)]
     for _, stage, microbatch in sorted(

@@ -19,10 +19,10 @@ def check(program: Program, forward_only: bool = False) -> None:
 
 
 def check_passes(program: Program, rank: int, forward_only: bool = False) -> list[Action]:
-    """Each stage takes its micro-batches in order, through each phase once. Gives the transfers."""
+    """Check that each stage runs each pass once, in micro-batch order. Return the transfers."""
     forwards, inputs, weights = (dict.fromkeys(program.stages_of(rank), 0) for _ in range(3))
     everything = dict.fromkeys(forwards, program.microbatches)
-    # For each compute: the counts that it advances, and the count that it may not overtake.
+    # For each kind of pass: the counts that it advances, and the count that it may not overtake.
     phases = {
         Op.FORWARD: ((forwards,), everything),
         Op.BACKWARD: ((inputs, weights), forwards),

@@ -34,11 +34,11 @@ def durations(costs: Costs) -> dict[Op, list[float]]:
 
 
 def pair_duration(back: StageCost, forth: StageCost) -> float:
-    """A backward and a forward that take turns at their all-to-alls."""
+    """The time of a backward and a forward that overlap each other's all-to-alls."""
     backward = back.backward_input + back.backward_weight
     if not (back.forward_wait and forth.forward_wait):
         return backward + forth.forward
-    # The pass with more layers has the rest of them to do alone.
+    # The pass with more layers runs its extra layers without overlap.
     layers = min(back.forward_wait, forth.forward_wait)
     of_back, of_forth = layers / back.forward_wait, layers / forth.forward_wait
     hidden = min(of_back * back.backward_wait, of_forth * (forth.forward - forth.forward_wait))

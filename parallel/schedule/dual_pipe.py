@@ -16,7 +16,7 @@ def dual_pipe(num_stages: int, pp: int, microbatches: int) -> Orders:
     ranks, period = folded_ranks(num_stages, pp), num_stages // pp
     down = _first_slots(ranks, period, 0)
     up = _first_slots(ranks[::-1], period, down[-1] + 1)[::-1]
-    # With two stages a rank, the published warm-up lets forwards run ahead of their slots.
+    # With two stages per rank, the published warm-up lets forwards run ahead of their slots.
     published = v_shape(pp, microbatches) if period == 2 else None
 
     def slot(action: Action) -> int:
@@ -43,7 +43,7 @@ def dual_pipe(num_stages: int, pp: int, microbatches: int) -> Orders:
 
 
 def _first_slots(ranks: Iterable[int], period: int, start: int) -> list[int]:
-    """Of the first micro-batch on its way over these ranks. The others follow a period apart."""
+    """The first micro-batch's slot on each of these ranks. Later ones follow a period apart."""
     slots: list[int] = []
     taken: set[tuple[int, int]] = set()
     for rank in ranks:

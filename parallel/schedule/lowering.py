@@ -1,4 +1,4 @@
-"""Adds the transfers to each rank's computes.
+"""Adds the transfers to each rank's passes.
 
 Every action gets a place in one global order, taken from a simulation, and both halves of a
 transfer get the same place. So the earliest unfinished action can always run, and no program
@@ -13,7 +13,8 @@ from parallel.schedule.postponing import Departures, late_departures
 from parallel.schedule.program import Action, Op, Program
 from parallel.schedule.simulator import Timeline, simulate, time_orders
 
-# Where in its span a compute is placed. At its end, it follows the receives that it can hide.
+# Where in its time span a pass is sorted. At the end (1.0), it comes after the receives that it can
+# overlap.
 _HIDES_RECEIVES = 1.0
 # A blocking transfer that falls within a compute makes the sender or the receiver wait.
 _BLOCKING_CHOICES = (0.5, 0.01, 0.99)
@@ -50,12 +51,13 @@ def lower(
     if not late:
         return early
     postponed = merged(_HIDES_RECEIVES, late_departures(orders, stage_ranks, timeline, costs))
-    # The timeline knows of no queues, which a slow link has.
+    # The timeline ignores queueing on a slow link, so check by simulation that postponing is no
+    # slower.
     return postponed if length(postponed) <= length(early) * _TOLERANCE else early
 
 
 def _above_zero(costs: Costs) -> Costs:
-    """Nothing may take no time: cause must come strictly before effect in the global order."""
+    """Make every duration positive, so that a cause sorts strictly before its effect."""
     tick = 1e-4 * max(max(cost[:4]) for cost in costs) or 1.0
     return [
         cost._replace(

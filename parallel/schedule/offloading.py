@@ -1,6 +1,6 @@
 """When offloaded activations leave the device and come back. The executor and the planner read it.
 
-Besides the running pass's own, the device holds those of at most one other pass.
+The device holds the activations of the running pass and of at most one other pass.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ Key = tuple[int, int]  # stage and micro-batch
 
 
 class Moves(NamedTuple):
-    """What a pass does. It first releases, then fetches."""
+    """The offloading work that goes with one pass. Releases come before the fetch."""
 
     release: tuple[Key, ...] = ()  # wait for their copies to the host, and free the originals
     fetch: Key | None = None  # start the copy back, for the pass after this one
@@ -20,7 +20,7 @@ class Moves(NamedTuple):
 
 
 def offload_moves(actions: Sequence[Action]) -> dict[Action, Moves]:
-    """For each pass of one rank. What would be fetched as soon as it has left stays."""
+    """The moves for each pass of one rank. Activations that are needed again soon stay put."""
     passes = [action for action in actions if action.peer is None]
     backward_at = {
         (action.stage, action.microbatch): index
@@ -35,7 +35,7 @@ def offload_moves(actions: Sequence[Action]) -> dict[Action, Moves]:
         if action.op is Op.FORWARD and backward_at.get(key, 0) > index + 2:
             leaving[index] = fetches[backward_at[key] - 1] = key
     for index, key in leaving.items():
-        # The copies have the next pass to end in, unless that needs their room for a fetch.
+        # The copies may overlap the next pass, unless that pass needs their memory for a fetch.
         end = index + 1 if index + 1 in fetches else index + 2
         releases[end] = (*releases.get(end, ()), key)
     return {

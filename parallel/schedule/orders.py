@@ -4,7 +4,7 @@ import itertools
 
 from parallel.schedule.program import Action, Op
 
-Orders = list[list[Action]]  # for each rank, its computes in order
+Orders = list[list[Action]]  # for each rank, its passes in order
 
 
 def looped_ranks(num_stages: int, pp: int) -> tuple[int, ...]:
@@ -48,7 +48,7 @@ def one_f_one_b(
 
 
 def v_shape(pp: int, microbatches: int) -> Orders:
-    """The forwards and backwards of ZB-V (Qi et al., 2024), on two folded stages a rank."""
+    """The forwards and backwards of ZB-V (Qi et al., 2024), on two folded stages per rank."""
     orders = []
     for rank in range(pp):
         down, up, below = rank, 2 * pp - 1 - rank, pp - rank
@@ -69,7 +69,7 @@ def v_shape(pp: int, microbatches: int) -> Orders:
 def _groups(microbatches: int, pp: int) -> list[range]:
     """Near-equal groups of at least pp micro-batches, the largest first.
 
-    A smaller group would come round to a rank's next stage before the ranks after it are done.
+    With a smaller group, a rank would idle until the group came back for its next stage.
     """
     count = max(1, microbatches // pp)
     size, larger = divmod(microbatches, count)

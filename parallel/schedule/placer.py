@@ -1,4 +1,4 @@
-"""Plays a step forward in time, and gives each rank its next compute whenever it is free."""
+"""Simulates a step, and gives each rank its next pass whenever the rank is free."""
 
 import math
 from collections import deque
@@ -18,9 +18,9 @@ _FORWARD, _INPUT, _WEIGHT = Op.FORWARD, Op.BACKWARD_INPUT, Op.BACKWARD_WEIGHT
 
 
 class Policy(NamedTuple):
-    """How to choose among the computes that could run."""
+    """How to choose among the passes that could run."""
 
-    # Weight work fills a gap only if the gap is at least this share of it.
+    # A deferred weight gradient fills a gap only if the gap is at least this share of its time.
     patience: float
     # The order of forwards and input gradients. Without one, the most urgent runs.
     guide: Orders | None = None
@@ -37,8 +37,9 @@ class Ordering(NamedTuple):
 class Placer:
     """Each stage has two lanes: 2 * stage for forwards, and 2 * stage + 1 for input gradients.
 
-    A rank that is over its memory budget does weight work, which frees memory. If it has none
-    left, it goes on regardless, so an ordering always ends; its peaks tell whether it fits.
+    A rank that is over its memory budget runs deferred weight gradients, which frees memory. If it
+    has none left, it goes on regardless, so an ordering always ends; its peaks tell whether it
+    fits.
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class Placer:
         return Ordering(self.orders, max(free), self.peaks)
 
     def _start_next(self, rank: int, now: float) -> float | None:
-        """When the compute that the rank starts now will end, or None if it waits."""
+        """Start the rank's next pass and return its end time, or None if the rank waits."""
         weights, gap = self.weights[rank], math.inf
         for lane in self._candidates(rank):
             wait = self.arrivals[lane][0] - now

@@ -1,4 +1,4 @@
-"""Moves transfers to where their two ranks reach them together.
+"""Delays each transfer to a moment when its sender and receiver post it almost together.
 
 On a GPU, a posted send or receive is a kernel that holds SMs until the other half comes, and slows
 the compute beside it. A transfer that is not needed yet can wait for a better moment.
@@ -14,7 +14,7 @@ from parallel.schedule.simulator import Span, Timeline
 
 Departures = dict[tuple[int, int, bool], float]  # by producing stage, micro-batch, is a gradient
 
-_MOST_PASSES = 3  # that a transfer is held back for, on either rank
+_MOST_PASSES = 3  # a transfer is delayed by at most this many passes, on either rank
 
 
 def late_departures(
@@ -42,7 +42,7 @@ def late_departures(
 
 
 class _Computes:
-    """One rank's. It posts a transfer after the last of them that ends by the transfer's moment."""
+    """One rank's passes. A transfer is posted after the last pass that ends by its moment."""
 
     def __init__(self, spans: list[Span]) -> None:
         self.spans, self.ends = spans, [end for _, end in spans]
@@ -52,11 +52,11 @@ class _Computes:
         return self.ends[first : first + _MOST_PASSES]
 
     def next_start(self, moment: float) -> float:
-        """From when a transfer that is posted for this moment has a compute beside it."""
+        """The start of the first pass that overlaps a transfer posted for this moment."""
         index = bisect_right(self.ends, moment)
         return self.spans[index][0] if index < len(self.spans) else moment
 
 
 def _waiting(sender: _Computes, receiver: _Computes, moment: float) -> float:
-    """The compute that runs beside a half of the transfer that waits for the other."""
+    """The compute time that overlaps one half of the transfer while it waits for the other."""
     return sum(max(0.0, moment - rank.next_start(moment)) for rank in (sender, receiver))

@@ -5,7 +5,7 @@ from enum import StrEnum
 from itertools import pairwise
 from typing import NamedTuple
 
-# On a GPU, a send has so many passes to end in. The next one waits for it, and frees its tensor.
+# On a GPU, a send may overlap this many passes. The pass after them waits and frees its tensor.
 SEND_PASSES = 2
 
 
@@ -23,7 +23,7 @@ class Action(NamedTuple):
     stage: int  # for a transfer, on both its ranks: the stage that produced the tensor
     microbatch: int
     peer: int | None = None  # a transfer's other pipeline rank
-    gradient: bool = False  # a transfer carries a gradient back, not an activation on
+    gradient: bool = False  # whether a transfer carries a gradient instead of an activation
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,14 @@ class Program:
     ranks: tuple[tuple[Action, ...], ...]
     stage_ranks: tuple[int, ...]  # the pipeline rank of each stage
     microbatches: int
-    frozen_stages: int = 0  # so many at the start run no backward, as nothing in them trains
+    frozen_stages: int = 0  # the number of leading stages that are frozen and run no backward
     paired: bool = False  # each `backward` runs together with the `forward` right after it
 
     def without_backward(self, frozen_stages: int) -> "Program":
-        """Both halves of each transfer go, so the rest still cannot deadlock."""
+        """Drop the frozen stages' backward.
+
+        Sends and receives go in pairs, so no deadlock arises.
+        """
 
         def stays(action: Action) -> bool:
             if action.peer is not None:

@@ -1,4 +1,4 @@
-"""A schedule is a record. Nothing else tells schedules apart."""
+"""The schedules, as records. Other code reads their fields and never tests their names."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from parallel.schedule.orders import Orders, folded_ranks, gpipe, looped_ranks, 
 @dataclass(frozen=True)
 class Schedule:
     name: str
-    # From the numbers of stages, ranks and micro-batches, each rank's passes in order. Without it,
-    # a split backward's passes are ordered by each stage's costs and each rank's memory budget.
+    # Maps (stages, ranks, micro-batches) to each rank's passes in order. If None, backward is split
+    # and the passes are ordered by each stage's costs and each rank's memory budget.
     orders: Callable[[int, int, int], Orders] | None = None
-    placement: Callable[[int, int], tuple[int, ...]] = looped_ranks  # of stages on so many ranks
+    placement: Callable[[int, int], tuple[int, ...]] = looped_ranks  # each stage's rank
     splits_backward: bool = False  # into the input's gradient and the deferred weight gradients
-    fewest_stages: int = 1  # that `even` and `auto` give a rank
-    virtual_stages: int | None = None  # stages a rank, if it can run no other number
-    pairs_passes: bool = False  # each whole backward in its orders, with the forward after it
+    fewest_stages: int = 1  # the fewest stages per rank that `even` and `auto` choose
+    virtual_stages: int | None = None  # stages per rank, if only one number works
+    pairs_passes: bool = False  # whether each unsplit backward overlaps the forward after it
 
     def __post_init__(self) -> None:
         if self.orders is None and not self.splits_backward:

@@ -42,7 +42,7 @@ def time_orders(
     costs: Costs,
     paired: bool = False,
 ) -> Timeline:
-    """Time computes alone, as if every receive were posted in time and links never queued."""
+    """Time the passes alone, as if every receive were posted in time and links never queued."""
     duration, link = durations(costs), link_times(stage_ranks, costs)
     last = len(stage_ranks) - 1
     # When a stage's input and its output's gradient arrive; negative while unknown.

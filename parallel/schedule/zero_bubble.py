@@ -1,7 +1,7 @@
 """Orders with a split backward, made from each stage's own costs and each rank's memory.
 
-No one rule is best. A published order wins on near-equal stages in little memory, and a free
-choice wins on uneven stages or a slow link. So several are played through, and the best is kept.
+No one rule is best. A published order wins on near-equal stages in little memory, and a free choice
+wins on uneven stages or a slow link. So several are simulated, and the best is kept.
 """
 
 import math
@@ -13,13 +13,13 @@ from parallel.schedule.orders import Orders, looped_ranks, one_f_one_b, v_shape
 from parallel.schedule.placer import Ordering, Placer, Policy
 from parallel.schedule.program import Action, Op
 
-POLICIES = 6  # at most
+POLICIES = 6  # the most orderings that `orderings` yields
 
 
 def orderings(
     stage_ranks: Sequence[int], microbatches: int, costs: Costs, budget: Sequence[float]
 ) -> Iterator[Ordering]:
-    """One for each policy, the likeliest winners first."""
+    """Yield one ordering for each policy, the likeliest winners first."""
     placer = Placer(stage_ranks, microbatches, costs, budget)
     guide = _guide(stage_ranks, microbatches, costs, budget)
     if guide:
@@ -39,7 +39,7 @@ def fastest_ordering(
     budget: Sequence[float],
     tries: int = POLICIES,
 ) -> Ordering:
-    """Of those that are within the budget, or else nearest to it."""
+    """The fastest ordering within the budget, or else the one that exceeds it least."""
     tried = islice(orderings(stage_ranks, microbatches, costs, budget), tries)
     return min(tried, key=lambda ordering: (excess(ordering, budget), ordering.length))
 
@@ -81,7 +81,7 @@ def _guide(
 def _extra_warmup(
     orders: Orders, microbatches: int, costs: Costs, budget: Sequence[float]
 ) -> list[int]:
-    """As many more warm-up forwards as fit, or fewer than 1F1B has where memory is short."""
+    """Each rank's extra warm-up forwards: as many as fit, or negative if memory is short."""
     pp, virtual = len(orders), len(costs) // len(orders)
     if pp == 1:
         return [0]
@@ -93,7 +93,7 @@ def _extra_warmup(
     if virtual > 1 and min(spare) >= 0:
         # The last rank feeds the first one's next stage, so it must not fall further behind.
         return [min(*spare, pp)] * pp
-    # The longer a rank's wait for its first gradient, the more it gains or gives up.
+    # The longer a rank's wait for its first gradient, the more forwards it adds or drops.
     slope = max(-1, min(spare[rank] / (pp - 1 - rank) for rank in range(pp - 1)))
     slope = slope if virtual == 1 else min(slope, 0)
     return [math.floor(slope * (pp - 1 - rank) + 1e-9) for rank in range(pp)]
@@ -104,7 +104,7 @@ def _spare(order: list[Action], costs: Costs, budget: float) -> float:
 
 
 def most_saved(order: list[Action], costs: Costs) -> float:
-    """The activations at the order's fullest moment."""
+    """The peak activation memory of this order."""
     changes = {
         Op.FORWARD: [cost.saved for cost in costs],
         Op.BACKWARD: [-cost.saved for cost in costs],

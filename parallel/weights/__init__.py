@@ -1,1 +1,1 @@
-"""Gives a rank's stages their memory, and keeps them in step across ranks."""
+"""Allocates a rank's weights, and keeps them in sync across ranks."""

@@ -23,7 +23,7 @@ _BUCKET_ELEMENTS = 1 << 25
 class _Bucket:
     """Weights and their fp32 gradients are views of two flat tensors, so nothing is ever packed.
 
-    Each of them, and each rank's share, starts at an aligned place.
+    Each tensor, and each rank's share, starts at an aligned offset.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class _Bucket:
 
         own = slice(part * length, (part + 1) * length)
         self.own_weights = self.weights[own]
-        # In fp32 that is the very same memory. Frozen weights need no other copy in bf16 either.
+        # In fp32, float() returns the same memory. Frozen weights need no fp32 master copy.
         master = self.own_weights.float() if self.trains else self.own_weights
         self.shard = Shard(master, self.grads[own], tensors[0].spec, tuple(boxes), own.start)
 
@@ -136,7 +136,7 @@ class BucketedWeights(Weights):
 def _fill_buckets(stages: dict[int, Stage]) -> Iterator[list[StoredTensor]]:
     """A bucket holds tensors of one stage that are treated alike.
 
-    A shared one has its own, so that all ranks with a copy split it at the same places.
+    A shared parameter has its own bucket, so that all ranks with a copy shard it alike.
     """
     alike: dict[object, list[StoredTensor]] = defaultdict(list)
     for index, stage in stages.items():

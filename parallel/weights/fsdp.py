@@ -70,7 +70,7 @@ def _wrap(stage: Stage, mesh: Mesh, dtype: torch.dtype, units: frozenset[str]) -
 
 def _shard(stage: Stage, stored: StoredTensor, mesh: Mesh) -> Shard:
     parameter = stage.get_parameter(stored.spec.path)
-    _flat(parameter).zero_()  # for its padding, which nothing else fills
+    _flat(parameter).zero_()  # nothing else initializes the padding rows
     grad = _flat(parameter).new_empty(0)
     if parameter.requires_grad:
         parameter.grad = torch.zeros_like(parameter)  # FSDP adds to a gradient that is there

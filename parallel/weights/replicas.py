@@ -13,7 +13,7 @@ from parallel.weights.shard import Shard
 
 
 class Replicas:
-    """All ranks make one together. It goes by each parameter's `Spread` alone."""
+    """All ranks must build this together. It depends only on each parameter's `Spread`."""
 
     def __init__(
         self, setup: Setup, layout: Layout, stage_ranks: Sequence[int], mesh: Mesh
@@ -38,7 +38,7 @@ class Replicas:
         return all(group.rank() == 0 for group in along.values())
 
     def sum_gradients(self, shards: Sequence[Shard]) -> None:
-        """Over all axes but dp and edp, whose sums `Weights` makes behind the compute."""
+        """Sum the gradients over tp and pp. `Weights` sums over dp and edp, during backward."""
         for axis in ("tp", "pp"):
             # Ranks that share several parameters must agree on their order.
             for shard in sorted(shards, key=lambda shard: shard.spec.name):

@@ -14,10 +14,10 @@ from model.pieces import Piece, cut_into_pieces
 class Shard:
     """A flat run of fp32 master weights, and of their gradient summed over dp."""
 
-    master: Tensor  # if it is frozen, in the precision of the compute
+    master: Tensor  # frozen weights stay in the compute dtype
     grad: Tensor  # empty if it does not train
     spec: ParameterSpec  # one of its parameters; all of them decay and are spread alike
-    boxes: tuple[tuple[str, Box], ...]  # laid end to end, these contain the run
+    boxes: tuple[tuple[str, Box], ...]  # the bucket's tensors in order; `master` is a slice
     start: int
 
     @property
@@ -30,7 +30,7 @@ class Shard:
 
 
 class Weights(Protocol):
-    """Gives a rank's stages their memory, and keeps them in step across dp."""
+    """Allocates a rank's weights, and keeps them in sync across dp."""
 
     shards: list[Shard]
 
@@ -41,7 +41,7 @@ class Weights(Protocol):
     def zero_gradients(self) -> None: ...
 
     def stage_finished(self, stage: int) -> None:
-        """The stage's last backward work of this step is done."""
+        """Called when the stage's last backward pass of this step is done."""
 
     def finish_reduction(self) -> None:
         """After this, each shard's `grad` is the sum over dp."""

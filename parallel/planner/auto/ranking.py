@@ -12,17 +12,17 @@ from parallel.planner.inventory import Inventory
 from parallel.planner.search import UNKNOWN
 from parallel.setup import Setup
 
-_OUT_OF_THE_RACE = 1.2  # times the best step so far
-_WORTH_GOING_ON = 1.05  # a micro-batch size that is slower by more ends the larger ones
-_WORTH_SAVING = 0.005  # of a step, by a larger micro-batch
-_HUGE = 720 * 1024  # samples, beside which a micro-batch's fixed costs vanish
+_OUT_OF_THE_RACE = 1.2  # set-ups slower than this multiple of the best step are skipped
+_WORTH_GOING_ON = 1.05  # larger micro-batches are not tried once one is this much slower
+_WORTH_SAVING = 0.005  # the share of a step that a larger micro-batch must be able to save
+_HUGE = 720 * 1024  # a micro-batch size so large that fixed costs vanish
 
 
 def ranked(space: Space, inventory: Inventory) -> list[tuple[Rough, Setup]]:
     floors: dict[object, float] = {}
 
     def floor(split: dict[str, Any]) -> float:
-        """Neither pp nor dp changes the work, and sharding only adds to it."""
+        """A lower bound on the step time. pp and dp don't change the work; sharding only adds."""
         key = tuple(split[name] for name in ("cp", "tp", "ep", "sequence_parallel"))
         if key not in floors:
             floors[key] = _least_seconds(space, inventory, split)
@@ -40,11 +40,11 @@ def ranked(space: Space, inventory: Inventory) -> list[tuple[Rough, Setup]]:
 
 
 def _least_seconds(space: Space, inventory: Inventory, split: dict[str, Any]) -> float:
-    """Of a step with no bubble, no update, no fixed costs and hidden all-to-alls."""
+    """The time of an ideal step: no bubble, update or fixed costs, and overlapped all-to-alls."""
     ideal = {"shard": "none", "recompute": space.recomputes()[0], "micro_batch_size": _HUGE}
     setup = replace(space.base, **split | ideal)
     if not space.allows(setup):
-        return 0.0  # its variants tell why, or find a way
+        return 0.0  # no bound: its variants may still run, or will record the error
     blocks = CostModel(setup, inventory).distinct
     work = sum(inventory.counts[block] * sum(cost.passes) for block, cost in blocks.items())
     waits = sum(inventory.counts[block] * sum(cost.waits) for block, cost in blocks.items())
@@ -54,7 +54,7 @@ def _least_seconds(space: Space, inventory: Inventory, split: dict[str, Any]) ->
 def _variants(
     space: Space, inventory: Inventory, split: dict[str, Any], cutoff: float
 ) -> Iterator[tuple[Rough, Setup]]:
-    """With ever larger micro-batches and more recompute, while those may be of use."""
+    """Yield the split with ever larger micro-batches and more recompute, while those may help."""
     best, smaller = UNKNOWN, None
     for size in space.micro_batch_sizes(split["dp"]):
         tried = []

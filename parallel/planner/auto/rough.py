@@ -10,9 +10,9 @@ from parallel.planner.state import BlockSize, Count
 
 class Rough(NamedTuple):
     score: Score
-    at_best: float  # seconds that no layout or order beats
+    at_best: float  # a lower bound on the step's seconds, for any layout and order
     state_fits: bool
-    has_room: bool  # for all the activations that any schedule could use
+    has_room: bool  # whether memory holds all the activations that any schedule could use
 
 
 def rough(model: CostModel, shapes: Shapes, limit: float) -> Rough:
@@ -35,7 +35,7 @@ def rough(model: CostModel, shapes: Shapes, limit: float) -> Rough:
     link = model.times.link(1, model.times.bandwidths.pp(0, setup.pp - 1)) * (setup.pp > 1)
     times, can_pair = [], any(each.pairs_passes for each, _ in shapes)
     hideable = sum(count * sum(cost.waits) for cost, count in blocks) * can_pair
-    hidden = min(hideable, work - hideable) / work  # the share that pairs save
+    hidden = min(hideable, work - hideable) / work  # the share of the work that pairs overlap
     kinds = {(each.splits_backward, each.pairs_passes, n // setup.pp) for each, n in shapes}
     for splits, pairs, virtual in kinds:
         filling = (setup.pp - 1) * (load / virtual * (forwards if splits else 1) + 2 * link)
@@ -54,7 +54,7 @@ def rough(model: CostModel, shapes: Shapes, limit: float) -> Rough:
 
 
 def _fullest_rank(model: CostModel, work: float) -> tuple[float, float]:
-    """Its seconds for a micro-batch and its share of the layers, if these are dealt out whole."""
+    """The busiest rank's seconds per micro-batch and share of the layers, with no layer split."""
     ranks, architecture = model.setup.pp, model.setup.architecture
     layers = architecture.num_layers + architecture.mtp_layers
     if ranks == 1 or not layers:

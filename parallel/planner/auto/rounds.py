@@ -1,6 +1,7 @@
-"""Three rounds, each closer and on fewer set-ups: a formula, a short search, a whole plan.
+"""Searches in three rounds, each more exact and on fewer set-ups: formula, survey, full plan.
 
-Work is counted and never timed, so that every node comes to the same answer.
+A survey is a layout search on a small budget. Work is counted and never timed, so that every node
+comes to the same answer.
 """
 
 import gc
@@ -21,9 +22,9 @@ from parallel.schedule import Schedule
 from parallel.schedule.schedules import find_schedule
 from parallel.setup import Setup
 
-# Work, in computes placed; a million take about four seconds.
+# Budgets of work, in passes scheduled. A million take about four seconds.
 _ALL_SURVEYS, _SHORT_SURVEY, _LONG_SURVEY = 2_500_000, 40_000, 250_000
-_FINALISTS, _CLOSE = 4, 1.05  # so many get a long survey, if they are this close to the best
+_FINALISTS, _CLOSE = 4, 1.05  # up to 4 set-ups within 5% of the best get a long survey
 _RUNNERS_UP = 3
 _SHORT_PROGRAM = 10_000  # forward passes
 
@@ -68,10 +69,10 @@ class _Search:
 
         first, *places = _best_of_each_split(surveyed)[: 1 + _RUNNERS_UP]
         winner, others = self._finished(first), list(map(self._outline, places))
-        for each in surveyed[1:_FINALISTS]:  # a survey that just fits may hide a plan that does not
+        for each in surveyed[1:_FINALISTS]:  # the full plan may not fit although its survey did
             if _excess(winner) and not each.score.excess:
                 winner = min(winner, self._finished(each), key=_standing)
-        for each, outline in zip(places, others, strict=True):  # and transfers may slow it down
+        for each, outline in zip(places, others, strict=True):  # transfers may slow the winner
             if _standing(outline) < _standing(winner) and each.setup != winner.setup:
                 others.append(winner)
                 winner = min(winner, self._finished(each), key=_standing)
@@ -83,7 +84,7 @@ class _Search:
         ]
 
     def _short_surveys(self, candidates: list[tuple[Rough, Setup]]) -> list[_Surveyed]:
-        """In the formula's order, until the work is used up. The best come back first."""
+        """Survey the candidates in order until the budget is spent. Return the best first."""
         surveyed: list[_Surveyed] = []
         for found, setup in candidates:
             places = _best_of_each_split(surveyed)
@@ -121,7 +122,7 @@ class _Search:
         return _Surveyed(score, setup, pipeline.layout, pipeline.schedule)
 
     def _outline(self, surveyed: _Surveyed) -> Entry:
-        """Its fastest order, with no effort spent on saving memory."""
+        """A quick plan with the fastest order, and no effort spent on saving memory."""
         _, setup, layout, schedule = surveyed
         pipeline, limit = (
             CostModel(setup, self.inventory).price(layout, schedule),
@@ -143,7 +144,7 @@ class _Search:
         return Entry(setup, choose(plans, or_inf(limit)))
 
     def _with_less_recompute(self, winner: Entry) -> list[Entry]:
-        """To show what the winner's recompute is for."""
+        """The winner with one level less recompute, to show the user why it recomputes."""
         options, (setup, plan) = self.space.recomputes(), winner
         if _excess(winner) or not (place := options.index(setup.recompute)):
             return []
@@ -153,7 +154,7 @@ class _Search:
 
 
 def _likeliest(shapes: Shapes, setup: Setup) -> Shapes:
-    """Long programs are dear to try, and a split backward leaves more stages little to gain."""
+    """Drop the deeper shapes of long programs: they are slow to try, and split backward wins."""
     is_long = max(count for _, count in shapes) * setup.microbatches > _SHORT_PROGRAM / 4
     if not (is_long and any(schedule.splits_backward for schedule, _ in shapes)):
         return shapes
@@ -182,7 +183,7 @@ def _alike(first: Setup, second: Setup) -> bool:
 
 
 def _best_of_each_split(surveyed: list[_Surveyed]) -> list[_Surveyed]:
-    """Runners-up that differ only in a small setting would tell nothing."""
+    """Keep the best set-up for each choice of degrees, so that the runners-up really differ."""
     places: dict[object, _Surveyed] = {}
     for each in surveyed:
         places.setdefault(tuple(getattr(each.setup, name) for name in DEGREES), each)

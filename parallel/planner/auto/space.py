@@ -26,10 +26,10 @@ def or_inf(limit: int | None) -> float:
 
 @dataclass(frozen=True)
 class Space:
-    """`base` has the values of all that is not `free`, and the `fsdp_units` for shard=full."""
+    """`base` supplies each setting that is not in `free`, and the `fsdp_units` for shard=full."""
 
     base: Setup
-    free: frozenset[str]  # of SETTINGS
+    free: frozenset[str]  # the names in SETTINGS that the search may vary
     ranks: int
     global_batch_size: int
     memory_limit: Callable[[Setup], int | None]
@@ -37,7 +37,7 @@ class Space:
     schedule: str = "auto"
     virtual_stages: int | None = None
     known: Sequence[Schedule] = BUILT_IN
-    refusals: list[UserError] = field(default_factory=list)  # the first that it has met
+    refusals: list[UserError] = field(default_factory=list)  # why set-ups were rejected
     _limits: dict[object, int | None] = field(default_factory=dict)
     _allowed: dict[Workload, bool] = field(default_factory=dict)
 
@@ -74,7 +74,7 @@ class Space:
         return self._options("recompute", ["none", "selective", "full"])
 
     def setup(self, split: dict[str, Any], micro_batch_size: int, recompute: str) -> Setup | None:
-        """None if it cannot run."""
+        """The set-up with these choices, or None if it cannot run."""
         setup = replace(
             self.base,
             **split,
@@ -86,7 +86,7 @@ class Space:
         return setup if self.allows(setup) and self._passes(self.shapes, setup) else None
 
     def allows(self, setup: Setup) -> bool:
-        """Whether the model can be split so."""
+        """Whether the model can be split by this set-up's degrees."""
         if (work := setup.workload) not in self._allowed:
             self._allowed[work] = self._passes(check_degrees, setup)
         return self._allowed[work]
