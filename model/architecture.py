@@ -40,7 +40,7 @@ class Architecture:
     attention: str | None = None
     mlp: str | None = None
     options: dict[str, Any] = field(default_factory=dict, hash=False)
-    # No key, and never stored: where the names above are looked up, if plug-ins have added some.
+    # Not a config key, and never saved. It holds the families and parts that plug-ins have added.
     catalog: "Catalog | None" = field(default=None, compare=False, repr=False)
 
     @property
@@ -66,7 +66,7 @@ class Architecture:
 
     @property
     def untuned(self) -> Self:
-        """Without adapters, and with nothing frozen."""
+        """The same model without adapters, and with nothing frozen."""
         return (
             replace(self, freeze=[], lora=LoraConfig()) if self.freeze or self.lora.rank else self
         )
@@ -76,7 +76,7 @@ class Architecture:
         return [each.name for each in fields(cls) if each.name != "catalog"]
 
     def to_dict(self) -> dict[str, Any]:
-        """As JSON can hold it."""
+        """The settings as plain values that JSON can hold."""
         groups = {key: asdict(getattr(self, key)) for key in _GROUPS}
         return {key: getattr(self, key) for key in self.key_names()} | groups
 
@@ -85,5 +85,5 @@ class Architecture:
         return cls(**values | {key: kind(**values.get(key, {})) for key, kind in _GROUPS.items()})
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned rank makes its own specs, which may hold a plug-in's lambda."""
+        """Leave out the specs, which may hold a plug-in's lambda. A spawned rank rebuilds them."""
         return {name: value for name, value in vars(self).items() if name != "specs"}

@@ -26,5 +26,5 @@ class Context:
 
     @property
     def products(self) -> Kernels | Fp8Products:
-        """For the decoder's matrices."""
+        """The matrix products for decoder layers, which are in fp8 if that is on."""
         return self.fp8 or self.kernels

@@ -29,7 +29,7 @@ def initialize(pieces: Iterable[Piece], architecture: Architecture, seed: int, s
         else:
             piece.tensor.fill_(spec.init == "ones")
 
-    # One generator draws on one core, which takes ten seconds for a billion weights.
+    # A generator uses one core and takes ten seconds per billion weights, so draw in threads.
     with ThreadPoolExecutor(torch.get_num_threads()) as cores:
         list(cores.map(fill, pieces))
 

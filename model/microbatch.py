@@ -28,16 +28,17 @@ class Documents(NamedTuple):
 class Microbatch:
     samples: int
     seq_len: int
-    tables: dict[Hashable, Tensor]  # by their specs, with a row for each token's place
-    own_tokens: range  # this cp rank's, of its samples laid end to end
+    tables: dict[Hashable, Tensor]  # keyed by spec, with one row per token
+    own_tokens: range  # this cp rank's tokens, with the samples laid end to end
     # [depths, own tokens]. Depth 0 predicts the next token; depth k sees k ahead, predicts k + 1.
     tokens: Tensor
     targets: Tensor
-    loss_weights: Tensor  # [depths]: what one token's loss counts in the step's objective
+    loss_weights: Tensor  # [depths]: the weight of one token's loss in the step's objective
     documents: Documents | None = None
     routing: Routing = field(default_factory=Routing)
-    depth: int = 0  # of the block that is given it
-    scored: tuple[Tensor, ...] = ()  # for each depth the tokens with a target, where few have one
+    depth: int = 0  # the prediction depth of the block that receives this batch
+    # For each depth, the indices of the tokens with a loss, if only some have one.
+    scored: tuple[Tensor, ...] = ()
 
     def table(self, spec: Hashable) -> Tensor:
         """A row for each token, by its position in its sample or masked document."""
@@ -92,7 +93,7 @@ class Batcher:
         return inputs, targets.where(self._to_device(self._counting(documents, scored)), NO_TARGET)
 
     def real(self, documents: NDArray[np.int32]) -> Tensor:
-        """[depths, samples, seq_len]: whether each input is a token, and no padding."""
+        """[depths, samples, seq_len]: whether each input is a token, rather than padding."""
         return self._to_device(self._reachable(documents)[:-1])
 
     def split(
@@ -104,9 +105,9 @@ class Batcher:
         routing: Routing | None = None,
         scored: NDArray[np.bool_] | None = None,
     ) -> list[Microbatch]:
-        """The `real` of `routing` is that of all these samples.
+        """Cut the samples into micro-batches. `routing.real` must cover all of the samples.
 
-        A cp rank's tokens are cut out only here, so that no shift or mask ends at a cut.
+        A cp rank's tokens are sliced out last, so that shifts and masks see whole samples.
         """
         own = slice(self.own_tokens.start, self.own_tokens.stop)
         parts = [slice(start, start + self.size) for start in range(0, len(documents), self.size)]
@@ -130,7 +131,7 @@ class Batcher:
         ]
 
     def without_tokens(self, count: int) -> list[Microbatch]:
-        """For a rank that reads no samples."""
+        """Micro-batches without tokens, for a rank that reads no samples."""
         nothing = torch.empty(0, device=self.device)
         shape = self.size, self.seq_len, self.tables, self.own_tokens
         return [Microbatch(*shape, nothing, nothing, nothing)] * count
@@ -144,9 +145,9 @@ class Batcher:
         return np.logical_and(ahead, self._reachable(documents)[1:])
 
     def _reachable(self, documents: NDArray[np.int32]) -> NDArray[np.bool_]:
-        """For each distance up to the last depth's target: is there a token so far ahead?"""
+        """For each distance up to the last depth's target: is there a token that far ahead?"""
         if not self.mask_documents:
-            documents = np.minimum(documents, 0)  # only padding stays apart
+            documents = np.minimum(documents, 0)  # merge all documents, but not the padding
         reachable = np.zeros((self.depths + 1, len(documents), documents.shape[1] - 1), bool)
         for distance, own in enumerate(reachable):
             later = documents[:, distance:][:, : own.shape[1]]

@@ -34,14 +34,14 @@ def share(length: int, rank: int, size: int) -> range:
 def aligned(length: int) -> int:
     """Rounded up so that what follows starts on 16 bytes, as a GPU's fast matrix kernels need.
 
-    They are fastest on 128, which is taken where it wastes little.
+    They are fastest at 128-byte alignment, which is used where the padding wastes little.
     """
     multiple = 64 if length >= 1024 else 8
     return math.ceil(length / multiple) * multiple
 
 
 class Spread(NamedTuple):
-    """How a parameter lies on the mesh. Its buckets, sums, norm and saving follow from this alone.
+    """How a parameter is distributed. Its buckets, sums, norm and saving follow from this alone.
 
     Its gradient is summed over `dp`, whose ranks see other samples, and with it over `cp`. It may
     also be summed over:
@@ -50,7 +50,8 @@ class Spread(NamedTuple):
     - `tp`: the tp ranks, which each apply it to their own heads or columns;
     - `pp`: the pipeline ranks that hold it, if several blocks use it under one name.
 
-    An expert's is summed over `edp` alone: the ranks of its stage that hold the same experts.
+    An expert's gradient is summed over `edp` alone: the ranks of its stage that hold the same
+    experts.
     """
 
     tp_dim: int | None = None  # the dimension that tp splits; such a split leaves tp nothing to sum
@@ -85,7 +86,7 @@ class ParameterSpec:
     spread: Spread = Spread()
     padded: bool = False  # stored with rows of zeros after it, up to an aligned number
     called: bool = True  # read inside its own module's call, so FSDP can gather it there
-    expert: tuple[int, int] | None = None  # whose it is, of how many
+    expert: tuple[int, int] | None = None  # (the expert's number, the number of experts)
     linear: bool = False  # a linear layer's weight or bias
 
     def __post_init__(self) -> None:
@@ -137,7 +138,7 @@ def stage_parameters(architecture: Architecture, layout: Layout, stage: int) -> 
 
 
 def frozen_blocks(architecture: Architecture) -> int:
-    """How many blocks come before the first that trains. No gradient has to pass these."""
+    """How many blocks come before the first that trains. They need no backward pass."""
     blocks = Layout((architecture.blocks,)).blocks[0]
     frozen = (
         not any(spec.spread.trains for spec in block_parameters(architecture, block))
@@ -150,7 +151,7 @@ def frozen_blocks(architecture: Architecture) -> int:
 class StoredTensor:
     """One tensor of a stage on one rank: logical parameters' parts, stacked by rows."""
 
-    spec: ParameterSpec  # the first of them; the rest differ only in name and rows
+    spec: ParameterSpec  # the first parameter; the others differ only in name and rows
     boxes: tuple[tuple[str, Box], ...]
 
     @property

@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
 
 def cut_into_pieces(flat: Tensor, start: int, boxes: Iterable[tuple[str, Box]]) -> Iterator[Piece]:
-    """Name what `flat` holds: the elements from `start` on of `boxes`, laid end to end."""
+    """Cut `flat` into named pieces. It holds `boxes`, laid end to end, from element `start` on."""
     position = -start
     for name, box in boxes:
         size = math.prod(box.shape)
@@ -36,7 +36,10 @@ def cut_into_pieces(flat: Tensor, start: int, boxes: Iterable[tuple[str, Box]]) 
 
 
 def _rectangles(box: Box, first: int, last: int) -> Iterator[tuple[int, Box]]:
-    """A run of a vector is one box; of a matrix, up to three: a row's end, rows, a row's start."""
+    """Cover a flat range with boxes.
+
+    A matrix needs up to three: a row's end, rows, a row's start.
+    """
     if len(box.shape) == 1:
         if first < last:
             yield first, Box((box.offsets[0] + first,), (last - first,))

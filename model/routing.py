@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 Value = TypeVar("Value")
-# Is shown a router's name, which of the step's tokens it has, their biased scores, and its
-# [2, tokens, top_k] choices and favourites. Gives those that the router is to use.
+# Takes a router's name, its slice of the step's tokens, their biased scores, and the [2, tokens,
+# top_k] top experts with and without the bias. Returns those that the router must use.
 Observer = Callable[[str, slice, Tensor, Tensor], Tensor]
 
 
 class Tally:
-    """Of one rank in one step, by the routers' names."""
+    """One rank's expert loads and balance losses in one step."""
 
     def __init__(self, real_tokens: Callable[[], Tensor]) -> None:
-        """`real_tokens` gives their number at each depth, over all ranks. It may have to wait."""
+        """`real_tokens` counts each depth's non-padding tokens over all ranks. It may block."""
         self._real_tokens = real_tokens
         self.loads: dict[str, Tensor] = {}
         self._losses: dict[int, Tensor] = {}
@@ -27,23 +27,24 @@ class Tally:
         self._losses[depth] = balance_loss + self._losses.get(depth, 0)
 
     def share_of(self, depth: int) -> Callable[[], Tensor]:
-        """What one token counts in the step's mean."""
+        """A function that returns the weight of one token in the step's mean."""
         return lambda: self._real_tokens()[depth].clamp(min=1).reciprocal()
 
     def balance_losses(self) -> list[Tensor]:
-        """Summed over ranks, these are the sum of all layers' losses."""
+        """This rank's terms of the balance loss. Over all ranks, they sum to all layers' losses."""
         return [loss * self.share_of(depth)() for depth, loss in self._losses.items()]
 
 
 @dataclass(frozen=True)
 class Routing:
-    """Outside training it is empty, and routers only choose."""
+    """A micro-batch's routing state. Outside training it is empty, and routers record nothing."""
 
-    real: Tensor = field(default_factory=lambda: torch.empty(0))  # [depths, tokens]: no padding
+    # [depths, tokens]: True where a token is not padding.
+    real: Tensor = field(default_factory=lambda: torch.empty(0))
     tally: Tally = field(default_factory=lambda: Tally(lambda: torch.empty(0)))
     recomputes: bool = False
     observer: Observer | None = None
-    first_token: int = 0  # among those that this dp rank has in the step
+    first_token: int = 0  # the offset among this dp rank's tokens in the step
     _kept: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
@@ -51,12 +52,12 @@ class Routing:
         return self.real.dim() == 2
 
     def of_samples(self, part: slice, own: slice) -> "Routing":
-        """From a step's, whose `real` is [depths, samples, seq_len], a micro-batch's `own`."""
+        """Cut one micro-batch out of a step's routing (`real` is [depths, samples, seq_len])."""
         real, first = self.real[:, part].flatten(1)[:, own], part.start * self.real.shape[2]
         return replace(self, real=real, first_token=first + own.start, _kept={})
 
     def once(self, key: Hashable, decide: Callable[[], Value]) -> Value:
-        """Recompute gets what the forward pass has decided, and so counts no token again."""
+        """Cache the forward pass's result for recompute, so that no token is counted twice."""
         if key in self._kept:
             kept: Value = self._kept.pop(key)
             return kept

@@ -47,7 +47,10 @@ class Stage(nn.Module):
             self.attach(stored.spec.path, nn.Parameter(empty, stored.spec.spread.trains))
 
     def attach(self, path: str, tensor: Tensor) -> None:
-        """A parameter, or a buffer as a plain tensor, which FSDP then leaves alone."""
+        """Set a parameter, or a buffer.
+
+        A buffer is a plain tensor, so that FSDP leaves it alone.
+        """
         module, _, name = path.rpartition(".")
         setattr(self.get_submodule(module), name, tensor)
 
@@ -72,7 +75,10 @@ class Stage(nn.Module):
         return child[number] if isinstance(child, nn.ModuleDict) else child
 
     def forward(self, batch: Microbatch, *hiddens: Tensor) -> tuple[Tensor, ...]:
-        """Takes and gives a hidden state for each depth so far. `L` gives the losses instead."""
+        """Takes and returns one hidden state per depth so far.
+
+        The last stage returns the losses.
+        """
         if self.embedding is not None:
             hiddens = (self.embedding(batch.tokens[0]),)
         for layer in self.layers.values():

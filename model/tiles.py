@@ -1,4 +1,4 @@
-"""How much an operation takes at one time. Its kernels and its plan both ask here."""
+"""Tile sizes that the kernels and the planner must agree on."""
 
 import math
 
@@ -9,7 +9,7 @@ def head_chunk_tokens(tokens: int) -> int:
 
 
 def window_band(window: int) -> int:
-    """How many queries attend at one time, where no kernel knows of windows.
+    """How many queries attend at one time, if the kernel has no window support.
 
     A multiple of 16 keeps each band's view of the mask aligned, as a GPU's kernel needs.
     """
@@ -17,5 +17,8 @@ def window_band(window: int) -> int:
 
 
 def heads_of_a_rank(heads: int, cp: int) -> int:
-    """How many attend on one cp rank. Keys and values are repeated until cp divides them."""
+    """The number of heads on one cp rank.
+
+    Key and value heads are repeated until cp divides them.
+    """
     return heads // math.gcd(heads, cp)

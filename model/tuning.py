@@ -37,7 +37,7 @@ class Tuning:
             )
         for stack in stacks:
             for index, spec in enumerate(stack):
-                if mixed:  # a tensor trains as a whole, so each of these gets its own layer
+                if mixed:  # a tensor trains as a whole, so each matrix gets its own layer
                     spec = replace(spec, path=f"{module}.{index}.{spec.path.rpartition('.')[2]}")
                 trains = spec.spread.trains and spec.name not in self.frozen
                 yield replace(spec, spread=spec.spread._replace(trains=trains))
@@ -51,13 +51,16 @@ class Tuning:
 
 
 def adapter_names(weight: str) -> tuple[str, str]:
-    """Of its A and B, as peft has them."""
+    """The names of a weight's LoRA factors A and B, as peft spells them."""
     module = weight.removesuffix(".weight")
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
 def _spread(matrix: ParameterSpec, dim: int) -> Spread:
-    """Of the factor that shares `dim` with the matrix. It is whole if tp splits the other."""
+    """The spread of the factor that shares `dim` with the matrix.
+
+    If tp splits the matrix's other dimension, the factor is replicated.
+    """
     return matrix.spread if matrix.tp_dim in (None, dim) else Spread(summed_over=("dp", "tp"))
 
 
@@ -73,7 +76,7 @@ def choose_tuning(model: Architecture) -> Tuning:
         for name, spec in table.items()
         if spec.linear and spec.spread.trains and len(spec.shape) == 2
     }
-    # Neither the projection that joins a multi-token layer's inputs, nor a gate of one row.
+    # By default, skip the projection that joins a multi-token layer's inputs, and one-row gates.
     inner = {name for name in linear if ".proj." not in name and table[name].shape[0] > 1}
     targets = set() if lora.targets else inner
     for pattern in lora.targets:

@@ -1,4 +1,4 @@
-"""The whole model in one process, with no mesh, schedule or buckets: what layouts must equal."""
+"""The whole model in one process, in fp32: the reference that every layout must match."""
 
 import numpy as np
 import torch
@@ -17,7 +17,10 @@ from model.stage import Stage
 
 
 class WholeModel:
-    """In fp32. Fill `pieces`; `weights` and `gradients` name views of the model's own tensors."""
+    """Fill `pieces` before use.
+
+    `weights` and `gradients` are named views of the model's tensors.
+    """
 
     def __init__(
         self,
@@ -51,7 +54,7 @@ class WholeModel:
 
     @property
     def balance_loss(self) -> float:
-        """The mean over expert layers."""
+        """The last step's balance loss, as the mean over the expert layers."""
         return sum(map(float, self.tally.balance_losses())) / max(len(self.stage.routers), 1)
 
     def backward(

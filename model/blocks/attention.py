@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Rotary:
-    """RoPE's table."""
+    """The spec of a RoPE table."""
 
     head_dim: int
     rope: RopeConfig = field(hash=False)
-    share: float = 1.0  # of each head that it turns, from the start
+    share: float = 1.0  # the leading fraction of each head that RoPE rotates
 
     @property
     def width(self) -> int:
@@ -48,8 +48,8 @@ class Attention(Sublayer):
     heads: int
     kv_heads: int
     rotary: Rotary
-    window: int | None = None  # how many tokens each one sees, with itself
-    scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
+    window: int | None = None  # how many tokens each token attends to, itself included
+    scale: float | None = None  # multiplies the scores; None means 1 / sqrt(head_dim)
     qkv_bias: bool = False
     output_bias: bool = False
     head_norm: Norm | None = None  # on each query and key
@@ -122,7 +122,7 @@ class Attention(Sublayer):
             saved += 2 * query  # keys and values, repeated for each query head
         if work.device != "cuda" or work.element == 4:  # no kernel for documents and windows
             window = self.window if self.window and self.window < work.seq_len else 0
-            saved += query * bool(work.mask_documents or window)  # each output, besides their cat
+            saved += query * bool(work.mask_documents or window)  # the pieces that are concatenated
             saved += window and window_band(window) * (window_band(window) + window) * work.element
         # A GPU's backward keeps the queries' gradient in fp32, and repeats heads.
         backward = max(5 * query * (work.device != "cpu") + qkv, 2 * qkv)
@@ -130,7 +130,7 @@ class Attention(Sublayer):
         return Footprint(saved, self.deferred_bytes(work), qkv + gathered, hidden + backward, split)
 
     def _qkv_bytes(self, work: Workload) -> int:
-        """As attention gets them, with the keys and values that cp repeats."""
+        """The bytes of queries, keys and values, including the heads that cp repeats."""
         kv_heads = work.cp * heads_of_a_rank(self.kv_heads // work.tp, work.cp)
         return work.whole((self.heads // work.tp + 2 * kv_heads) * self.head_dim)
 

@@ -24,12 +24,12 @@ class Workload:
     ep: int = 1
     ep_imbalance: float = 1.0  # the busiest ep rank's rows over the mean
     cp: int = 1
-    # The frozen modules in the part that is asked, by their paths, with their adapters' sizes.
+    # The paths of this part's frozen modules, each with the size of its adapter.
     frozen: tuple[tuple[str, int], ...] = ()
     fp8: bool = False  # for the decoder's matrix products
 
     def within(self, name: str) -> "Workload":
-        """For one of the part's own parts."""
+        """The workload of the inner part `name`."""
         inner = [(path.partition("."), size) for path, size in self.frozen]
         own = tuple((rest, size) for (first, _, rest), size in inner if first == name)
         return replace(self, frozen=own) if self.frozen else self
@@ -47,33 +47,33 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        """Of one cp rank. Below, "all tokens" are these."""
+        """A micro-batch's tokens on one cp rank. Below, "all tokens" means these."""
         return self.samples * self.seq_len // self.cp
 
     @property
     def own_tokens(self) -> int:
-        """Of a hidden state between blocks."""
+        """The tokens that one rank holds between blocks, after any sequence parallelism."""
         return self.tokens // self.tp if self.sequence_parallel else self.tokens
 
     @property
     def token_share(self) -> int:
-        """Of a part that gives each tp rank its own tokens, even without sequence parallelism."""
+        """One rank's tokens in a part that always splits the tokens over tp, such as a router."""
         return math.ceil(self.tokens / self.tp)
 
     def between(self, width: int) -> int:
-        """The bytes of a tensor in the form between blocks."""
+        """The bytes that one rank holds of a tensor of this width between blocks."""
         return self.own_tokens * width * self.element
 
     def whole(self, width: int) -> int:
-        """The same for all tokens."""
+        """The bytes of a tensor of this width for all tokens."""
         return self.tokens * width * self.element
 
     def split(self, width: int) -> int:
-        """The same for all tokens and the largest tp share of the width."""
+        """The bytes for all tokens and the largest tp share of the width."""
         return self.whole(math.ceil(width / self.tp))
 
     def gathered(self, width: int) -> int:
-        """The copy that sequence parallelism makes to see all tokens."""
+        """The bytes of the all-gathered copy that sequence parallelism makes."""
         return self.whole(width) * self.sequence_parallel
 
 
@@ -82,13 +82,13 @@ class Load:
     """The work of one pass."""
 
     products: float = 0  # FLOPs
-    attention: float = 0  # FLOPs, which run slower
+    attention: float = 0  # FLOPs of attention, which run slower than matrix products
     elementwise: float = 0  # bytes read and written without train.compile
     accumulated: float = 0  # bytes of fp32 gradients, which a GPU adds to while it multiplies
-    operations: float = 0  # that the host must issue, such as a norm or a projection
-    tp_sums: float = 0  # of a hidden state
+    operations: float = 0  # operations that the host dispatches, such as a norm or a projection
+    tp_sums: float = 0  # all-reduces of a hidden state over tp
     ep_exchanges: float = 0  # all-to-alls
-    ep_bytes: float = 0  # that a rank puts into them
+    ep_bytes: float = 0  # bytes that a rank puts into those all-to-alls
     cp_exchanges: float = 0
     cp_bytes: float = 0
     fp8_products: float = 0  # FLOPs
@@ -108,12 +108,15 @@ class Effort:
 
 
 def elementwise(forward: float, backward: float) -> Effort:
-    """One operation that reads and writes so many bytes in each pass."""
+    """One operation that reads and writes the given bytes in each pass."""
     return Effort(Load(elementwise=forward, operations=1), Load(elementwise=backward, operations=1))
 
 
 def in_fp8(effort: Effort, inputs: int, outputs: int, weights: float) -> Effort:
-    """The same products, after casts of factors of so many bytes. Casting weights is left out."""
+    """The effort with its products in fp8, plus casting `inputs` and `outputs` bytes.
+
+    The cost of casting the weights is left out.
+    """
 
     def cast(load: Load, size: float, scaled: float = 0) -> Load:
         own = Load(elementwise=3.5 * size + 8 * scaled, operations=1, fp8_products=load.products)
@@ -135,10 +138,10 @@ class Footprint(NamedTuple):
 
     saved: int = 0  # from forward to backward, besides the input
     deferred: int = 0  # from backward_input to backward_weight
-    forward_scratch: int = 0  # on top of these, while the pass runs
+    forward_scratch: int = 0  # temporary tensors on top of `saved`, while the pass runs
     backward_scratch: int = 0
     split_scratch: int = 0  # the same for backward_input
-    offloadable: int = 0  # the planner's: the part of `saved` that leaves the device
+    offloadable: int = 0  # set by the planner: the part of `saved` that leaves the device
 
     @property
     def resident(self) -> int:
@@ -146,7 +149,7 @@ class Footprint(NamedTuple):
 
 
 def in_sequence(steps: Sequence[Footprint], hidden: int) -> Footprint:
-    """Of steps that hand a state of `hidden` bytes on. Each keeps its input."""
+    """The footprint of steps run in sequence. Each step saves its input of `hidden` bytes."""
     forward = backward = split = 0
     saved = deferred = 0  # by the steps after this one
     for step in reversed(steps):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class _Branch(NamedTuple):
-    """A sublayer with the names of its modules, which are transformers'."""
+    """A sublayer and its norms, under the module names that transformers uses."""
 
     norm_before: str
     name: str
@@ -33,7 +33,7 @@ class DecoderLayer(Part):
     mlp: Sublayer
     norm: Norm
     sandwich: bool = False  # a norm also follows each sublayer, as in Gemma
-    residual_scale: float = 1.0  # of what each branch adds
+    residual_scale: float = 1.0  # multiplies each branch's output
 
     @cached_property
     def _branches(self) -> tuple[_Branch, ...]:
@@ -96,7 +96,7 @@ class DecoderLayer(Part):
         steps = [step._replace(saved=step.saved + norms) for step in steps]
         saved, deferred, forward, backward, split, _ = in_sequence(steps, hidden)
         again = 0
-        if work.recompute == "full":  # forward frees each branch's tensors as it leaves it
+        if work.recompute == "full":  # forward frees a branch's tensors when the branch ends
             forward = hidden + max(step.saved + step.forward_scratch for step in steps)
             saved, again = 0, saved
         passing = hidden + again  # the output's gradient, and what is computed again

@@ -1,4 +1,4 @@
-"""A layer's routed experts. ep shares them out whole, and tp never splits one."""
+"""A layer's routed experts. ep gives each rank whole experts, and tp never splits one."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Experts(Part):
         return 6 * self.hidden * self.width * self.top_k
 
     def rows(self, work: Workload) -> int:
-        """That the busiest rank computes: one for each token and expert."""
+        """The rows that the busiest rank computes: one for each token and chosen expert."""
         return math.ceil(work.token_share * self.top_k * min(work.ep_imbalance, work.ep))
 
     def own_weights(self, work: Workload) -> int:
@@ -60,7 +60,7 @@ class Experts(Part):
         loop = self.count / work.ep / 2  # the products of one expert at a time
         grouped = work.device == "cuda" and work.element == 2 and not work.fp8
         calls = 3 if grouped else 3 + loop
-        # Each expert has few rows, so reading its weights takes a time of its own.
+        # Each expert has few rows, so the time to read its weights matters.
         read = weights * work.element
         for_weights = Load(flops, elementwise=4 * outer, accumulated=8 * weights, operations=loop)
         effort = Effort(

@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
     from model.microbatch import Microbatch
 
-_LATENT_EPS = 1e-6  # whatever the model's other norms have
+_LATENT_EPS = 1e-6  # fixed, whatever model.norm_eps is
 
 
 @dataclass(frozen=True)
 class LatentAttention(Sublayer):
-    """A query or key has a plain part, then one that RoPE turns. All keys share the second.
+    """A query or key has a plain part and a RoPE part. All heads share the key's RoPE part.
 
-    tp splits the heads. The latents stay in the form between blocks.
+    tp splits the heads. The latents are split over tp only by sequence parallelism.
     """
 
     hidden: int
@@ -36,7 +36,7 @@ class LatentAttention(Sublayer):
     rotary: Rotary
     value_dim: int
     scale: float
-    interleaved: bool = True  # RoPE turns neighbours, and not the two halves
+    interleaved: bool = True  # RoPE rotates adjacent elements, instead of the two halves
     bias: bool = False
 
     context_parallel: ClassVar = True
@@ -109,7 +109,7 @@ class LatentAttention(Sublayer):
         scalars = 4 * work.tokens * self.heads // work.tp
         outputs = heads + values * (values < heads or work.cp > 1)
         if work.mask_documents and (work.device != "cuda" or work.element == 4):
-            outputs += heads  # each document's, besides their cat
+            outputs += heads  # each document's output is kept besides the concatenation
         saved = hidden * (work.recompute != "selective") + latents + 3 * heads + outputs + scalars
         projected = work.split(self.heads * (self.key_dim + self.plain_dim + self.value_dim))
         # A GPU's backward keeps the queries' gradient in fp32.

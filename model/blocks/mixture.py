@@ -27,7 +27,7 @@ class Mixture(Sublayer):
     router: Router
     experts: Experts
     shared: GatedMlp | None = None  # the expert that all tokens go to
-    gates_shared: bool = False  # by a sigmoid of the token, as in Qwen2-MoE
+    gates_shared: bool = False  # scale the shared expert by a sigmoid gate, as in Qwen2-MoE
 
     context_parallel: ClassVar = True
 
@@ -51,7 +51,7 @@ class Mixture(Sublayer):
         finish_experts = start_experts(own.experts, x, weights, choices, batch)
         if not self.shared:
             return join_shares(finish_experts(), tokens, tp)
-        shared = own.shared_experts(x, batch, Shortcuts(None, None))  # while the tokens travel
+        shared = own.shared_experts(x, batch, Shortcuts(None, None))  # overlaps the all-to-all
         if self.gates_shared:
             shared = shared * own.shared_expert_gate(x).sigmoid()
         return join_shares(finish_experts() + shared, tokens, tp)
@@ -77,7 +77,7 @@ class Mixture(Sublayer):
         if work.ep > 1:
             sent = self.experts.rows(work) * self.router.hidden * work.element
             each += Load(elementwise=4 * sent, operations=4, ep_exchanges=3, ep_bytes=2 * sent)
-            effort += Effort(Load(ep_exchanges=1))  # the counts
+            effort += Effort(Load(ep_exchanges=1))  # the all-to-all of the token counts
         return effort + Effort(each, each)
 
     def footprint(self, work: Workload) -> Footprint:
@@ -107,6 +107,6 @@ class Mixture(Sublayer):
 
 
 def _one_rank(work: Workload) -> Workload:
-    """The shared expert's: a tp rank's share of the tokens, as if it were alone."""
+    """The shared expert's workload: one tp rank's share of the tokens, with no parallelism."""
     work = work.within("shared_experts")
     return replace(work, samples=1, seq_len=work.token_share, tp=1, cp=1, sequence_parallel=False)

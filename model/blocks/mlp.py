@@ -64,7 +64,7 @@ class GatedMlp(Sublayer):
         hidden, gathered = work.between(self.hidden), work.gathered(self.hidden)
         inner, slopes = work.split(self.width), _saves_slopes(work.recompute, work.compiled)
         remade = hidden + inner if work.recompute == "selective" else 0  # the projections' inputs
-        # Backward is fullest in the activation, or at the gathers after it.
+        # Backward's memory peaks in the activation, or at the all-gathers after it.
         activation = inner if slopes else 2 * inner + inner * bool(remade)
         backward = max(activation + gathered * slopes, 2 * gathered + hidden + remade - inner)
         inputs = hidden * work.saves_input_of("gate_up_proj") + inner * work.saves_input_of(
@@ -80,5 +80,8 @@ class GatedMlp(Sublayer):
 
 
 def _saves_slopes(recompute: str, compiled: bool) -> bool:
-    """Recompute needs the input itself, and a compiled backward is one pass anyway."""
+    """Whether the activation saves its derivatives instead of its input.
+
+    Recompute needs the input itself, and a compiled backward is one kernel anyway.
+    """
     return recompute == "none" and not compiled

@@ -29,7 +29,7 @@ class ModelSpec:
 
     @staticmethod
     def path(block: Block) -> str:
-        """Of the block's module in its stage. The parts of `L` are the stage's own."""
+        """The path of the block's module in its stage. The parts of `L` sit on the stage itself."""
         return _PATHS[block.kind].format(block.number)
 
     @cached_property
@@ -43,12 +43,12 @@ class ModelSpec:
 
     @cached_property
     def parts(self) -> list[Part]:
-        """Of the different blocks, at every depth."""
+        """All parts of the distinct blocks, nested parts included."""
         return [part for block in self.distinct_blocks for part in block.walk()]
 
     @cached_property
     def routed_blocks(self) -> frozenset[Block]:
-        """Those that have experts."""
+        """The blocks that have experts."""
         routes = {
             spec: any(isinstance(part, Router) for part in spec.walk())
             for spec in self.distinct_blocks

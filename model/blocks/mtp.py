@@ -21,8 +21,8 @@ class MultiTokenLayer(Part):
     embedding: Lookup
     layer: DecoderLayer
     depth: int
-    # As DeepSeek's and GLM's published layers: each depth goes on from the normed state of the one
-    # before, and has an output norm of its own. Else all depths share the norm of `L`.
+    # If set, each depth starts from the previous depth's normed state and has its own output norm,
+    # as in DeepSeek's and GLM's published models. Otherwise all depths share the norm of `L`.
     final_norm: Norm | None = None
 
     def parts(self) -> dict[str, Part]:
@@ -40,7 +40,7 @@ class MultiTokenLayer(Part):
         return parts
 
     def run(self, own: Any, *inputs: Any) -> Tensor:
-        """From the previous depth's hidden state and the token `depth` ahead, this depth's."""
+        """Compute this depth's hidden state from the previous one and the token `depth` ahead."""
         from torch import cat
 
         previous, batch = inputs

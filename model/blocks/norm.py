@@ -20,8 +20,8 @@ class Norm(Part):
     width: int
     eps: float
     zero_centered: bool = False  # it scales by 1 + weight, as Gemma's does
-    heads: int = 0  # if it norms each of so many heads, which tp splits
-    branches: bool = False  # a layer reads it through `branch`, beside the residual path
+    heads: int = 0  # for a per-head norm, the number of heads, which tp splits
+    branches: bool = False  # whether the layer calls `branch`, which also returns the residual
     shared_as: str | None = None  # its weight's name, if several blocks use it
 
     def parameters(self, path: str) -> list[ParameterSpec]:
@@ -36,7 +36,7 @@ class Norm(Part):
         return elementwise(9 * size, 15 * size)
 
     def scale_bytes(self, work: Workload) -> int:
-        """What it saves besides its input."""
+        """The bytes of the fp32 scales that it saves for backward, besides its input."""
         return 4 * (work.tokens * self.heads // work.tp if self.heads else work.own_tokens)
 
     def build(self, context: Context) -> nn.Module:

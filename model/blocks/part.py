@@ -34,7 +34,7 @@ class Part:
     """A spec: plain values that can be compared. Only `build` and `forward` may need torch."""
 
     def parts(self) -> dict[str, Part]:
-        """Those inside it, by the names of their modules."""
+        """The parts inside this one, by the names of their modules."""
         return {}
 
     def parameters(self, path: str) -> list[ParameterSpec]:
@@ -42,7 +42,7 @@ class Part:
         return [spec for name, part in inner for spec in part.parameters(inside(path, name))]
 
     def flops(self, seq_len: int) -> float:
-        """Of one token's forward pass, over all ranks. This is what MFU counts."""
+        """The FLOPs of one token's forward pass, over all ranks. This is what MFU counts."""
         return sum(part.flops(seq_len) for part in self.parts().values())
 
     def effort(self, work: Workload) -> Effort:
@@ -51,22 +51,22 @@ class Part:
         )
 
     def footprint(self, work: Workload) -> Footprint:
-        """Asked of whole blocks and sublayers."""
+        """The activation memory. Only whole blocks and sublayers need to implement this."""
         raise NotImplementedError
 
     def deferred_bytes(self, work: Workload) -> int:
-        """What its deferred weight gradients hold."""
+        """The bytes that its deferred weight gradients hold."""
         return sum(part.deferred_bytes(work.within(name)) for name, part in self.parts().items())
 
     def check_degrees(self, work: Workload) -> None:
-        """Raise a UserError if it cannot be split so. Inner parts are asked separately."""
+        """Raise a UserError if the degrees cannot split it. Inner parts are asked separately."""
 
     def shrinkable(self) -> dict[str, Narrowest]:
         """The `model.*` keys that make it smaller. Inner parts are asked separately."""
         return {}
 
     def tables(self) -> list[Table]:
-        """Those that it reads from a micro-batch. Inner parts are asked separately."""
+        """The tables that it reads from a micro-batch. Inner parts are asked separately."""
         return []
 
     def build(self, context: Context) -> nn.Module:
@@ -76,11 +76,11 @@ class Part:
         return PartModule(self, context)
 
     def run(self, own: Any, *inputs: Any) -> Tensor:
-        """The call of its module `own`, which has `context` and the modules of its parts."""
+        """The forward pass. `own` is the part's module, which has `context` and the submodules."""
         raise NotImplementedError
 
     def walk(self) -> Iterator[Part]:
-        """Itself, and all parts inside it."""
+        """Yield this part and all parts inside it."""
         yield self
         for part in self.parts().values():
             yield from part.walk()

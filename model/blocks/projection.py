@@ -32,8 +32,8 @@ class Projection(Part):
     split: Literal["column", "row", "tokens"] | None
     bias: bool = False
     trains: bool = True
-    ends_sublayer: bool = False  # so it starts smaller, as each `row` does
-    is_gate: bool = False  # so it is never multiplied in fp8, like a router
+    ends_sublayer: bool = False  # if so, it gets the smaller residual init, like every `row`
+    is_gate: bool = False  # a gate, like a router, is never multiplied in fp8
 
     @property
     def width(self) -> int:
@@ -77,7 +77,7 @@ class Projection(Part):
             effort = in_fp8(effort, self.input_bytes(work), self.output_bytes(work), weights)
         if not work.adapter_size:
             return effort
-        # An adapter's products are too thin to count for more than the bytes that they move.
+        # An adapter's products are so thin that memory traffic dominates their cost.
         moved, flops = (
             self.input_bytes(work) + self.output_bytes(work),
             2 * work.adapter_size * tokens,
@@ -91,7 +91,7 @@ class Projection(Part):
         return self._own_tokens(work) * self.inputs * work.element
 
     def output_bytes(self, work: Workload) -> int:
-        """Before a row's sum."""
+        """The bytes of the output; for a `row` projection, before the sum over tp."""
         if self.split == "column":
             widths = [self.outputs] if isinstance(self.outputs, int) else self.outputs.values()
             return sum(map(work.split, widths))

@@ -27,7 +27,7 @@ class Balance(NamedTuple):
 
 @dataclass(frozen=True)
 class Router(Part):
-    """Its bias counts in the choice of experts, and not in their weights."""
+    """The bias affects which experts are chosen, but not the weights of their outputs."""
 
     hidden: int
     experts: int
@@ -61,7 +61,7 @@ class Router(Part):
         return 4 * work.token_share * self.experts
 
     def deferred_bytes(self, work: Workload) -> int:
-        """Besides its input."""
+        """The bytes of the logits' gradient. The caller counts the input."""
         return work.token_share * self.experts * work.element
 
     def build(self, context: Context) -> nn.Module:

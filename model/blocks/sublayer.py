@@ -20,20 +20,20 @@ if TYPE_CHECKING:
 class Shortcuts(NamedTuple):
     """What a sublayer may hand to its projections, to save memory and a pass."""
 
-    remake: Remake | None  # gives its input again, for selective recompute
+    remake: Remake | None  # recomputes the sublayer's input, for selective recompute
     residual: Tensor | None  # to add to its output
 
 
 @dataclass(frozen=True)
 class Sublayer(Part):
-    """From a normed hidden state to what is added to the residual stream.
+    """Maps a normed hidden state to the update of the residual stream.
 
     With tp, it starts with `column` projections and ends with a `row` one. Between them a rank has
     all tokens of the micro-batch, and its own share of the width.
     """
 
     options: ClassVar[dict[str, Any]] = {}  # its own `model.options`, with their defaults
-    # Whether it is right on one cp rank's share of the tokens, as it is if it treats each alone.
+    # Whether it is correct on one cp rank's share of the tokens, as any per-token operation is.
     context_parallel: ClassVar[bool] = False
 
     @classmethod
@@ -55,7 +55,10 @@ class Sublayer(Part):
         return output if shortcuts.residual is None else output + shortcuts.residual
 
     def saved_bytes(self, work: Workload) -> int:
-        """With its own input. The default: each projection's input, and each column's output."""
+        """The bytes saved for backward, including the sublayer's input.
+
+        The default counts each projection's input, and each `column` projection's output.
+        """
         return sum(
             each.input_bytes(work) + each.output_bytes(work) * (each.split == "column")
             for each in self._projections()

@@ -25,7 +25,7 @@ class _Vocabulary(Part):
     hidden: int
 
     def _weight(self, name: str, path: str) -> ParameterSpec:
-        """Its rows are the logits' width, so an odd number would slow all products of the head."""
+        """The rows are padded, because an unaligned number would slow the head's products."""
         spread = Spread(0, ("dp", "pp") if name == EMBEDDING else ("dp",))
         shape = self.vocab_size, self.hidden
         return ParameterSpec(name, shape, "normal", f"{path}.weight", spread, padded=True)
@@ -93,7 +93,7 @@ class Logits(_Vocabulary):
         return Effort(forward, Load(operations=1.4))
 
     def chunk_bytes(self, work: Workload) -> int:
-        per_logit = work.element * (2 if self.cap else 1)  # a cap's slopes
+        per_logit = work.element * (2 if self.cap else 1)  # a soft cap also keeps its derivatives
         if work.element == 2 and not work.compiled:  # fp32 exponentials, and a CPU's casts
             per_logit += 8 if work.device == "cpu" else 4
         return head_chunk_tokens(work.tokens) * self.own_rows(work) * per_logit

@@ -32,7 +32,7 @@ class Catalog:
     parts: dict[str, type[Sublayer]] = field(default_factory=dict)  # only plug-ins add these
 
     def missing(self, model: Architecture) -> list[str]:
-        """The settings that name something else than this catalog has, as `model.key=value`."""
+        """The settings that name something that this catalog lacks, as `model.key=value`."""
         known = {"family": [*self.families], "attention": [*self.parts], "mlp": [*self.parts]}
         names = {key: getattr(model, key) for key in known}
         return [f"model.{key}={n}" for key, n in names.items() if n and n not in known[key]]

@@ -16,7 +16,7 @@ _MSCALE = "rope_mscale_all_dim"  # with scaled RoPE, it sharpens the softmax
 
 
 class DeepseekV3(SigmoidRouted):
-    """`model.head_dim` is the part of a query or key that RoPE does not turn."""
+    """`model.head_dim` is the part of a query or key that RoPE does not rotate."""
 
     name = "deepseek_v3"
     classes: ClassVar = dict.fromkeys(["deepseek_v3", "kimi_k2"], "DeepseekV3ForCausalLM")
@@ -82,11 +82,11 @@ class DeepseekV3(SigmoidRouted):
 
     def write(self, model: Architecture) -> dict[str, Any]:
         attention, config = self.latent_attention(model), super().write(model)
-        del config["head_dim"]  # transformers sets it to the turned part
+        del config["head_dim"]  # transformers sets it to the RoPE part
         growth, all_dims = yarn_growth(model.rope.factor), model.options.get(_MSCALE)
         if growth and all_dims:
             scales = {"mscale_all_dim": all_dims}
-            if gain := model.rope.attention_factor:  # which other readers know only in this form
+            if gain := model.rope.attention_factor:  # other readers know this only as mscale
                 scales["mscale"] = round((gain * (1 + growth * all_dims) - 1) / growth, 9)
             config["rope_scaling"] |= scales
             config["rope_parameters"] |= scales

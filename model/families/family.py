@@ -1,4 +1,4 @@
-"""What a model family says: its specs, and how transformers writes it down."""
+"""A model family: the specs of its blocks, and its form in transformers' files."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -19,10 +19,10 @@ class Family(ABC):
     classes: ClassVar[dict[str, str]]  # transformers' class for each `model_type` that it reads
     defaults: ClassVar[dict[str, Any]] = {}  # what transformers assumes for keys that are left out
     options: ClassVar[dict[str, Any]] = {}  # its own `model.options`, with their defaults
-    stand_ins: ClassVar[tuple[str, ...]] = ()  # families to export as, if its own class will not do
+    stand_ins: ClassVar[tuple[str, ...]] = ()  # fallback families for an export
     needs_experts: ClassVar[bool] = False
     publishes_router_bias: ClassVar[bool] = False
-    publishes_mtp: ClassVar[bool] = False  # then its `m` blocks are the variant that files hold
+    publishes_mtp: ClassVar[bool] = False  # whether its published files hold `m` blocks
 
     @abstractmethod
     def embedding(self, model: Architecture) -> Lookup: ...
@@ -35,7 +35,7 @@ class Family(ABC):
 
     @abstractmethod
     def read(self, config: Settings) -> Architecture:
-        """From a config.json. Raise Unsupported for a setting that would compute something else."""
+        """Read a config.json. Raise Unsupported for a setting that we would compute differently."""
 
     @abstractmethod
     def write(self, model: Architecture) -> dict[str, Any]:
@@ -48,7 +48,7 @@ class Family(ABC):
         return name if name.startswith("lm_head.") else f"model.{name}"
 
     def published_names(self, model: Architecture) -> dict[str, str]:
-        """The same for each parameter that its files have a place for."""
+        """The published name of each parameter that the family's files can hold."""
         return {
             name: self.published_name(as_further_layer(name, model.num_layers))
             for name in model_parameters(model.untuned)

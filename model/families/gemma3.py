@@ -1,4 +1,4 @@
-"""Gemma 3's text models: four norms a layer, GeGLU, and a window on five layers in six."""
+"""Gemma 3's text models: four norms per layer, GeGLU, and a window on five layers in six."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -16,7 +16,7 @@ from model.families.settings import Settings, Unsupported
 
 _SCALAR, _LOCAL_THETA, _CAP = (
     "query_pre_attn_scalar",  # scores are divided by its root; unset: head_dim
-    "rope_local_base_freq",  # of the layers with a window; `model.rope` is for the others
+    "rope_local_base_freq",  # RoPE's theta in windowed layers; `model.rope` is for the others
     "final_logit_softcapping",
 )
 

@@ -27,9 +27,9 @@ class Llama(Family):
     defaults: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048}
     # Mistral has windows, and takes any number of heads.
     stand_ins: ClassVar[tuple[str, ...]] = ("mistral", "mixtral")
-    scoring: ClassVar[str] = "softmax"  # of its routers
-    biases: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")  # that its class reads
-    heads_divide_hidden: ClassVar[bool] = True  # its class demands that
+    scoring: ClassVar[str] = "softmax"  # how its routers score the experts
+    biases: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")  # those transformers reads
+    heads_divide_hidden: ClassVar[bool] = True  # whether its transformers class requires this
 
     def embedding(self, model: Architecture) -> Lookup:
         return Lookup(model.vocab_size, model.hidden_size)
@@ -88,7 +88,7 @@ class Llama(Family):
         return self.write_shape(model) | {"hidden_act": "silu"} | rope_settings(model.rope)
 
     def read_shape(self, config: Settings, rope: RopeConfig) -> Architecture:
-        """The keys that all such families spell alike."""
+        """Read the keys that all Llama-like families spell alike."""
         config.require("attention_dropout", 0)
         config.require("is_causal", True)
         hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")

@@ -9,7 +9,7 @@ from model.families.settings import Settings
 
 class Mistral(Llama):
     name = "mistral"
-    # The second is transformers' class for one whose layers differ in their windows.
+    # transformers uses Ministral's class when the layers differ in their windows.
     classes: ClassVar = {"mistral": "MistralForCausalLM", "ministral": "MinistralForCausalLM"}
     defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 131072,

@@ -26,8 +26,8 @@ class Mixtral(Mistral):
     needs_experts = True
 
     def read(self, config: Settings) -> Architecture:
-        config.require("router_jitter_noise", 0)  # it is random
-        config = Settings(config, layer_types=None)  # which its class does not read
+        config.require("router_jitter_noise", 0)  # the noise would depend on the layout
+        config = Settings(config, layer_types=None)  # transformers' Mixtral ignores layer_types
         moe = read_experts(config, "num_local_experts", "intermediate_size")
         return replace(super().read(config), moe=moe)
 

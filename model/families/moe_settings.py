@@ -1,10 +1,10 @@
-"""What the families with experts spell alike, and what no router can be."""
+"""The expert settings that the families spell alike, and checks on expert groups."""
 
 from conf.schema import MoeShape
 from model.architecture import Architecture
 from model.families.settings import Settings, Unsupported
 
-_MOST_EXPERTS = 1023  # that a GPU's grouped product takes
+_MOST_EXPERTS = 1023  # the limit of a GPU's grouped matrix product
 
 
 def read_experts(config: Settings, count_key: str, width_key: str) -> MoeShape:

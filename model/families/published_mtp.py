@@ -1,4 +1,4 @@
-"""DeepSeek's and GLM's files hold multi-token layers as further decoder layers."""
+"""DeepSeek's and GLM's files hold multi-token layers as extra decoder layers."""
 
 from model.architecture import Architecture
 from model.parameters import EMBEDDING
@@ -20,7 +20,7 @@ def as_further_layer(name: str, num_layers: int) -> str:
 
 
 def mtp_copies(model: Architecture) -> dict[str, str]:
-    """The further names under which each such layer repeats the embedding and the head."""
+    """The extra names under which each multi-token layer repeats the embedding and the head."""
     head = EMBEDDING if model.tie_embeddings else "lm_head.weight"
     return {
         f"model.layers.{model.num_layers + depth}.{copy}.weight": original

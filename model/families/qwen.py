@@ -1,4 +1,4 @@
-"""Qwen2 and 2.5, with biases on queries, keys and values; and Qwen3, with norms on two of them."""
+"""Qwen2 and 2.5, with biases on queries, keys and values; and Qwen3, with QK-norm."""
 
 from dataclasses import replace
 from typing import Any, ClassVar

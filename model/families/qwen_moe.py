@@ -69,7 +69,7 @@ class Qwen3Moe(Qwen3):
     needs_experts = True
 
     def read(self, config: Settings) -> Architecture:
-        model = super().read(Settings(config, layer_types=None))  # which its class does not read
+        model = super().read(Settings(config, layer_types=None))  # transformers ignores it here
         return replace(model, moe=_read_moe(config, model.num_layers))
 
     def unlisted_windows(self, config: Settings, num_layers: int) -> range:

@@ -17,7 +17,7 @@ _NUMBERS = {
 
 
 def rope_group(config: Settings) -> Settings:
-    """Where spellings clash, the same one wins as in transformers."""
+    """The RoPE settings. If several spellings are present, the same wins as in transformers."""
     group = config.group("rope_scaling") or config.group("rope_parameters")
     if nested := [key for key, value in group.items() if isinstance(value, dict)]:
         raise Unsupported(f"rope_parameters differ by layer type ({', '.join(nested)})")
@@ -26,7 +26,7 @@ def rope_group(config: Settings) -> Settings:
 
 
 def read_rope(config: Settings, max_positions: int, partial: bool = False) -> RopeConfig:
-    """A family that turns only a part of each head reads that share itself."""
+    """With `partial`, the family rotates only a part of each head and reads that share itself."""
     settings = rope_group(config)
     if not partial:
         settings.require("partial_rotary_factor", 1)
@@ -51,7 +51,7 @@ def read_rope(config: Settings, max_positions: int, partial: bool = False) -> Ro
 
 
 def rope_settings(rope: RopeConfig) -> dict[str, Any]:
-    """Both spellings, so that readers of either age compute the same."""
+    """Write both spellings, so that old and new versions of transformers compute the same."""
     scaling = {"rope_type": rope.kind, **{key: getattr(rope, key) for key in _NUMBERS[rope.kind]}}
     if rope.kind in ("llama3", "yarn"):
         scaling[_ORIGINAL] = rope.original_positions

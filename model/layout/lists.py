@@ -1,6 +1,6 @@
 """Read a layout written as a list into the names on each stage.
 
-A list from a config file is first written out as text. So it takes the same way as one typed on a
+A list from a config file is first written out as text. It is then parsed like one typed on a
 command line, and errors have a place to point at.
 """
 
@@ -66,7 +66,7 @@ def _write(value: object, level: int) -> Iterator[str]:
 
 
 def _write_word(value: object) -> str:
-    """Angle brackets keep an empty name, or one with punctuation, in one piece for its error."""
+    """Wrap an empty name, or one with punctuation, in <...> so that its error can quote it."""
     word = str(value).strip()
     return word if re.fullmatch(_WORD, word) else f"<{re.sub('[<>]', '?', word)}>"
 
@@ -85,9 +85,9 @@ def read_list(source: LayoutText) -> list[ListedStage]:
 
 
 def _compose(source: LayoutText) -> yaml.Node | None:
-    """YAML sees the brackets and no names, so its marks are places in the text as typed."""
+    """Parse with the names masked, so that YAML's positions match the text as typed."""
     masked = re.sub(_NAME, _placeholder, re.sub(f"[{_COSMETIC}]", " ", source.text))
-    masked = re.sub('"( +):', r'":\1', masked)  # YAML looks only so far for a key's colon
+    masked = re.sub('"( +):', r'":\1', masked)  # YAML limits the distance from a key to its colon
     unclosed = []
     for bracket in re.finditer(r"[\[\]{}]", masked):  # YAML's composer has no limit on depth
         if bracket[0] in _CLOSING:
@@ -119,7 +119,7 @@ def _syntax_error(
 
 
 def _placeholder(name: re.Match[str]) -> str:
-    """As long as the name. In quotes, a key needs no space after its colon."""
+    """A filler of the name's length. It is quoted, so a key needs no space after its colon."""
     return '"' + "x" * (len(name[0]) - 2) + '"' if len(name[0]) > 1 else "x"
 
 

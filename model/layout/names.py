@@ -84,7 +84,7 @@ def _position(module: _Module) -> tuple[int, int]:
 def _check_complete(
     found: dict[_Module, Token], source: LayoutText, depths: dict[str, int | None], end: Token
 ) -> None:
-    """A missing module is shown at the one that should follow it."""
+    """Refuse a missing module. The error points at the module that should follow it."""
     for kind in _ORDER:
         highest = max((module.number for module in found if module.kind == kind), default=-1)
         depth = depths.get(kind, 1)

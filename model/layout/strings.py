@@ -117,6 +117,6 @@ def _repeat_count(ahead: list[Token], source: LayoutText) -> tuple[int, Token | 
 
 
 def whole_number(digits: str) -> int:
-    """Past every limit, one number is as good as another, and `int` refuses very long ones."""
+    """Parse a count. Very long numbers, which `int` refuses, become a value past every limit."""
     digits = digits.lstrip("0") or "0"
     return int(digits) if len(digits) < 10 else 10 * MAX_BLOCKS

@@ -11,18 +11,18 @@ from model.ops.weight_gradients import gradient_buffer
 
 
 class Adapter(NamedTuple):
-    """It adds scale · x Aᵀ Bᵀ. Each adapted matrix of the layer has rows of its own in A and in B.
+    """Adds scale · x Aᵀ Bᵀ. Each adapted matrix of the layer has its own rows in A and in B.
 
-    It is linear in both, so under tp it joins the layer's own sums, and adds no collective.
+    Under tp, the update joins the layer's own all-reduces, so it needs no further collective.
     """
 
     a: Tensor
     b: Tensor
-    columns: list[slice]  # of the layer's output, for each adapted matrix
+    columns: list[slice]  # each adapted matrix's columns in the layer's output
     scale: float
 
     def add_to(self, output: Tensor, x: Tensor) -> Tensor:
-        """Gives x Aᵀ, for backward."""
+        """Add the update to `output` in place. Return x Aᵀ, which backward needs."""
         thin = project(x, self.a)
         for columns, own, b in zip(self.columns, self._each(thin), self._bs(self.b), strict=True):
             output[:, columns].addmm_(own, b.T, alpha=self.scale)
@@ -37,7 +37,10 @@ class Adapter(NamedTuple):
     def add_gradients(
         self, grad: Tensor, thin_grad: Tensor, x: Tensor, thin: Tensor, kernels: Kernels
     ) -> tuple[Tensor | None, Tensor | None]:
-        """Never deferred: so little work would hold large tensors. Gives what autograd sees."""
+        """Add the gradients of A and B, and return what autograd should see.
+
+        They are never deferred: that would hold large tensors for very little work.
+        """
         (a_total, a_grad), (b_total, b_grad) = gradient_buffer(self.a), gradient_buffer(self.b)
         kernels.add_thin_product(a_total, thin_grad, x)
         each = zip(self.columns, self._each(thin * self.scale), self._bs(b_total), strict=True)

@@ -27,7 +27,7 @@ def attend(
     window: int | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """Both are [tokens, width]. `rotary` names the micro-batch's table for RoPE."""
+    """`qkv` and the result are [tokens, width]. `rotary` is the key of the RoPE table."""
     query, key, value = _Rotate.apply(qkv, counts, rotary, batch, kernels)
     if batch.documents is None:
         mixed = kernels.attend(query, key, value, window, scale).transpose(1, 2)
@@ -39,7 +39,7 @@ def attend(
 class _Rotate(torch.autograd.Function):
     """RoPE, and the split into queries, keys and values in the shape that attention takes.
 
-    It saves nothing: its backward is the opposite turn.
+    It saves nothing: its backward is the inverse rotation.
     """
 
     @staticmethod

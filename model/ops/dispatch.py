@@ -17,7 +17,7 @@ class _Traffic(NamedTuple):
     sent: list[int]  # rows, for each rank
     received: list[int]
     incoming: Tensor  # [source rank, own expert]
-    starts: list[int]  # of the own experts' rows, but for the first's
+    starts: list[int]  # where each local expert's rows start, from the second on
 
 
 def start_experts(
@@ -48,7 +48,7 @@ def start_experts(
 
 
 def _sort(choices: Tensor, experts: int) -> tuple[Sorting, Tensor]:
-    """Also where each expert's rows end."""
+    """Sort the choices by expert. Also return where each expert's rows end."""
     # A GPU sorts a byte at a time, so narrow keys are quicker.
     ordered, slots = choices.flatten().to(torch.int16).sort(stable=True)
     numbers = torch.arange(experts, dtype=torch.int16, device=choices.device)
@@ -68,14 +68,15 @@ def _exchange_counts(ends: Tensor, rows: int, ep: ExchangeGroup) -> _Traffic:
     incoming = ep.exchange(outgoing)
     by_rank, from_rank = torch.stack([outgoing, incoming]).tolist()  # the one wait for the device
     sent, received = [sum(counts) for counts in by_rank], [sum(counts) for counts in from_rank]
-    # What is not sent away stays. So the sizes add up on the null runtime too, which has no values.
+    # Derive the rows that stay from the total, so that the sizes also add up under tools/null_cuda,
+    # whose tensors have no values.
     sent[ep.rank] = received[ep.rank] = rows - (sum(sent) - sent[ep.rank])
     starts = list(accumulate(map(sum, zip(*from_rank, strict=True))))[:-1]
     return _Traffic(sent, received, incoming, starts)
 
 
 def _regrouping(counts: Tensor, rows: int) -> Sorting:
-    """Rows arrive by source and then by expert. Their runs are put in the opposite order."""
+    """Rows arrive ordered by source rank, then expert. Reorder them by expert, then source."""
     arrived_ends = counts.flatten().cumsum(0).view_as(counts).T.flatten()
     sorted_ends = counts.T.flatten().cumsum(0)
     numbers = torch.arange(rows, device=counts.device)

@@ -26,7 +26,7 @@ def own_vocabulary(context: Context) -> range:
 
 
 def own_rows(tokens: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-    """Each token's row in this rank's part of the vocabulary, and [tokens, 1]: is it there?"""
+    """Each token's row in this rank's vocabulary shard, and a mask of the tokens that are in it."""
     part = own_vocabulary(context)
     rows = tokens - part.start
     clamped = rows.clamp(0, len(part) - 1)

@@ -12,15 +12,18 @@ class ExchangeGroup:
     size = 1
 
     def sum(self, values: Tensor) -> Tensor:
-        """Over ranks, in place."""
+        """Sum over the ranks, in place."""
         return values
 
     def exchange(self, rows: Tensor) -> Tensor:
-        """A row for each rank goes out, and one from each comes in."""
+        """Send one row to each rank, and receive one from each."""
         return rows
 
     def start_exchange(
         self, rows: Tensor, sent: list[int], received: list[int]
     ) -> Callable[[], Tensor]:
-        """So many rows for and from each rank. Call the result to wait; gradients travel back."""
+        """Start an all-to-all with these row counts per rank.
+
+        Call the result to wait for it. It is differentiable.
+        """
         return lambda: rows

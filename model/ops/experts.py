@@ -26,14 +26,14 @@ class ExpertsModule(nn.Module):
         return output
 
     def each(self, stacked: Tensor) -> Tensor:
-        """[experts, outputs, inputs]."""
+        """View a stacked matrix as [experts, outputs, inputs]."""
         return stacked.view(self.spec.count // self.context.ep.size, -1, stacked.shape[1])
 
 
 class _Experts(torch.autograd.Function):
-    """The weights scale the activation, not the output, so that backward needs no output.
+    """Routing weights scale the activation, not the output, so backward needs no output.
 
-    Neither the sorted rows nor the activation are saved: one pass makes each again.
+    The sorted rows and the activation are not saved, as each is cheap to recompute.
     """
 
     @staticmethod

@@ -13,23 +13,23 @@ from torch.nn.functional import pad
 from model.ops.kernels import Kernels
 from model.ops.sorting import Groups
 
-_ALIGNMENT = 16  # of the sizes that a GPU's fp8 product takes
+_ALIGNMENT = 16  # a GPU's fp8 product needs sizes that are multiples of this
 
 
 class _Cast(NamedTuple):
     values: Tensor  # [rows, columns] in fp8, padded with zeros
-    scales: Tensor  # [rows, 1] in fp32, which bring them back
+    scales: Tensor  # [rows, 1] in fp32; values · scales is the original
 
 
 class Fp8Products:
-    """The same methods as the plain products. `weight` may be a transposed view."""
+    """Has the same product methods as `Kernels`. `weight` may be a transposed view."""
 
     def __init__(self, kernels: Kernels, keeps_weights: bool) -> None:
         self._kernels, self._keeps_weights = kernels, keeps_weights
         self._weights: dict[object, _Cast] = {}
 
     def forget_weights(self) -> None:
-        """Call it whenever they may have changed."""
+        """Drop the cached fp8 weights. Call this whenever the weights may have changed."""
         self._weights.clear()
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -37,7 +37,7 @@ class Fp8Products:
         return output if bias is None else output.add_(bias)
 
     def add_product(self, total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
-        """The scales are applied after the product, as only then can a GPU give it in fp32."""
+        """Scale after the product: a GPU returns fp32 only from a product without row scales."""
         left, right = self._cast(output_grad.T), self._cast(inputs.T, pads_rows=True)
         one, width = left.scales.new_ones(()), total.shape[1]
         product = torch._scaled_mm(left.values, right.values.T, one, one, out_dtype=total.dtype)

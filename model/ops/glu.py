@@ -31,7 +31,7 @@ class _ByInput(torch.autograd.Function):
 
 
 class _BySlopes(torch.autograd.Function):
-    """Saves its derivatives, which are as large as its input, and so activates only once."""
+    """Saves the derivatives instead of the equally large input, so backward is one multiply."""
 
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor, activation: str) -> Tensor:

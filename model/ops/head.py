@@ -1,6 +1,6 @@
 """The head, fused with cross-entropy.
 
-Logits exist for one chunk of tokens at a time. Their gradient needs nothing from later, so the
+Logits exist for one chunk of tokens at a time. Their gradient depends on no later pass, so the
 forward pass also computes the input's and the weight's gradients while it has the chunk.
 """
 
@@ -26,7 +26,7 @@ class Head(nn.Module):
         self.context, self.scale, self.cap = context, scale, cap
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Of this rank's rows, with their padding."""
+        """The logits of this rank's part of the vocabulary, including its padding."""
         logits = project(x if self.scale == 1 else x * self.scale, weight)
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
@@ -106,7 +106,7 @@ def _summed_loss(
         x, columns = hidden[own], rows[own, None]
         logits = head.logits(x, weight)
         slopes = _slopes(logits, head) if gradients else None
-        if vocabulary < len(weight):  # the rest of its rows are padding
+        if vocabulary < len(weight):  # the weight's remaining rows are padding
             logits[:, vocabulary:].fill_(-torch.inf)
         right = logits.gather(1, columns)
         exponentials, top, total = kernels.exponentiate(logits)
@@ -115,7 +115,7 @@ def _summed_loss(
         if gradients:
             scale = gradients.token_weights[own]
             target_weights = scale * present[own]
-            if context.z_loss:  # the slope of log Z is the softmax, too
+            if context.z_loss:  # the gradient of log Z is also the softmax
                 scale = scale * (1 + 2 * context.z_loss * (top + normalizer))
             scale = scale / normalizer.exp_()
             kernels.logit_gradient(logits, exponentials, top, scale, columns, target_weights)
@@ -129,14 +129,14 @@ def _summed_loss(
 
 
 def _slopes(logits: Tensor, head: Head) -> Tensor | float | None:
-    """The logits' derivative by the plain product, unless that is 1."""
+    """The derivative of the scaled and capped logits by the raw ones, or None if it is 1."""
     if head.cap:
         return logits.square().mul_(-head.scale / head.cap**2).add_(head.scale)
     return None if head.scale == 1 else head.scale
 
 
 def _log_normalizer(top: Tensor, total: Tensor, context: Context) -> Tensor:
-    """The log of the whole vocabulary's exponentials, summed, less this rank's largest logit."""
+    """The logsumexp over the whole vocabulary, minus this rank's largest logit."""
     if context.tp.size == 1:
         return total.log()
     return context.tp.logsumexp(top + total.log()) - top

@@ -1,7 +1,7 @@
 """Context parallelism as in DeepSpeed-Ulysses: around attention, ranks trade heads for tokens.
 
 A rank has its share of the tokens everywhere else. In attention it has all tokens and its share of
-the heads, so documents and windows need no care, and all ranks have equal work.
+the heads, so documents and windows need no special handling, and all ranks have equal work.
 """
 
 import math

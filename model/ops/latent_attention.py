@@ -23,7 +23,7 @@ def attend_latent(
     batch: Microbatch,
     context: Context,
 ) -> Tensor:
-    """All are [tokens, width]. `shared_key` is in the form between blocks."""
+    """The tensors are [tokens, width]. Sequence parallelism still splits `shared_key` over tp."""
     heads, rotation, cp = spec.heads // context.tp.size, batch.table(spec.rotary), context.cp
     shared_key = all_tokens(shared_key, context.tp)
     if cp.size > 1:
@@ -53,7 +53,7 @@ def attend_latent(
 
 
 def _turn(x: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:
-    """It gives the halves apart in any case. Queries and keys alike, so the scores are the same."""
+    """Apply RoPE. The result is never interleaved, which leaves query · key unchanged."""
     first, second = x.unflatten(2, (-1, 2)).unbind(3) if interleaved else x.chunk(2, dim=2)
     from_first, from_second = rotation.unbind(2)
     return torch.addcmul(first[:, :, None] * from_first, second[:, :, None], from_second).flatten(2)

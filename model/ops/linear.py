@@ -1,4 +1,4 @@
-"""The linear layer: split over tp ranks, with a backward that can be split in time."""
+"""The linear layer: split over tp ranks, with a weight gradient that can be deferred."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from model.context import Context
 from model.ops.adapter import Adapter
 from model.ops.tensor_group import TensorGroup
 
-# A cheap function, and the tensor from which it gives a layer's input again.
+# A cheap function, and the tensor from which it recomputes a layer's input.
 Remake = tuple[Callable[[Tensor], Tensor], Tensor]
 
 
@@ -51,7 +51,7 @@ class Linear(nn.Module):
         return output
 
     def unstack_next(self) -> None:
-        """Give the next of its matrices a layer of its own, which is named by its number."""
+        """Give the next stacked matrix its own layer, so that it can be frozen separately."""
         self.add_module(str(len(self.unstacked)), layer := Linear(self.context, self.split))
         self.unstacked.append(layer)
 
@@ -76,7 +76,8 @@ class _Linear(torch.autograd.Function):
         ctx.layer, ctx.weight, ctx.remake, ctx.adapter = layer, weight, remake[0], None
         x = layer.input_group.gather(x)
         addends = [addend for addend in (bias, residual) if addend is not None]
-        # The product adds one. torch 2.14 needs no launch for that; 2.11 first copies a residual.
+        # Fuse one addend into the product. That is free in torch 2.14; 2.11 first copies a
+        # residual.
         fused = addends.pop(0) if addends and layer.output_group.size == 1 else None
         output = layer.products.project(x, weight, fused)
         if a is not None and b is not None:
@@ -101,7 +102,8 @@ class _Linear(torch.autograd.Function):
         bias_grad = own_grad.sum(0, dtype=torch.float32) if bias_trains else None
         if saved := ctx.saved_tensors:
             x = layer.input_group.gathering(ctx.remake(saved[0]).detach())
-            # The gather travels behind the first product, and the sum of that behind the second.
+            # The all-gather overlaps the input gradient's product, and the input gradient's sum
+            # over tp overlaps the weight gradient's product.
             if adapter or not gradients.deferred:
                 x.start()
 

@@ -25,11 +25,14 @@ class RMSNorm(nn.Module):
         return self._normalize(self.weight, x)
 
     def function(self) -> Callable[[Tensor], Tensor]:
-        """This norm, bound to the weight of the moment: FSDP swaps it after a forward pass."""
+        """This norm, bound to its current weight, which FSDP swaps after a forward pass."""
         return partial(self._normalize, self.weight)
 
     def branch(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The norm of `x`, and `x` for the residual path. Backward sums the two in its one pass."""
+        """The norm of `x`, and `x` for the residual path.
+
+        One backward kernel sums both gradients.
+        """
         return self._branch(self.weight, x)
 
     def gain(self, weight: Tensor) -> Tensor:
@@ -61,7 +64,7 @@ class _RMSNorm(torch.autograd.Function):
         weight_grad = for_autograd = None
         if ctx.needs_input_grad[1]:
             total, for_autograd = gradient_buffer(ctx.weight)
-            # Detached, it is no view of its bucket, whose size the compiler would specialize on.
+            # Detach it from its bucket, or torch.compile would specialize on the bucket's size.
             weight_grad = total.detach()
         x_grad = ctx.norm.kernels.rms_norm_backward(
             grad, residual_grad, x.detach(), ctx.norm.gain(ctx.weight), scale, weight_grad

@@ -25,7 +25,7 @@ class PartModule(nn.Module):
 
 
 def recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    """Call it so that backward computes again what it would have saved."""
+    """Call `function` under activation checkpointing: backward recomputes what it would save."""
     if not torch.is_grad_enabled():
         return function(*inputs)
     output: Tensor = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)

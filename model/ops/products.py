@@ -1,4 +1,4 @@
-"""The model's matrix products, on any device, and on a CPU by its fastest routine."""
+"""The model's matrix products. On a CPU, they use oneDNN where that is faster than MKL."""
 
 import re
 from functools import cache
@@ -11,7 +11,7 @@ from torch import Tensor
 _ONEDNN_FROM = 1 << 22
 # oneDNN cannot add in place, so a gradient is made in bands of rows that stay in the cache.
 _BAND_ROWS = 256
-_ZEN_5 = 26  # AMD's number for that family
+_ZEN_5 = 26  # the "cpu family" of AMD's Zen 5 in /proc/cpuinfo
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -19,7 +19,7 @@ def rope_table(rope: RopeConfig, head_dim: int, positions: Tensor) -> tuple[Tens
 
 
 def rotation_table(rope: RopeConfig, head_dim: int, positions: Tensor) -> Tensor:
-    """[positions, 1, 2, 2, head_dim / 2]: what each half of a head adds to each turned half."""
+    """[positions, 1, 2, 2, head_dim / 2]: what each half of a head adds to each rotated half."""
     cos, sin = rope_table(rope, head_dim, positions)
     cos = cos[..., : head_dim // 2]
     return torch.stack([cos, sin, -sin, cos], dim=2).view(len(positions), 1, 2, 2, -1)
@@ -35,7 +35,8 @@ def _unscaled_share(rope: RopeConfig, frequencies: Tensor) -> Tensor:
         width = rope.high_freq_factor - rope.low_freq_factor
         return ((frequencies * turns_at_one - rope.low_freq_factor) / width).clamp(0, 1)
 
-    # YaRN's ramp runs over the index of the frequency, between those with so many turns.
+    # YaRN's ramp runs over the frequencies' indices, from the one that makes beta_fast rotations in
+    # the original context to the one that makes beta_slow.
     count = len(frequencies)
     first, last = (
         count * math.log(turns_at_one / turns, rope.theta)

@@ -55,7 +55,7 @@ class RouterModule(nn.Module):
         choices = self._in_best_groups(biased).topk(spec.top_k, sorted=False).indices
         if not routing.trains:
             return choices, None
-        # The balance loss goes by the plain scores, which are all that its gradient can move.
+        # The balance loss uses the unbiased scores, because its gradient cannot move the bias.
         favourites = scores.topk(spec.top_k, sorted=False).indices
         if routing.observer:
             own = tp.own_tokens(len(batch.own_tokens))
@@ -81,7 +81,7 @@ class RouterModule(nn.Module):
         return grouped.masked_fill(barred[:, :, None], -torch.inf).flatten(1)
 
     def _balance_loss(self, scores: Tensor, rates: Tensor, batch: Microbatch) -> Tensor:
-        """Summed over real tokens. Each gives 1 where its sample is balanced."""
+        """The balance loss summed over non-padding tokens. In a balanced sample, each adds 1."""
         shares = _normalized(scores) if self.spec.scoring == "sigmoid" else scores
         return (self._by_sample(shares, batch) * rates).sum() * self.spec.experts
 
@@ -128,7 +128,7 @@ class _WithLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, loss: Tensor, share: Callable[[], Tensor]) -> Tensor:
         ctx.share = share
-        return weights.clone()  # FSDP warns of a view
+        return weights.clone()  # FSDP warns if a module returns a view
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:

@@ -1,4 +1,4 @@
-"""Between tokens, and rows that are sorted by expert: one for each token and expert."""
+"""Maps between tokens and rows sorted by expert. A token has one row per chosen expert."""
 
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +9,7 @@ from torch.nn.functional import embedding_bag
 
 class Sorting(NamedTuple):
     slots: Tensor  # [rows]: which of the flattened [tokens, top_k] choices each row is
-    tokens: Tensor  # [rows]: and so which token
+    tokens: Tensor  # [rows]: the token that each row belongs to
     places: Tensor  # [tokens, top_k]: the row of each choice
 
     @classmethod
@@ -22,7 +22,7 @@ class Sorting(NamedTuple):
         return x.index_select(0, self.tokens)
 
     def collect(self, rows: Tensor) -> Tensor:
-        """Each token's sum. Unlike index_add, this sums in one order, and in fp32."""
+        """Sum each token's rows. Unlike index_add, this is deterministic and sums in fp32."""
         if self.places.shape[1] == 1:
             return rows.index_select(0, self.places[:, 0])
         return embedding_bag(self.places, rows.detach(), mode="sum")

@@ -8,13 +8,13 @@ from model.parameters import share
 
 
 class Gathering:
-    """A gather that may be started before its result is needed. In this one nothing moves."""
+    """A gather that may be started before its result is needed. This base class is a no-op."""
 
     def __init__(self, rows: Tensor) -> None:
         self.rows = rows
 
     def start(self) -> None:
-        """Does nothing the second time."""
+        """Start the all-gather, unless it has started already."""
 
     def wait(self) -> Tensor:
         return self.rows
@@ -35,23 +35,23 @@ class TensorGroup:
         return slice(own.start, own.stop)
 
     def sum(self, values: Tensor) -> Tensor:
-        """Over ranks, in place."""
+        """Sum over the ranks, in place."""
         return values
 
     def gather(self, rows: Tensor) -> Tensor:
-        """From the form between blocks to all tokens."""
+        """All-gather the tokens, if sequence parallelism splits them."""
         return rows
 
     def gathering(self, rows: Tensor) -> Gathering:
-        """The same, beside other work."""
+        """Like `gather`, but it can overlap other work."""
         return Gathering(rows)
 
     def start_reduce(self, partial: Tensor) -> Callable[[], Tensor]:
-        """Sum over ranks into the form between blocks. Call the result to wait for it."""
+        """Start an all-reduce, or a reduce-scatter with sequence parallelism. Returns its wait."""
         return lambda: partial
 
     def logsumexp(self, values: Tensor) -> Tensor:
-        """Elementwise over ranks."""
+        """The elementwise logsumexp over the ranks."""
         return values
 
     def reduce(self, partial: Tensor) -> Tensor:

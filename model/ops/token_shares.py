@@ -1,4 +1,4 @@
-"""Between a hidden state's form between blocks, and the tokens that a tp rank works on."""
+"""Splits a hidden state's tokens over the tp ranks, and gathers them again."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from model.ops.tensor_group import TensorGroup
 
 
 def own_share(x: Tensor, tp: TensorGroup) -> Tensor:
-    """This rank's near-equal share of the tokens, which sequence parallelism has already."""
+    """This rank's near-equal share of the tokens. With sequence parallelism, that is `x` itself."""
     if tp.size == 1 or tp.sequence_parallel:
         return x
     share: Tensor = _OwnShare.apply(x, tp)
@@ -25,7 +25,7 @@ def join_shares(share: Tensor, tokens: int, tp: TensorGroup) -> Tensor:
 
 
 def all_tokens(x: Tensor, tp: TensorGroup) -> Tensor:
-    """For each rank to use with its own heads, so backward sums over them."""
+    """Give each tp rank all tokens, for its own heads. Backward sums over the ranks."""
     if tp.size == 1:
         return x
     gathered: Tensor = _AllTokens.apply(x, tp)

@@ -29,7 +29,7 @@ class WeightGradients:
 
     @contextmanager
     def deferring(self) -> Iterator[Work]:
-        """Split a backward pass: collect its weight work, for `run_deferred`."""
+        """Split a backward pass: collect its weight gradients, for `run_deferred`."""
         self._work = []
         try:
             yield self._work
@@ -53,7 +53,7 @@ class WeightGradients:
 
 @torch.no_grad()
 def run_deferred(work: Work) -> None:
-    """Each item's tensors are freed as soon as it has run, and the next one's travel meanwhile."""
+    """Run the deferred gradients in order, freeing each one's tensors and prefetching the next."""
     while work:
         for item in work[:2]:
             item.prefetch()

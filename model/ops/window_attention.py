@@ -1,4 +1,4 @@
-"""Attention within a sliding window, on kernels that know of none."""
+"""Attention within a sliding window, for kernels without window support."""
 
 import torch
 from torch import Tensor

@@ -60,18 +60,18 @@ class Kernels:
         add_product(total, output_grad, inputs)
 
     def add_thin_product(self, total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
-        """The same where one factor has few columns, for which oneDNN is slower."""
+        """`add_product` for a factor with few columns, for which oneDNN is slower."""
         total.addmm_(output_grad.T.float(), inputs.float())
 
     def project_in_fp32(self, x: Tensor, weight: Tensor) -> Tensor:
         return project(x.float(), weight.float())
 
     def multiplies_groups(self, dtype: torch.dtype, *widths: int) -> bool:
-        """Whether the next two take all experts in one call, and need no sizes on the host."""
+        """Whether grouped products take all experts in one call, and need no sizes on the host."""
         return False
 
     def project_groups(self, rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
-        """Each expert's rows times its own of [experts, outputs, inputs] weights."""
+        """Multiply each expert's rows by its matrix in `weights`, [experts, outputs, inputs]."""
         output = rows.new_empty(len(rows), weights.shape[1])
         for own, x, weight in zip(groups.split(output), groups.split(rows), weights, strict=True):
             if len(x):
@@ -95,7 +95,7 @@ class Kernels:
         window: int | None = None,
         scale: float | None = None,
     ) -> Tensor:
-        """Causal attention. All are [samples, heads, tokens, width]."""
+        """Causal attention on tensors of shape [samples, heads, tokens, width]."""
         if window and window < query.shape[2]:
             return attend_in_window(query, key, value, window, scale)
         if scale is None and suits_bands(query):
@@ -114,7 +114,7 @@ class Kernels:
         window: int | None = None,
         scale: float | None = None,
     ) -> Tensor:
-        """The same inside each document, without a mask. All are [tokens, heads, width]."""
+        """Causal attention within each document, on tensors of shape [tokens, heads, width]."""
         split = (x.transpose(0, 1)[None].split(documents.lengths, 2) for x in (query, key, value))
         mixed = (self.attend(q, k, v, window, scale) for q, k, v in zip(*split, strict=True))
         return torch.cat([own[0].transpose(0, 1) for own in mixed])

@@ -43,7 +43,7 @@ def rotate_backward(query: Tensor, key: Tensor, value: Tensor, rotation: Tensor)
 
 
 def _turn(turning: Tensor, others: Tensor, from_first: Tensor, from_second: Tensor) -> Tensor:
-    """Both kinds of head in one new tensor."""
+    """A new tensor with the heads of `turning` rotated, followed by `others` unchanged."""
     tokens, count, width = turning.shape
     heads = turning.new_empty(tokens, count + others.shape[1], width)
     turned, copied = heads.split_with_sizes([count, others.shape[1]], 1)
@@ -97,7 +97,7 @@ def scaled_glu(gate_up: Tensor, scales: Tensor, activation: str) -> Tensor:
 def scaled_glu_backward(
     grad: Tensor, gate_up: Tensor, scales: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of its two inputs, and its output once more. It overwrites `grad`."""
+    """The gradients of `gate_up` and `scales`, and the recomputed output. Overwrites `grad`."""
     slopes = glu_slopes(gate_up, activation)
     unscaled = slopes.select(1, 1) * gate_up.chunk(2, dim=-1)[1]
     scales_grad = (grad * unscaled).sum(1, dtype=torch.float32)
@@ -105,7 +105,7 @@ def scaled_glu_backward(
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-    """exp(logits − top) in fp32, each row's top, and each row's sum. It overwrites fp32 logits."""
+    """exp(logits − top) in fp32, each row's maximum `top`, and its sum. Overwrites fp32 logits."""
     top = logits.amax(-1, keepdim=True).float()
     exponentials = (logits.sub_(top) if logits.dtype == top.dtype else logits - top).exp_()
     return exponentials, top, exponentials.sum(-1, keepdim=True)
@@ -136,10 +136,10 @@ def rows_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def columns_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """A function of its own, so that torch.compile keeps the two kinds of strides apart."""
+    """A separate function, so that torch.compile specializes on each stride order separately."""
     return rows_to_fp8(x.T)
 
 
 def add_scaled(total: Tensor, product: Tensor, row_scales: Tensor, column_scales: Tensor) -> None:
-    """It overwrites `product`."""
+    """Add the scaled `product` to `total`. Overwrites `product`."""
     total.addcmul_(product.mul_(row_scales), column_scales)

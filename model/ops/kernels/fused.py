@@ -1,4 +1,4 @@
-"""The kernels of eager.py that torch.compile needs as formulas, to make one pass of each."""
+"""Kernels of eager.py, rewritten as plain formulas that torch.compile can fuse into one pass."""
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ def scaled_glu_backward(
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-    """It keeps no exponentials: making them again is cheaper than storing them in fp32."""
+    """Keeps no exponentials: recomputing them is cheaper than storing them in fp32."""
     scores = logits.float()
     top = scores.amax(-1, keepdim=True)
     return None, top, (scores - top).exp().sum(-1, keepdim=True)
