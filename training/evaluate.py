@@ -1,4 +1,4 @@
-"""Validation loss, of the whole and of each source."""
+"""Validation loss, overall and for each source."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -52,7 +52,10 @@ def validate(
     notify: Notify = silent,
     gives_up: Callable[[], bool] = lambda: False,
 ) -> Scores | None:
-    """None if `gives_up` says so on any rank, which is asked after each batch."""
+    """Run the validation.
+
+    Return None if `gives_up`, checked after each batch, holds on any rank.
+    """
     seq_len, scores = job.setup.seq_len, Scores()
     stretches = choose_rows(job.corpus, seq_len, job.config.train.eval_tokens)
     batches = _batches(job, stretches, engine.mesh["dp"].rank())

@@ -8,7 +8,7 @@ from conf.errors import UserError
 
 
 class HeldFolder:
-    """An open descriptor follows its folder, whatever becomes of the name."""
+    """Holds the folder by an open descriptor, which stays valid if the folder is renamed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -22,7 +22,10 @@ class HeldFolder:
             raise UserError(f"run.dir {self.path} was moved or deleted\nLeave it where it is.")
 
     def follow(self) -> Path:
-        """Where it is now; if it is gone, a new folder. Another job may have the old name."""
+        """The folder's current path, or a new folder if it was deleted.
+
+        The old name is not reused, as another job may have taken it.
+        """
         if self.is_in_place():
             return self.path
         path = Path(f"/proc/self/fd/{self._descriptor}").resolve()

@@ -38,7 +38,7 @@ class _Loop:
         self.saving = Saving(self.trainer, display.notify)
         self.recorder = Recorder(self.trainer, display)
         self.last_step = job.config.train.exit_at_step or job.config.train.steps
-        self.all_failed = True  # with the same error; only a step or a validation can fail alone
+        self.all_failed = True  # whether all ranks share the error; a step or validation may not
 
     def run(self) -> Ending:
         trainer, recorder = self.trainer, self.recorder
@@ -53,7 +53,7 @@ class _Loop:
         except (UserError, RunFailure):
             if self.all_failed:
                 recorder.finish(failed=True)
-                self.rank.host.gather(None)  # any rank's exit would end rank 0 meanwhile
+                self.rank.host.gather(None)  # a barrier: an early exit would kill rank 0 mid-write
             raise
         trainer.stream.close()
         recorder.finish(failed=False)
@@ -115,7 +115,7 @@ class _Loop:
         self.recorder.log(metrics)
 
     def _validate(self) -> Metrics:
-        """It gives way to a request to stop, as the kill may follow within seconds."""
+        """Validate, but give up on a request to stop, as the kill may follow within seconds."""
         trainer, deadline = self.trainer, time.monotonic() + _VALIDATION_GRACE_S
         scores = validate(
             self.job,

@@ -20,7 +20,7 @@ class Optimizer:
         total_steps: int,
         no_decay: Collection[str] = (),
     ) -> None:
-        """`no_decay` names the matrices that are spared, as all vectors are."""
+        """`no_decay` names the matrices without weight decay. Vectors never have any."""
         self.shards, self.config = shards, config
         self.steps = 0  # fewer than the run's, if some were skipped
         self.moments = {
@@ -28,7 +28,8 @@ class Optimizer:
             for kind in ("exp_avg", "exp_avg_sq")
         }
         self.learning_rate = Rates(config, total_steps).at
-        # By whether it decays: each run of weights, with its gradient and its two moments.
+        # Keyed by whether weight decay applies: each flat slice of weights, its gradient and
+        # moments.
         self._runs: dict[bool, list[tuple[Tensor, ...]]] = defaultdict(list)
         for shard, *moments in zip(shards, *self.moments.values(), strict=True):
             flats = shard.master, shard.grad, *moments

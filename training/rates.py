@@ -6,12 +6,12 @@ from typing import Any
 from conf.megatron import import_megatron
 from conf.schema import Config, OptimConfig
 
-_NOTICEABLE = 0.01  # of the rate
+_NOTICEABLE = 0.01  # a change by more than this share of the rate gets a notice
 
 
 class Rates:
     def __init__(self, config: OptimConfig, total_steps: int) -> None:
-        self.param_groups: list[dict[str, float]] = []  # the scheduler takes us for an optimizer
+        self.param_groups: list[dict[str, float]] = []  # the scheduler expects an optimizer
         warmup, wsd = config.warmup_steps or 0, config.decay_style == "wsd"
         end = warmup + config.decay_steps if config.decay_steps and not wsd else total_steps
         self._scheduler = import_megatron("optimizer_param_scheduler").OptimizerParamScheduler(
@@ -36,7 +36,7 @@ class Rates:
 
 
 def jump_notice(config: Config, saved: dict[str, Any], step: int) -> str | None:
-    """If the rate does not go on from where the run that `saved` this config at `step` had it."""
+    """A notice if the learning rate at `step` differs from the one under the `saved` config."""
     known = {field.name for field in fields(OptimConfig)}
     theirs = OptimConfig(**{key: value for key, value in saved["optim"].items() if key in known})
     before = Rates(theirs, saved["train"]["steps"]).at(step)

@@ -48,7 +48,7 @@ class Recorder:
         self._callbacks.call(metrics)
 
     def sync(self) -> None:
-        """Before a save, so that no checkpoint is ahead of its metrics."""
+        """Flush the metrics before a save, so that no checkpoint is ahead of them."""
         if self._tracker:
             with self._tolerating():
                 self._tracker.sync()
@@ -62,7 +62,7 @@ class Recorder:
             self._holding = True
 
     def held(self, step: int) -> Metrics | None:
-        """What an earlier job held of this step, and did not get to log."""
+        """The metrics of this step that an earlier job held back and never logged."""
         try:
             metrics: Metrics = json.loads((self._run_dir / _HELD).read_bytes())
         except (OSError, ValueError):

@@ -25,7 +25,7 @@ def new_name() -> Path:
 
 
 def check_writable(run_dir: Path) -> Path:
-    """Returns the folder itself, or the nearest around it that exists."""
+    """Returns the folder itself, or its nearest parent that exists."""
     with explained(run_dir):
         nearest = next(path for path in (run_dir, *run_dir.parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -37,7 +37,7 @@ def check_writable(run_dir: Path) -> Path:
 
 
 def check_shared(made: Path, run_dir: Path, gather: Gather, leads: bool) -> None:
-    """All ranks call this, once rank 0 has made the path `made`."""
+    """Check that all ranks see `made`, which rank 0 has created. All ranks call this."""
     seen = gather(os.access(made, os.F_OK))
     if not all(seen):
         doing = f"waiting for rank {seen.index(False)} to see {shown(run_dir)}"
@@ -74,7 +74,7 @@ def check_file_system(run_dir: Path) -> None:
 
 
 def check_usable(run_dir: Path) -> None:
-    """Creates nothing. Rank 0 takes the lock for good."""
+    """Check the folder without creating anything. Rank 0 takes the lock later."""
     check_writable(run_dir)
     with explained(run_dir):
         _check_is_ours(run_dir)

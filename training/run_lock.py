@@ -23,8 +23,8 @@ _BEAT_S, _SILENCE_S = 1.0, 30.0
 class RunLock:
     """Held by an open descriptor, so it follows a folder that is moved.
 
-    The kernel drops a lock with its process. Where there are none (Lustre without `flock`, NFS
-    without its lock service), the holder keeps rewriting the file, and a silent one counts as dead.
+    The kernel drops a lock with its process. Without locks (Lustre without `flock`, NFS without its
+    lock service), the holder keeps rewriting the file, and counts as dead once it stops.
     """
 
     def __init__(self, run_dir: Path) -> None:
@@ -48,7 +48,8 @@ class RunLock:
                 self._heart.join()
                 os.ftruncate(self.descriptor, 0)
             else:
-                fcntl.flock(self.descriptor, fcntl.LOCK_UN)  # a forked child may share it
+                # A forked child may share the descriptor.
+                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
         with suppress(OSError):
             os.close(self.descriptor)
 
@@ -79,7 +80,7 @@ class RunLock:
                     return False
         name = secrets.token_hex(8).encode()
         self._beat(name, 0)
-        time.sleep(_BEAT_S)  # of two jobs that start together, the later writer stays
+        time.sleep(_BEAT_S)  # of two jobs that start together, the later writer wins
         if not self._path.read_bytes().startswith(name):
             return False
         self._heart = threading.Thread(target=self._live, args=[name], name="lock", daemon=True)
@@ -90,7 +91,7 @@ class RunLock:
         for count in itertools.count(1):
             if self._released.wait(_BEAT_S):
                 return
-            with suppress(OSError):  # storage that is away for a moment must not end the beat
+            with suppress(OSError):  # a brief storage outage must not end the heartbeat
                 self._beat(name, count)
 
     def _beat(self, name: bytes, count: int) -> None:

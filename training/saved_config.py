@@ -1,4 +1,4 @@
-"""A run's config.yaml. It loads like any config file, and gives each text back as it was."""
+"""A run's config.yaml. It loads like any config file, and every string round-trips unchanged."""
 
 import re
 from dataclasses import asdict
@@ -33,7 +33,7 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def escaped(value: Any) -> Any:
-    """A copy in whose texts OmegaConf finds no interpolation."""
+    """A copy with `${` escaped in every string, so that OmegaConf does not interpolate it."""
     if isinstance(value, dict):
         return {name: escaped(item) for name, item in value.items()}
     if isinstance(value, list):

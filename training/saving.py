@@ -1,4 +1,4 @@
-"""When a run saves, and what it does so that no sound weights are lost."""
+"""When a run saves, and what it does so that no good weights are lost."""
 
 import time
 from contextlib import suppress
@@ -26,7 +26,7 @@ class Saving:
     def __init__(self, trainer: Trainer, notify: Notify) -> None:
         self._trainer, self._notify, self._rank = trainer, notify, trainer.rank
         job, self._settings = trainer.job, trainer.job.config.checkpoint
-        self._group = HostGroup()  # its own, as a save goes on behind the steps
+        self._group = HostGroup()  # a separate group, as saves run in the background
         self._folder = HeldFolder(job.run_dir) if self._rank.number == 0 else None
         self._saver = Saver(
             job.run_dir,
@@ -47,7 +47,7 @@ class Saving:
         return self._trainer.save_agreed or any(step % n == 0 for n in periods if n)
 
     def save(self) -> None:
-        """Begin to save this step. If that or the save before fails, try once more, to the end."""
+        """Start saving this step. If that or the previous save failed, retry once and wait."""
         try:
             self._wait()
             self._begin()
@@ -64,7 +64,10 @@ class Saving:
         return checkpoint
 
     def rescue(self, all_failed: bool) -> None:
-        """After an error, save if all ranks get here. The others may be blocked on this one."""
+        """After an error, save if all ranks get here.
+
+        Others may be blocked waiting for this rank.
+        """
         trainer = self._trainer
         with suppress(Exception):
             self._wait()
@@ -74,7 +77,7 @@ class Saving:
             steps = self._group.gather(trainer.steps_done if trainer.intact else None)
             if set(steps) == {trainer.steps_done} and (checkpoint := self.finish()):
                 self._notify(f"Step {trainer.steps_done} is saved: {checkpoint}")
-        except Exception as error:  # the first error is the one to end with
+        except Exception as error:  # the job must end with the original error
             self._notify(f"While saving the last step: {error}")
 
     def way_back(self) -> str:
@@ -98,7 +101,8 @@ class Saving:
 
     def _begin(self) -> None:
         trainer = self._trainer
-        trainer.engine.weights.finish_publishing()  # or a hang in it would pass for storage
+        # Or a hung all-gather would look like slow storage.
+        trainer.engine.weights.finish_publishing()
         self._rank.activity.restart("storage", "writing a checkpoint")
         self._check_finite()
         self._saver.run_dir = Path(together(self._group.gather, self._follow_folder)[0])
@@ -127,7 +131,7 @@ class Saving:
             return str(self._folder.follow()) if self._folder else None
 
     def _end_if_moved(self) -> None:
-        """Going on would leave the metrics, W&B's files and the next job's in other places."""
+        """Stop if the folder has moved: metrics and W&B's files would still use the old path."""
         if (old := self._trainer.job.run_dir) != self._saver.run_dir:
             checkpoint = self._complete()
             raise FolderMoved(
@@ -139,7 +143,7 @@ class Saving:
     def _check_finite(self) -> None:
         engine = self._trainer.engine
         shards = [shard for shard in engine.weights.trained if shard.master.numel()]
-        # A NaN shows in both extremes, which need no temporary tensor.
+        # aminmax propagates NaN, and needs no temporary tensor.
         extremes = [value for shard in shards for value in torch.aminmax(shard.master)]
         names = []
         if extremes and (~torch.stack(extremes).isfinite()).any():

@@ -47,10 +47,10 @@ class Trainer:
         )
         self.steps_done = self.tokens = 0
         self.skipped_in_a_row = 0
-        self._trained_tokens = 0  # this rank's share of the step's
+        self._trained_tokens = 0  # this rank's share of the step's tokens with a loss
         self.stop_agreed = False  # some rank was asked to stop, and all know it
         self.wants_to_save: Callable[[], bool] = lambda: False
-        self.save_agreed = False  # the same for that wish, in the last step
+        self.save_agreed = False  # some rank wanted to save in the last step, and all know it
         self.intact = True  # weights, moments and counts are those of one and the same step
         self.run_id: str = rank.host.gather(new_run_id())[0]
 
@@ -73,8 +73,8 @@ class Trainer:
     def step(self) -> Metrics:
         """One whole step. Only rank 0's metrics have the epochs and speeds.
 
-        The host waits for a GPU once, for the gradient norm. The update is only queued, so logging
-        and the next step's data are done behind it, and its time counts in the next step.
+        The host waits for a GPU once, for the gradient norm. The update is only queued, so it
+        overlaps logging and reading the next step's data, and its time counts in the next step.
         """
         step, activity = self.steps_done + 1, self.rank.activity
         tracing = step == self.job.config.train.trace_step
@@ -120,11 +120,11 @@ class Trainer:
         )
 
     def tensors(self, owned_only: bool) -> dict[str, list[Piece]]:
-        """Only trained weights have the optimizer's state."""
+        """This rank's weights and optimizer state, by kind. Only trained weights have a state."""
         return self._pieces(lambda shard: self.engine.owns(shard) or not owned_only)
 
     def changing_tensors(self) -> dict[str, list[Piece]]:
-        """Those that this rank writes at every save."""
+        """The tensors that this rank writes at every save: all that it owns but the frozen ones."""
         return self._pieces(lambda shard: self.engine.owns(shard) and not shard.is_frozen)
 
     def frozen_weights(self) -> list[Piece]:
@@ -141,7 +141,7 @@ class Trainer:
         }
 
     def _compute_gradients(self) -> tuple[StepResult, str]:
-        """Also what kept this rank from its samples, if anything did."""
+        """Return the step's result, and an error message if this rank could not read its data."""
         try:
             samples = self._next_samples()
         except UserError as error:
@@ -226,7 +226,7 @@ class Trainer:
         return metrics
 
     def _synchronize(self) -> None:
-        self.engine.weights.finish_publishing()  # so that a hang in it has its own name
+        self.engine.weights.finish_publishing()  # so that a hung all-gather is reported as such
         device.synchronize(self.rank.device)
 
     def _write_trace(self) -> None:

@@ -18,7 +18,7 @@ from training.job.resolve import Job
 from training.launch.rank import Rank
 
 _BLOCK_ELEMENTS = 1 << 23
-_NEW_ROW_SPREAD = 0.01  # of the old rows'; enough to tell new tokens apart
+_NEW_ROW_SPREAD = 0.01  # a share of the old rows' std; enough to tell new tokens apart
 
 
 def build_engine(job: Job, rank: Rank) -> Engine:
@@ -45,7 +45,7 @@ def fill_weights(job: Job, pieces: list[Piece], gather: Gather) -> None:
 
 
 def fill_state(job: Job, tensors: dict[str, list[Piece]], gather: Gather) -> None:
-    """What the origin lacks starts afresh: weights as usual, and any other kind as it is."""
+    """Load the origin's tensors. Weights that it lacks are initialized; other kinds are left."""
     origin, folder = job.origin, job.origin.folder
     shapes = tensor_shapes(origin.architecture) if folder and origin.architecture else {}
     old = {kind: _by_age(pieces, shapes)[0] for kind, pieces in tensors.items()}
@@ -83,7 +83,7 @@ def _center(
     read: Callable[[list[Piece]], None],
     std: float,
 ) -> None:
-    """Move fresh rows to the old ones' mean, where they take no probability from any old token."""
+    """Move fresh rows to the old ones' mean, where they barely disturb old tokens' odds."""
     moments = {name: _moments(name, shapes[name], read) for name in {p.name for p in pieces}}
     for name, (_, left), tensor in pieces:
         mean, spread = (each[left : left + tensor.shape[1]].to(tensor) for each in moments[name])

@@ -1,4 +1,4 @@
-"""Shows the warnings in the backend's log, which doctor sends to a file to read its transports."""
+"""Prints the backend's warnings. Doctor redirects the log to a file to learn the transports."""
 
 import sys
 import threading
@@ -8,13 +8,14 @@ from pathlib import Path
 
 from parallel.device import Platform
 
-_POLL_S = 0.3  # after an error of the backend, a rank ends within a second and unwinds nothing
+_POLL_S = 0.3  # short, because a rank exits within a second of a backend error, without cleanup
 
 
 @contextmanager
 def showing_warnings(platform: Platform, log: Path) -> Iterator[list[str]]:
-    """Each line is shown once, as it comes. The list has all of them after the block."""
-    earlier, done = platform.warnings_in(log), threading.Event()  # a user's file may be an old one
+    """Print each new warning once, as it appears. The yielded list is complete after the block."""
+    # The user's log file may hold warnings from earlier runs.
+    earlier, done = platform.warnings_in(log), threading.Event()
     shown: list[str] = []
 
     def show() -> None:

@@ -23,7 +23,7 @@ from training.job.devices import local_ranks
 from training.job.resolve import Job
 from training.launch.rank import Rank
 
-_SLOW = 0.8  # of the median rank's rate
+_SLOW = 0.8  # a rank below this share of the median rate counts as slow
 _VOLATILE = ("tmpfs", "ramfs", "overlay")
 _PLANNER_KEYS = {"pp": "link_gbps"} | {axis: f"{axis}_gbps" for axis in ("dp", "cp", "tp", "ep")}
 
@@ -33,13 +33,13 @@ class RankFacts(NamedTuple):
     device: str
     versions: dict[str, str]
     tflops: float
-    takes_turns: bool  # with other ranks, on one GPU or core
+    takes_turns: bool  # whether it shares a GPU or a core with other ranks
     on_tcp: bool
 
 
 @dataclass(frozen=True)
 class Findings:
-    """The same on every rank."""
+    """What doctor has measured, which is the same on every rank."""
 
     ranks: list[RankFacts]
     groups: list[Bandwidth]
@@ -47,7 +47,7 @@ class Findings:
     peak_tflops: float | None  # by the data sheet
 
     def planner_keys(self) -> list[str]:
-        """The slowest of each, as it sets the pace."""
+        """The measured speeds as overrides. Each is the slowest found, as that sets the pace."""
         rate = min(rank.tflops for rank in self.ranks)
         values = {"device_tflops": self.peak_tflops or rate, "matmul_tflops": rate}
         for axis, key in _PLANNER_KEYS.items():
@@ -57,7 +57,7 @@ class Findings:
 
 
 def examine(job: Job, rank: Rank, precision: str, run_dir: Path, log: Path) -> Findings:
-    """Before the rank's first collective on its device. `log` is the backend's."""
+    """Measure this rank. Call it before any collective on the device. `log` is the backend's."""
     setup, device = job.setup, rank.device
     own = platform_of(device.type)
     rank.activity.restart("compute", "matrix products")
@@ -100,7 +100,7 @@ def examine(job: Job, rank: Rank, precision: str, run_dir: Path, log: Path) -> F
 
 
 def warnings_of(findings: Findings, checkpoint_bytes: int) -> list[str]:
-    """`checkpoint_bytes` is the room that the job's checkpoints take."""
+    """`checkpoint_bytes` is the disk space that the job's checkpoints take."""
     ranks, found = findings.ranks, []
     if odd := [str(n) for n, rank in enumerate(ranks) if rank.versions != ranks[0].versions]:
         found.append(

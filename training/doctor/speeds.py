@@ -15,7 +15,7 @@ from parallel.device import DTYPES, synchronize
 from parallel.mesh import Mesh
 from parallel.p2p import Links
 
-_TRIES = 4  # the best counts, and the first warms up
+_TRIES = 4  # the first try warms up, and the fastest is reported
 _TRY_S = 0.25
 
 
@@ -40,14 +40,14 @@ def matmul_tflops(device: torch.device, precision: str) -> float:
 def bandwidths(
     mesh: Mesh, links: Links, stage_ranks: Sequence[int], megabytes: int
 ) -> list[Bandwidth]:
-    """Of the groups in which this rank is the first. All ranks call this, so all are loaded."""
+    """Measure all groups at once, under full load. Return those whose first rank is this one."""
     data = torch.zeros(megabytes << 18, device=mesh.device)
     gigabits = data.nbytes * 8 / 1e9
     found = []
     for axis, group in (("dp", mesh["dp_cp"]), ("tp", mesh["tp"])):
         if group.size() > 1:
             seconds = _best_seconds(partial(dist.all_reduce, data, group=group), mesh.device)
-            # An all-reduce sends each rank's data out twice, but for its own share.
+            # An all-reduce sends each rank's data out twice, except for its own share.
             gbps = 2 * gigabits * (1 - 1 / group.size()) / seconds
             found.append(Bandwidth(axis, dist.get_process_group_ranks(group), gbps))
     for axis in ("cp", "ep") if mesh.expert_grid else ("cp",):

@@ -1,4 +1,4 @@
-"""Tries on the run folder's file system what a checkpoint needs of it."""
+"""Checks that the run folder's file system can do all that a checkpoint needs."""
 
 import os
 import shutil

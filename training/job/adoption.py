@@ -17,7 +17,7 @@ _GROWING = ("vocab_size", "mtp_layers")
 
 
 def adopt_architecture(config: Config, origin: Origin, notify: Notify = silent) -> Config:
-    """With the `model` keys that loaded weights decide, except those that the user has changed."""
+    """Take the `model` keys from the loaded weights, except those that the user has changed."""
     if origin.architecture is None:
         return config
     ours, theirs = flatten(asdict(config.model)), _keys(origin.architecture)
@@ -28,7 +28,7 @@ def adopt_architecture(config: Config, origin: Origin, notify: Notify = silent) 
     defaults = flatten(asdict(ModelConfig()))
     differing = [key for key in theirs if ours.get(key) not in (defaults.get(key), theirs[key])]
     fixed = {key for key in theirs if _is_fixed(key, ours.get(key), config.typed)}
-    # Files that describe another model altogether, as a preset does, ask for no change to this one.
+    # Config files that describe a different model, such as a preset, don't count as changes.
     alike = all(_is_rope(key) or key in _GROWING or key in fixed for key in differing)
     if alike and origin.kind != "resume":
         fixed |= {key for key in differing if key != "vocab_size" or ours[key] > theirs[key]}
@@ -39,7 +39,7 @@ def adopt_architecture(config: Config, origin: Origin, notify: Notify = silent) 
         notify(f"{origin.name} sets {', '.join(overruled)}.")
     positions = origin.max_positions
     if "rope.kind" in fixed and ours["rope.kind"] != theirs["rope.kind"]:
-        # The numbers of the old scaling mean nothing to the new one.
+        # The old scaling's parameters don't apply to the new kind.
         adopted |= {key: defaults[key] for key in adopted if key.startswith("rope.")}
         adopted |= {"rope.theta": theirs["rope.theta"]} if "rope.theta" in adopted else {}
         if ours["rope.kind"] in ("llama3", "yarn") and "rope.original_positions" in adopted:
@@ -94,7 +94,7 @@ def _is_fixed(key: str, value: Any, typed: frozenset[str]) -> bool:
 
 
 def _is_rope(key: str) -> bool:
-    """A family's options count too, such as the base of Gemma's layers with a window."""
+    """Whether a key sets RoPE. That includes family options, such as Gemma's local theta."""
     return key.startswith(("rope.", "options.rope_")) and key != "options.rope_interleave"
 
 

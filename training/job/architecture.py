@@ -41,13 +41,13 @@ def complete_model(config: Config, vocab_size: int, catalog: Catalog) -> Config:
 
 
 def build_architecture(model: ModelConfig, catalog: Catalog | None = None) -> Architecture:
-    """Of a complete `model`."""
+    """Build and check the architecture. `model` must have been through `complete_model`."""
     architecture = _as_given(model, catalog)
     _check_heads(architecture)
     _check_rope(architecture.rope)
     _check_windows(architecture)
     check_experts(architecture, model.moe)
-    model_parameters(architecture)  # makes the specs, whose parts refuse what they cannot be
+    model_parameters(architecture)  # builds the specs, which refuse invalid settings
     return architecture
 
 

@@ -29,14 +29,14 @@ def chat_lengths(job: Job) -> tuple[int, int] | None:
     """The bounds within which conversations choose `train.seq_len`. None if it is set."""
     if not is_untouched(job.config, "seq_len"):
         return None
-    if state := job.origin.goes_on_from(job.config):  # so that it sees the same rows
+    if state := job.origin.goes_on_from(job.config):  # a resumed run must see the same rows
         saved = state.config["train"]["seq_len"]
         return None if saved == job.config.train.seq_len else (saved, saved)
     return _SHORTEST_ROW, min(job.config.model.max_positions or _LONGEST_ROW, _LONGEST_ROW)
 
 
 def chat_keys(job: DataJob, asked: Config, notify: Notify) -> dict[str, Any]:
-    """The keys that the job's conversations change. None of them may see another."""
+    """The keys that the job's conversations change. Conversations must not attend to each other."""
     parts = (*job.corpus.training, *job.corpus.validation)
     packings = [part.packing for part in parts if part.packing]
     keys: dict[str, Any] = {}
@@ -58,7 +58,7 @@ def chat_keys(job: DataJob, asked: Config, notify: Notify) -> dict[str, Any]:
 
 
 def for_chat(files: Files, tokenizer: Tokenizer, path: str | None, notify: Notify) -> Files:
-    """A checkpoint's `files`, so that its export has the template, and stops where replies end."""
+    """Amend a checkpoint's `files`, so that an export has the chat template and its stop tokens."""
     template = ChatTemplate(tokenizer, path)
     if path:
         files = _with_template(files, template)
@@ -85,7 +85,7 @@ def for_chat(files: Files, tokenizer: Tokenizer, path: str | None, notify: Notif
 
 
 def _with_template(files: Files, template: ChatTemplate) -> Files:
-    """In the place of all that the tokenizer came with."""
+    """Replace all of the tokenizer's own chat templates with this one."""
     kept = {
         name: content
         for name, content in files.items()

@@ -14,7 +14,7 @@ from training.job.recipe import is_untouched
 
 
 def adopt_cluster(config: Config) -> Config:
-    """A job that describes GPUs is one for GPUs, wherever it is planned."""
+    """Check the `cluster` keys. If any is set, the job is for GPUs, even on a machine with none."""
     cluster = config.cluster
     given = [key for key, value in asdict(cluster).items() if value is not None]
     if not given:
@@ -42,7 +42,7 @@ def adopt_cluster(config: Config) -> Config:
 
 
 def batch_notices(config: Config) -> list[str]:
-    """These two change the result, so no search chooses them."""
+    """Warn of a default seq_len or batch size. They change the result, so no search picks them."""
     unset = [
         f"train.{name}={getattr(config.train, name)}"
         for name in ("seq_len", "global_batch_size")
@@ -53,7 +53,7 @@ def batch_notices(config: Config) -> list[str]:
 
 
 def known_gpu(config: Config) -> Gpu | None:
-    """The cluster's, or else this machine's, if the table has it."""
+    """The cluster's GPU, or else this machine's, if parallel/gpus.py lists it."""
     return gpu_named(config.cluster.gpu) if config.cluster.gpu else own_gpu(config)
 
 
@@ -63,13 +63,13 @@ def own_gpu(config: Config) -> Gpu | None:
 
 
 def gpus_per_node(config: Config, ranks: int) -> int | None:
-    """Not by a launcher's local size: that may differ between nodes, and their plans must not."""
+    """Ignores a launcher's local size: it may differ between nodes, whose plans must agree."""
     nodes = config.launch.nnodes
     return config.cluster.gpus_per_node or (ranks // nodes if nodes > 1 else None)
 
 
 def check_cluster(config: Config, outer: Placement | None) -> None:
-    """Before ranks start. That the ranks are as many as `cluster.gpus` is known already."""
+    """Check the `cluster` keys against this machine. The rank count has been checked already."""
     cluster, nodes = config.cluster, config.launch.nnodes
     if not (cluster.gpu or cluster.gpus or cluster.gpus_per_node):
         return
@@ -86,7 +86,7 @@ def check_cluster(config: Config, outer: Placement | None) -> None:
         )
     ranks = config.parallel.ranks_a_copy * (config.parallel.dp or 1)
     local = outer.local_size if outer else ranks // nodes
-    if outer and outer.launcher == "your launcher" and local == 1:  # which may not have told
+    if outer and outer.launcher == "your launcher" and local == 1:  # its local size is unknown
         return
     wanted = min(cluster.gpus_per_node or (local if outer else here), ranks)
     if local > wanted and not outer and cluster.gpus:

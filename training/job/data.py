@@ -8,7 +8,7 @@ from training.job.tokens import choose_tokens, job_tokenizer
 
 __all__ = ["epoch_notices", "job_tokenizer", "open_data"]
 
-_REPEATED = 1.05  # epochs; a run of one ends a little past it
+_REPEATED = 1.05  # epochs; a one-epoch run ends a little past 1
 
 
 def open_data(job: Job, training: bool) -> DataJob:

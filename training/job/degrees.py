@@ -25,7 +25,7 @@ __all__ = ["build_setup", "check_launch", "choose_ranks", "gpus_needed", "memory
 
 
 def choose_ranks(config: Config, outer: Placement | None, notify: Notify = silent) -> Config:
-    """With parallel.dp, parallel.shard, train.device and train.precision filled in."""
+    """Fill in parallel.dp, parallel.shard, train.device and train.precision."""
     parallel, train, nodes = config.parallel, config.train, config.launch.nnodes
     gpus = visible_gpus(train.device)
     if outer:
@@ -64,12 +64,12 @@ def choose_ranks(config: Config, outer: Placement | None, notify: Notify = silen
 
 
 def _choose_dp(config: Config, gpus: int, notify: Notify) -> int:
-    """The most copies that the GPUs hold and the batch allows."""
+    """The largest dp that the GPUs hold and the batch allows."""
     train, nodes = config.train, config.launch.nnodes
     per_copy = config.parallel.ranks_a_copy
-    fewest = nodes // math.gcd(nodes, per_copy)  # copies that give all nodes equally many ranks
+    fewest = nodes // math.gcd(nodes, per_copy)  # the least dp that fills all nodes equally
     ep, each = config.parallel.ep, config.parallel.cp * config.parallel.tp
-    fewest = math.lcm(fewest, ep // math.gcd(ep, each))  # and each stage whole ep groups
+    fewest = math.lcm(fewest, ep // math.gcd(ep, each))  # and gives each stage whole ep groups
     fitting = range(fewest, gpus * nodes // per_copy + 1, fewest)
     microbatches = train.global_batch_size // train.micro_batch_size
     dp = max((dp for dp in fitting if microbatches % dp == 0), default=fewest)
@@ -82,7 +82,7 @@ def _choose_dp(config: Config, gpus: int, notify: Notify) -> int:
 
 
 def check_launch(config: Config, setup: Setup, outer: Placement | None) -> None:
-    """What only matters once ranks are to start; a plan can be made for any cluster."""
+    """The checks that matter only when ranks start. A plan can be made for any cluster."""
     launch = config.launch
     check_devices(config, setup, outer)
     if outer:
@@ -119,7 +119,7 @@ def build_setup(config: Config, architecture: Architecture, ranks_per_gpu: float
 
 
 def setup_of(config: Config, architecture: Architecture, ranks_per_gpu: float) -> Setup:
-    """Unchecked."""
+    """The config's `Setup`, without the checks of `build_setup`."""
     parallel, train, gpu = config.parallel, config.train, known_gpu(config)
     assert parallel.dp is not None and parallel.shard is not None
     fully_sharded = parallel.shard == "full"
@@ -159,7 +159,7 @@ def setup_of(config: Config, architecture: Architecture, ranks_per_gpu: float) -
 
 
 def check_rank_count(config: Config, ranks: int) -> None:
-    """Of ranks that a launcher starts."""
+    """Check that `cluster.gpus`, if set, equals the number of ranks that are started."""
     if config.cluster.gpus not in (None, ranks):
         raise UserError(
             f"cluster.gpus is {config.cluster.gpus}, but the launch has {ranks} rank(s)\n"

@@ -17,8 +17,8 @@ from training.job.placement import Placement
 
 # These can be planned for on any machine. Any other is accepted where torch has one.
 _ACCELERATORS = ("cuda", "npu", "xpu", "hpu", "mlu", "musa", "mtia")
-_GPU_RESERVE_GIB = 4  # for the CUDA context, NCCL, and what the allocator reserves beyond tensors
-_LEAST_SHARE = 2 * GIB  # of a shared GPU, for a rank
+_GPU_RESERVE_GIB = 4  # for the CUDA context, NCCL and the allocator's overhead
+_LEAST_SHARE = 2 * GIB  # the least memory that a rank needs of a shared GPU
 
 
 def visible_gpus(device: str) -> int:
@@ -37,13 +37,16 @@ def visible_gpus(device: str) -> int:
 def choose_precision(precision: str, device: str) -> str:
     if precision != "auto":
         return precision
-    # A plan for GPUs that are elsewhere takes them for recent ones.
+    # When planning for GPUs that this machine lacks, assume that they have fast bf16.
     fast = device != "cpu" and (not machine.gpu_count(device) or machine.gpu_has_bf16(device))
     return "bf16" if fast else "fp32"
 
 
 def check_fp8(config: Config) -> None:
-    """A CPU only emulates it, which is good for checking."""
+    """Refuse fp8 on a GPU that lacks it.
+
+    A CPU is allowed, as its emulation is useful for checks.
+    """
     device, gpu = config.train.device, known_gpu(config)
     if config.train.precision != "fp8" or device == "cpu":
         return
@@ -65,7 +68,7 @@ def local_ranks(config: Config, outer: Placement | None) -> int:
 
 
 def gpus_needed(local_ranks: int, outer: Placement | None) -> int:
-    """For one a rank."""
+    """The GPUs that this process must see for each rank to have its own."""
     if outer and outer.launcher == "srun" and machine.gpu_is_bound_to_task():
         return 1
     return outer.local_size if outer else local_ranks
@@ -77,7 +80,7 @@ def ranks_per_gpu(config: Config, outer: Placement | None) -> float:
 
 
 def gpu_share_bytes(kind: str, ranks_per_gpu: float) -> int:
-    """From whole GiB, so that nodes that differ by a little plan alike."""
+    """A rank's share of a GPU, from whole GiB, so that nodes that differ a little plan alike."""
     return machine.gpu_memory_bytes(kind) // GIB * GIB // math.ceil(ranks_per_gpu)
 
 
@@ -105,7 +108,7 @@ def memory_limit_bytes(config: Config, setup: Setup, outer: Placement | None) ->
 
 
 def limit_is_assumed(config: Config) -> bool:
-    """In a plan for GPUs that neither the keys nor this machine describe."""
+    """Whether the memory limit is a guess, as neither the keys nor this machine name a GPU."""
     stated = config.cluster.gpu or config.parallel.memory_limit_gib
     return config.train.device == "cuda" and not (stated or machine.gpu_count())
 
@@ -129,7 +132,7 @@ def check_devices(config: Config, setup: Setup, outer: Placement | None) -> None
 
 
 def check_host_memory(setup: Setup, plan: Plan, local_ranks: int) -> None:
-    """Pinned memory cannot be swapped, so too much of it ends in the kernel's killer."""
+    """Check that the host can hold the offload: pinned memory cannot be swapped out."""
     if not setup.offload or setup.device == "cpu":
         return
     by_rank = [plan.offloaded[setup.grid.place(rank)["pp"]] for rank in range(setup.world_size)]

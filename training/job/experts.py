@@ -13,7 +13,7 @@ from model.families import catalog_of
 from model.families.moe_settings import group_problem
 from training.job.origin import Origin
 
-# A sigmoid router's are DeepSeek-V3's.
+# The defaults for fresh weights. Those for a sigmoid router are DeepSeek-V3's.
 _FRESH = {"softmax": Balance(1e-2), "sigmoid": Balance(1e-4, bias_rate=1e-3)}
 
 
@@ -45,7 +45,10 @@ def check_experts(model: Architecture, keys: MoeConfig) -> None:
 
 
 def complete_balance(config: Config, model: Architecture, origin: Origin, notify: Notify) -> Config:
-    """Unset keys stay as they were in a checkpoint. A published router is left as it has learnt."""
+    """Fill in the unset balancing keys.
+
+    They keep a checkpoint's values, and are off for a pretrained model.
+    """
     router = next((part for part in model.specs.parts if isinstance(part, Router)), None)
     if router is None:
         if model.moe.experts:

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 class Job:
     """In `config`, all that was unset or `auto` is filled in."""
 
-    # First, so that a spawned rank has loaded them before it meets their classes below.
+    # This field is first, so that a spawned rank loads the plug-ins before it unpickles their
+    # classes.
     plugins: Plugins = field(default_factory=Plugins, kw_only=True)
     config: Config
     setup: Setup
@@ -31,11 +32,11 @@ class Job:
     outer: Placement | None  # where torchrun or srun has put this process
     notices: list[str]
     corpus: "Corpus | None" = None
-    # A checkpoint's tokenizer folder: also the settings of the model that the run began from.
+    # The files of a checkpoint's tokenizer folder, including the pretrained model's settings.
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
     tokenizer_fingerprint: str = ""
     run_dir: Path | None = None
-    runners_up: tuple[Entry, ...] = ()  # of a search
+    runners_up: tuple[Entry, ...] = ()  # the next best plans of parallel=auto
     started: float = field(default_factory=time.time)
 
     @property
@@ -56,11 +57,11 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class DataJob(Job):
-    """One that reads data."""
+    """A job with its data opened."""
 
     corpus: "Corpus" = field()
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingJob(DataJob):
-    run_dir: Path = field()  # this node's proposal; rank 0's holds
+    run_dir: Path = field()  # this node's proposal; all ranks then use rank 0's

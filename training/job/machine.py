@@ -15,7 +15,7 @@ GIB = 1 << 30
 
 
 def gpu_count(kind: str = "cuda") -> int:
-    """`kind` may also be another accelerator's, here and below."""
+    """`kind` is "cuda" or another accelerator's type, here and below."""
     if kind == "cuda" and not any(Path(driver).exists() for driver in _GPU_DRIVERS):
         return 0
     return _platform(kind).count()

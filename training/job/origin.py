@@ -35,7 +35,7 @@ class Origin:
     state: RunState | None = None
     notices: tuple[str, ...] = ()
     source: str = ""  # of a pretrained model: its folder, or its Hub name with the commit
-    new_tokenizer: bool = False  # the text gets other tokens, which voids a checkpoint's positions
+    new_tokenizer: bool = False  # the tokens differ, so the saved data positions are void
 
     def goes_on_from(self, config: Config) -> RunState | None:
         """The state that a run continues, unless it takes only weights."""
@@ -64,7 +64,7 @@ def find_origin(config: Config, catalog: Catalog | None = None, leads: bool = Tr
             return replace(origin, notices=(notice,))
         return origin
     if name:
-        source = Repository(name).pinned_name  # a push must not mix two commits into one job
+        source = Repository(name).pinned_name  # pin the commit, in case the Hub repo changes
         model = read_pretrained(source, catalog=catalog)
         origin = Origin("pretrained", name, model.architecture, model.max_positions, source)
         return replace(origin, notices=model.notices, source=source)
@@ -80,7 +80,10 @@ def differences(ours: dict[str, Any], theirs: dict[str, Any], line: str) -> list
 
 
 def _newest_readable(run_dir: Path, read: Callable[[Path], Manifest]) -> Manifest | None:
-    """The ranks check the tensors, and report each checkpoint that they pass over."""
+    """The newest readable manifest.
+
+    The ranks later check the tensors, and report what they skip.
+    """
     problems = []
     with explained(run_dir):
         folders = step_folders(run_dir)

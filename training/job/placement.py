@@ -16,7 +16,7 @@ class Placement:
     local_rank: int
     local_size: int
     launcher: str  # pipeloom, torchrun, srun, or "your launcher" for variables set by hand
-    address: tuple[str, int] | None  # of the rendezvous; one node of our own needs none
+    address: tuple[str, int] | None  # the rendezvous; None if we start all ranks on one node
     hosted: bool = False  # torchrun listens at that address already
 
     @property
@@ -30,7 +30,7 @@ class Placement:
 
 
 def outer_placement(launch: LaunchConfig) -> Placement | None:
-    """None if this process has to start the ranks itself."""
+    """The place that a launcher gave this process, or None if it has to start the ranks itself."""
     if _pod(launch):
         return None
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -43,12 +43,12 @@ def outer_placement(launch: LaunchConfig) -> Placement | None:
 
 
 def adopt_pod(config: Config) -> Config:
-    """In a pod of a PyTorchJob, with the `launch` keys of its node, except those typed."""
+    """In a PyTorchJob's pod, fill in the `launch` keys that the user has not typed."""
     if not (pod := _pod(config.launch)):
         return config
     node_rank, nodes = pod
     if "launch.nnodes" in config.typed and config.launch.nnodes != nodes:
-        return config  # another job than the pods', such as a plan or a trial in one of them
+        return config  # not the pods' own job, but a plan or a trial inside one pod
     keys: dict[str, int | str] = {"launch.nnodes": nodes, "launch.node_rank": node_rank}
     for prefix in ("", "PET_"):
         host, port = (os.environ.get(f"{prefix}MASTER_{part}") for part in ("ADDR", "PORT"))
@@ -61,7 +61,7 @@ def adopt_pod(config: Config) -> Config:
 
 
 def pods_ranks(config: Config) -> int | None:
-    """Of all pods, if the PyTorchJob states their number."""
+    """The number of ranks over all pods, if the PyTorchJob states it."""
     pod, each = _pod(config.launch), _ranks_a_pod()
     return pod[1] * each if pod and each and pod[1] == config.launch.nnodes else None
 
@@ -73,7 +73,7 @@ def product_of_degrees(parallel: ParallelConfig) -> str:
 
 
 def check_not_elastic(launch: LaunchConfig) -> None:
-    """Its pods have no numbers, so each would train alone."""
+    """Refuse an elastic PyTorchJob: its pods have no node ranks, so each would train alone."""
     elastic = "PET_RDZV_ENDPOINT" in os.environ and os.environ.get("PET_NNODES", "1") != "1"
     if elastic and launch.nnodes == 1:
         raise UserError(
@@ -98,17 +98,18 @@ def _pod(launch: LaunchConfig) -> tuple[int, int] | None:
         return None
     if "PET_NODE_RANK" in os.environ and os.environ.get("PET_NNODES", "").isdecimal():
         nodes = _number("PET_NNODES")
-        # The operator's own WORLD_SIZE counts one rank a pod unless nprocPerNode is a number.
+        # The operator's own WORLD_SIZE counts one rank per pod unless nprocPerNode is a number.
         by_hand = os.environ.get("WORLD_SIZE", str(nodes)) != str(nodes) and not _ranks_a_pod()
         return None if by_hand else (_number("PET_NODE_RANK"), nodes)
-    # Older operators set only these two, as people do for each rank; launch.nnodes tells which.
+    # Older operators set only RANK and WORLD_SIZE, and mean nodes by them. People set the same two
+    # for ranks, so launch.nnodes tells the cases apart.
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE") == str(launch.nnodes) != "1":
         return _number("RANK"), launch.nnodes
     return None
 
 
 def _ranks_a_pod() -> int | None:
-    """None for a word, such as auto: then the GPUs decide, as on any node."""
+    """The pod's nprocPerNode, or None for a word such as auto, in which case the GPUs decide."""
     text = os.environ.get("PET_NPROC_PER_NODE", "")
     return int(text) if text.isdecimal() else None
 
@@ -137,7 +138,8 @@ def _by_torchs_variables(launch: LaunchConfig) -> Placement:
         launcher = "torchrun"
     elif os.environ.get("SLURM_STEP_NUM_TASKS") == str(size):  # a script passes srun's numbers on
         launcher = "srun"
-        if not re.fullmatch("[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")):  # nor picks a GPU
+        # And did not pick a GPU.
+        if not re.fullmatch("[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")):
             local_rank, local_size = _place_on_slurm_node()
     if "LOCAL_RANK" in os.environ:
         local_rank = _number("LOCAL_RANK")

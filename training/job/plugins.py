@@ -52,7 +52,7 @@ class Plugins:
     checksums: tuple[str, ...] = ()  # of the files, which all nodes must have alike
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned rank loads them itself."""
+        """Pickle only the sources, so that a spawned rank loads the plug-ins itself."""
         return load_plugins, (self.sources,)
 
 
@@ -99,7 +99,7 @@ def _load(source: str) -> ModuleType:
             f"the plug-in {shown(source)} is not a Python file\n"
             "In plugins, give the path of a .py file or the name of a module."
         )
-    # Last, so that it finds the files beside it, and none of them hides one of ours.
+    # Append the folder, so that the plug-in finds its neighbours and none shadows our modules.
     if (folder := str(Path.cwd() if is_module else path.parent)) not in sys.path:
         sys.path.append(folder)
     try:
@@ -112,7 +112,7 @@ def _load(source: str) -> ModuleType:
 
 
 def _run_file(path: Path) -> ModuleType:
-    """Once, under a name of its own: the file may be called model.py."""
+    """Run the file once, under a unique module name, because it may be called model.py."""
     name = f"plugin_{re.sub(r'[^a-zA-Z0-9]', '_', path.stem)}_{checksum(bytes(path.resolve()))}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
@@ -127,7 +127,7 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def describe_error(error: BaseException) -> str:
-    """On one line, with the last place in a plug-in's own code."""
+    """Describe an error on one line, with the last place in a plug-in's own code."""
     ours = (str(Path(__file__).parents[1]), str(Path(importlib.__file__).parent), "<")
     frames = traceback.extract_tb(error.__traceback__)
     places = [

@@ -18,7 +18,7 @@ def is_untouched(config: Config, name: str) -> bool:
 
 
 def choose_length(config: Config) -> Config:
-    """Of the three keys, one that was typed overrules the files."""
+    """Choose among train.steps, epochs and tokens. A typed one overrules the config files."""
     values = {name: getattr(config.train, name) for name in _LENGTHS}
     typed = [name for name in _LENGTHS if values[name] and f"train.{name}" in config.typed]
     given = typed or [name for name in _LENGTHS[1:] if values[name]]
@@ -30,14 +30,14 @@ def choose_length(config: Config) -> Config:
 
 
 def complete_recipe(config: Config, origin: Origin, data_tokens: int = 0) -> Config:
-    """`data_tokens` are those of one epoch."""
+    """Fill in the steps and the learning-rate schedule. `data_tokens` is one epoch's tokens."""
     _check(config)
     train, optim, state = config.train, config.optim, origin.goes_on_from(config)
     done, steps = state.step if state else 0, train.steps
     if tokens := train.tokens or (train.epochs or 0) * data_tokens:
         left = tokens - (state.tokens if state else 0)
         steps = max(done + math.ceil(left / (train.global_batch_size * train.seq_len)), 1)
-    # A run that goes on keeps its warm-up, or a longer one would be back in it.
+    # A resumed run keeps its warm-up. Otherwise, lengthening the run could put it back in warm-up.
     saved = state.config["optim"] if state else {}
     warmup = optim.warmup_steps
     warmup = saved.get("warmup_steps", steps // 10) if warmup is None else warmup

@@ -63,7 +63,7 @@ def plan_job(config: Config) -> Job:
     config = complete_tuning(config, architecture, origin, notices.append)
     select_parameters(architecture, config.optim.no_decay, "optim.no_decay")
     config = choose_length(config)
-    if not config.train.epochs:  # those need the data
+    if not config.train.epochs:  # epochs become steps only once the data is open
         config = complete_recipe(config, origin)
     notices += _idle_settings(asked, architecture, origin, outer) + batch_notices(config)
 
@@ -147,7 +147,7 @@ def _launchable(job: AnyJob) -> AnyJob:
 
 
 def _fitting(job: DataJob) -> DataJob:
-    if job.plan.overflow:  # only now: its advice would mislead if the data is too short anyway
+    if job.plan.overflow:  # reported after the data's errors, which would make its advice moot
         raise UserError(job.plan.overflow)
     return _launchable(job)
 
@@ -189,7 +189,7 @@ def _idle_settings(
 
 
 def _export_notices(job: Job) -> list[str]:
-    """Better said before the training than after it."""
+    """Warn before training if the model cannot be exported afterwards."""
     try:
         family = publish(job.setup.architecture, job.config.train.seq_len).family
     except UserError as error:
@@ -200,7 +200,7 @@ def _export_notices(job: Job) -> list[str]:
 
 
 def _read_layout(config: Config, origin: Origin) -> tuple[Config, LayoutChoice]:
-    """Also settles the model's depth."""
+    """Parse parallel.layout, and settle the model's numbers of layers."""
     model, parallel = config.model, config.parallel
     word = str(parallel.layout)[:20].strip("'\" \r\n").lower()
     if word in ("even", "auto"):
@@ -240,7 +240,7 @@ def _check_steps(config: Config, origin: Origin) -> None:
 
 
 def _check_load_applies(config: Config, origin: Origin) -> None:
-    """The command that began a run may resume it. Any other `load` would be passed over."""
+    """The command that began a run may resume it. Any other `load` would be ignored."""
     load = config.checkpoint.load
     if load and origin.kind == "resume" and origin.state:
         began_from = origin.state.config["checkpoint"]["load"]

@@ -23,7 +23,7 @@ from training.job.degrees import check_rank_count, setup_of
 from training.job.devices import choose_precision, memory_limit_bytes, ranks_per_gpu, visible_gpus
 from training.job.placement import Placement, pods_ranks
 
-_FACTORS = ("pp", "dp", "cp", "tp")  # of the number of ranks
+_FACTORS = ("pp", "dp", "cp", "tp")  # their product is the number of ranks
 
 
 def search_key(name: str) -> str:
@@ -81,7 +81,7 @@ def search_job(
 
 
 def _rank_counts(config: Config, free: set[str], outer: Placement | None) -> list[int]:
-    """To try in turn. A cluster or a launcher states one, but a machine may keep devices idle."""
+    """The rank counts to try in turn. A cluster or launcher fixes one; a machine may use fewer."""
     fixed = math.prod(getattr(config.parallel, name) for name in _FACTORS if name not in free)
     if stated := (outer and outer.world_size) or config.cluster.gpus or pods_ranks(config):
         check_rank_count(config, stated)

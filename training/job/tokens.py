@@ -25,7 +25,7 @@ from training.job.origin import Origin
 class Tokens(NamedTuple):
     tokenizer: Tokenizer
     files: Files
-    anew: bool = False  # the text gives other tokens than before, which voids the positions
+    anew: bool = False  # the tokens differ from before, so the saved data positions are void
 
 
 def job_tokenizer(config: Config, origin: Origin) -> Tokenizer:
@@ -50,7 +50,7 @@ def choose_tokens(config: Config, origin: Origin, notify: Notify, saves: bool) -
 
 
 def _other_name(config: Config, origin: Origin) -> str | None:
-    """A model's own name stands for the same commit as its weights."""
+    """data.tokenizer, or None if it names the pretrained model, whose commit is pinned."""
     name = config.data.tokenizer
     if name and origin.kind == "pretrained":
         given, own = (Path(each).expanduser().absolute() for each in (name, origin.name))
@@ -59,11 +59,11 @@ def _other_name(config: Config, origin: Origin) -> str | None:
 
 
 def _published_tokenizer(source: str) -> Tokenizer | None:
-    """None if it has none that works, which is one reason to give another."""
+    """The model's own tokenizer, or None if it has none that works."""
     try:
         return load_tokenizer(source)
     except UserError as error:
-        # The Hub's own failures say nothing of the tokenizer.
+        # A failure to reach the Hub does not mean that the model has no tokenizer.
         failure = error.__cause__
         if type(failure) is HubError and Repository(source).file(DEFINITION):
             raise
@@ -94,7 +94,7 @@ def _after_checkpoint(config: Config, origin: Origin, notify: Notify) -> Tokens:
         if not anew and began != new.start_ids and config.data.add_bos == "auto":
             gets = "get a" if began else "get no"
             notify(f"Documents {gets} start token, as when the run of {origin.name} began.")
-        if not anew and is_released:  # storing no rules passes that on to its later checkpoints
+        if not anew and is_released:  # later checkpoints then store no rules either
             if new.fingerprint != origin.state.tokenizer_fingerprint:
                 notify(f"Only the tokens of {DEFINITION} count, as when that run began.")
             return Tokens(old.as_released(), stored)

@@ -34,7 +34,7 @@ class RunFailure(Exception):
 
 
 class FolderMoved(UserError):
-    """The log under the run's old path is not ours any more."""
+    """The run's folder has moved, so the error must not be written to the log at the old path."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Failures:
     folder: Path
     parent_shows: bool
     run_dir: Path | None = None
-    shared: bool = True  # else the folder is this process's own, and goes with it
+    shared: bool = True  # if False, the folder is private to this process, which deletes it
 
     def exit_on(self, error: BaseException, rank: int) -> NoReturn:
         if isinstance(error, FolderMoved):
@@ -59,7 +59,7 @@ class Failures:
                 "The cause is in the output of that rank's node, unless it was killed.",
                 1,
             )
-        # By name, as this module must not import torch.
+        # Match the error's class by name, as this module must not import torch.
         if type(error).__name__ == "DistBackendError":
             self.exit_on_link_error(rank, str(error).strip())
         if type(error).__name__ == "OutOfMemoryError":
@@ -116,7 +116,7 @@ class Failures:
             os.link(own, self.folder / "cause")
         except FileExistsError:
             return False
-        except OSError:  # with nowhere to agree, better twice than never
+        except OSError:  # the folder is unusable: better to show the error twice than never
             if self.parent_shows:
                 self.show(text.partition("\n")[2])
         return True
@@ -137,7 +137,10 @@ def outer_failures(run_dir: Path | None = None) -> Iterator[Failures]:
 
 
 def _slurm_step_folder() -> Path | None:
-    """A failure's cause stays in it. Job ids repeat, so srun's port is part of the name."""
+    """A folder that a Slurm step's ranks share on this node.
+
+    A failure's cause is left in it and job ids repeat, so srun's port is part of the name.
+    """
     if "SLURM_STEP_ID" not in os.environ:
         return None
     names = ("JOB_ID", "STEP_ID", "RESTART_COUNT", "SRUN_COMM_PORT")

@@ -1,4 +1,4 @@
-"""Notices the errors of a backend that works behind the host, which no call of ours raises."""
+"""Polls for a backend's asynchronous errors, such as NCCL's, which no call of ours raises."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ _POLL_S = 1
 def watching_links(
     groups: list[dist.ProcessGroup], device: torch.device, give_up: Callable[[str], None]
 ) -> Iterator[None]:
-    """`groups` may grow meanwhile."""
+    """Call `give_up` if a group reports an error. Groups may be added while this runs."""
     platform, done = platform_of(device.type), threading.Event()
 
     def watch() -> None:

@@ -99,7 +99,7 @@ def _attempt(work: Work[AnyJob], job: AnyJob, stop: StopRequest) -> Outcome:
 def _start_method(device: str) -> str:
     """Forked ranks share the parent's imports, but CUDA does not survive a fork.
 
-    That holds for CPU ranks too: wherever there is a GPU, some of those imports start CUDA.
+    On a machine with a GPU, CPU ranks are spawned too, because some imports start CUDA.
     """
     safe = device == "cpu" and sys.platform == "linux" and not machine.gpu_count()
     return "fork" if safe else "spawn"
@@ -107,9 +107,9 @@ def _start_method(device: str) -> str:
 
 @contextmanager
 def _signals_held(method: str) -> Iterator[None]:
-    """Ranks start with the stop signals blocked, and hear them once they have their handlers."""
+    """Ranks start with the stop signals blocked, and unblock them after setting handlers."""
     if method == "spawn":
-        resource_tracker.ensure_running()  # its start would unblock them
+        resource_tracker.ensure_running()  # starting it later would unblock the signals
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -122,7 +122,7 @@ def _supervise(
 ) -> dict[int, int] | None:
     """Wait until all ranks have ended or one has failed, and give the bad exit codes by rank.
 
-    None means that all have frozen.
+    Returns None if all ranks have frozen.
     """
     codes: dict[int, int] = {}
     told = False
@@ -149,7 +149,7 @@ def _kill(ranks: Collection[BaseProcess]) -> None:
     for process in ranks:
         process.kill()
     for process in ranks:
-        process.join(30)  # one that is stuck in a driver never ends
+        process.join(30)  # a process that is stuck in a driver never ends
 
 
 def _failed(failures: Failures, message: str, status: int = 1) -> Outcome:
@@ -176,9 +176,10 @@ def _rank_main(
 ) -> NoReturn:
     die_with_parent(parent)
     outlive_readers(any_error=job.run_dir is not None)
-    # In a spawned process a library's lock has a name, and os._exit would have it reported leaked.
+    # Under "spawn", libraries' locks are named semaphores, which os._exit would get reported as
+    # leaked.
     set_start_method("fork", force=True)
-    stop = StopRequest(patient=True)  # the parent hears the same Ctrl-C, and acts on a second
+    stop = StopRequest(patient=True)  # the parent gets the same Ctrl-C, and acts on a second
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for number in (signal.SIGINT, signal.SIGHUP):  # a terminal sends these to the parent too
         signal.signal(number, signal.SIG_IGN)
@@ -188,6 +189,7 @@ def _rank_main(
     keep_pulse(failures.folder, job.config.parallel.timeout_s)
     status = run_rank(work, job, placement, failures, stop)
     (failures.folder / _FINISHED).touch()
-    if stop.requested:  # perhaps on another node only, and a multirun must end on all
+    # The signal may have reached only another node, and a multirun must end on all.
+    if stop.requested:
         os.kill(parent, signal.SIGUSR1)
     os._exit(status)

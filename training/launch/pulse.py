@@ -1,4 +1,4 @@
-"""Lets the parent see that all of its ranks have frozen, which leaves none to report it."""
+"""A heartbeat that tells the parent when all its ranks have frozen, and none can report it."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ _NAME = "pulse"
 
 
 def keep_pulse(folder: Path, timeout_s: float) -> None:
-    """In a rank. Its thread runs for as long as Python does there."""
+    """Start a rank's heartbeat thread. It touches a file for as long as the interpreter runs."""
 
     def beat() -> None:
         while True:
@@ -21,7 +21,7 @@ def keep_pulse(folder: Path, timeout_s: float) -> None:
 
 
 class Pulse:
-    """In the parent. Time counts in its own waits, so a suspension of the whole job does not."""
+    """The parent's side. It counts only its own waits, so a suspended job does not look frozen."""
 
     def __init__(self, folder: Path, timeout_s: float, start_s: float) -> None:
         self._path, self._timeout_s = folder / _NAME, timeout_s

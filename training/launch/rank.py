@@ -79,7 +79,7 @@ def run_rank(
             status = _work_in_folder(work, job, rank, watchdog) if job.run_dir else work(job, rank)
         activity.restart("storage", "finishing")
         sys.stdout.flush()
-        # Also, rank 0 has said all before a launcher sees any rank exit.
+        # This is also a barrier, so rank 0 has printed everything before any rank exits.
         if any(rank.host.gather(stop.requested)):
             stop.requested = True
         watchdog.stop()
@@ -88,7 +88,7 @@ def run_rank(
         failures.exit_with(INTERRUPTED, 130)
     except (Exception, SystemExit) as error:
         if isinstance(error, UserError | RunFailure) and not placement.one_node:
-            time.sleep(1)  # our exit ends this node's ranks, which may still be telling the others
+            time.sleep(1)  # exiting kills this node's ranks, so let them tell the other nodes
         failures.exit_on(error, placement.rank)
     return status
 

@@ -39,7 +39,7 @@ def join(
     stop: StopRequest,
     timeout_s: float,
 ) -> None:
-    # The meeting explains its own delays. This is for a connection that hangs inside torch.
+    # _Meeting reports its own timeouts. This timer is for a connection that hangs inside torch.
     stuck = (
         f"rank {placement.rank} could not connect to the other ranks within "
         f"launch.join_timeout_s={timeout_s:g}\nLet the nodes reach each other on all TCP ports, "
@@ -68,8 +68,8 @@ def join(
 class _Meeting:
     """A store can hold the keys of an attempt that failed, so each attempt gets a fresh prefix.
 
-    Each rank leaves a random greeting. Rank 0 answers it with the prefix, under which the rank
-    signs. Only a rank that is alive now can sign, and rank 0 opens once all have.
+    Each rank writes a random greeting. Rank 0 answers it with the prefix, and the rank signs in
+    under that prefix, which only a live rank can do. Rank 0 sets `open` once all have signed in.
     """
 
     def __init__(
@@ -152,7 +152,7 @@ class _Meeting:
         )
 
     def _connect(self) -> Store:
-        # Asking first keeps torch from logging a stack trace for each refused attempt.
+        # Probe the port first, or torch logs a stack trace for each refused attempt.
         while True:
             try:
                 socket.create_connection((self.host, self.port), timeout=3).close()
@@ -169,14 +169,17 @@ class _Meeting:
 
 
 def _choose_interface(placement: Placement, store: Store, backend: str) -> None:
-    """One node stays on loopback. Gloo's own choice, the host name's address, is often that too."""
+    """Use loopback on one node, and otherwise the interface that reaches node 0.
+
+    Gloo would use the host name's address, which is often loopback.
+    """
     if placement.one_node or placement.address is None:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update({f"{name.upper()}_SOCKET_IFNAME": loopback for name in ("gloo", backend)})
         return
     host, port = placement.address
     route = _route(host, port)
-    # On node 0 its own name may stand for loopback. The others know where they reached it.
+    # Node 0's own name may resolve to loopback, so use the address at which the others reached it.
     if route and _is_loopback(route.own) and store.check(["node_0"]):
         route = _route(store.get("node_0").decode(), port)
     for name, addresses in psutil.net_if_addrs().items():

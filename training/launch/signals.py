@@ -48,5 +48,5 @@ def die_with_parent(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
     if sys.platform == "linux":
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, by)
-    if os.getppid() != parent:  # it died before we asked
+    if os.getppid() != parent:  # the parent died before prctl took effect
         os._exit(1)

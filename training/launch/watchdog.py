@@ -18,9 +18,10 @@ from parallel.activity import Activity, ActivityLog
 from parallel.grid import Grid
 from parallel.schedule import Action, Op
 
-# Time is counted in ticks, so that a job that was suspended as a whole does not count that time.
+# Time is counted in the thread's own ticks, so time during which the job is suspended is ignored.
 _TICKS_A_TIMEOUT = 20
-_ASK_FROM, _READ_FROM, _ROUND = 4, 10, 8  # the first verdict comes a round after the first reading
+# In ticks; the first verdict is a round after the first read.
+_ASK_FROM, _READ_FROM, _ROUND = 4, 10, 8
 _QUESTION = "question"
 _LISTED = 24
 
@@ -86,7 +87,8 @@ class Watchdog:
 
     def _judge(self, own: dict[str, Any], answers: Notes) -> None:
         """A job hangs unless all ranks answer, and one of them moves or waits for storage."""
-        # Without our own note the folder cannot be written, and tells nothing of the others.
+        # If our own note is missing, the folder is unwritable, so other missing notes prove
+        # nothing.
         silent = [rank for rank in self._ranks if rank not in answers and self._rank in answers]
         answers[self._rank] = own
         if not silent and any(note["ticks"] < _ROUND for note in answers.values()):
@@ -116,7 +118,7 @@ class Watchdog:
         return f"waits for rank {peer} to {verb} the {tensor} of {where}"
 
     def _refresh(self) -> None:
-        """Listing the folder makes an NFS client forget the notes that it has missed."""
+        """List the folder, so that an NFS client drops its cached misses for the notes."""
         with suppress(OSError):
             next(self._folder.iterdir(), None)
 

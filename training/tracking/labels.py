@@ -22,14 +22,14 @@ class _Rule(NamedTuple):
     forbidden: str = ""
 
 
-# W&B's client has these, offline too.
+# W&B's client enforces these rules, even offline.
 _PROJECT, _TAG, _ID = _Rule(128, "/\\#?%:"), _Rule(64), _Rule(forbidden=":;,#?/'")
-# Only its server has these.
+# Only W&B's server enforces these.
 _ENTITY, _SERVER_TEXT, _JOB_TYPE = _Rule(forbidden="/"), _Rule(128), _Rule(64)
 
 
 def new_run_id() -> str:
-    """An id that W&B would refuse is not stored, as it would outlast the variable."""
+    """WANDB_RUN_ID if it is valid, or else a random id. A bad id would be saved with the run."""
     asked = os.environ.get(_RUN_ID)
     return asked if asked and not _problem(asked, _ID) else secrets.token_hex(6)
 
@@ -44,7 +44,7 @@ def kept_id_notice(run_id: str) -> str | None:
 
 
 def drop_run_id(config: Config, notify: Notify) -> None:
-    """For a multirun, whose jobs would all write to one W&B run. Its ranks inherit the change."""
+    """Unset WANDB_RUN_ID, or all jobs of a multirun would write to one W&B run."""
     if os.environ.get(_RUN_ID):
         if wandb_mode(config.wandb) != "disabled":
             notify(f"{_RUN_ID} is not used: each job of a multirun is a W&B run of its own.")
@@ -61,7 +61,7 @@ def wandb_mode(config: WandbConfig) -> str:
 
 
 def run_labels(config: WandbConfig, run_dir: Path) -> dict[str, object]:
-    """Keys at their defaults leave the choice to W&B's variables; None does so by itself."""
+    """The labels for wandb.init. A key at its default defers to W&B's environment variable."""
     project = config.project
     if project == WandbConfig().project:
         project = os.environ.get("WANDB_PROJECT") or project
@@ -75,8 +75,8 @@ def run_labels(config: WandbConfig, run_dir: Path) -> dict[str, object]:
 
 
 def wandb_environment(run_id: str, mode: str) -> dict[str, str]:
-    """For W&B's process. Empty variables count as unset: W&B would refuse an empty id or tag."""
-    dropped = ["WANDB_SERVICE"]  # it gets a service of its own, which ends when it does
+    """The W&B process's environment. Empty WANDB_ variables are dropped, as W&B refuses them."""
+    dropped = ["WANDB_SERVICE"]  # so that the process starts and owns its own W&B service
     if kept_id_notice(run_id):
         dropped += _TRIAL
     kept = {
@@ -92,7 +92,7 @@ def wandb_environment(run_id: str, mode: str) -> dict[str, str]:
 
 
 def check_labels(config: Config) -> None:
-    """Before launch: W&B would refuse these only later, and the job would have no run."""
+    """Check the labels before launch. W&B would refuse them only once the job is training."""
     if (mode := wandb_mode(config.wandb)) == "disabled":
         return
     for name, value, rule in _given(config.wandb, online=mode != "offline" and _is_logged_in()):

@@ -8,7 +8,10 @@ from pathlib import Path
 
 class MetricsFile:
     def __init__(self, path: Path, last_step: int) -> None:
-        """Open `path` to go on after `last_step`. Later steps will be run again, so they go."""
+        """Open `path` to go on after `last_step`.
+
+        Later steps are dropped, as they will run again.
+        """
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists():
             _rewind(path, last_step)
@@ -58,7 +61,7 @@ def _rewind(path: Path, last_step: int) -> None:
 
 
 def _step_of(line: str) -> int:
-    """0 for a line that a crash tore."""
+    """The line's step, or 0 if a crash left the line incomplete."""
     try:
         return int(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):

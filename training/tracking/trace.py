@@ -8,7 +8,7 @@ from parallel.schedule import Action, Op
 
 
 def trace_events(spans: list[Span], rank: int, grid: Grid) -> list[dict[str, Any]]:
-    """A rank is a process. An arrow leads from each send to the end of the wait for it."""
+    """Each rank appears as a process. An arrow links each send to the end of the wait for it."""
     place = {"pid": rank, "tid": 0}
     label = f"rank {rank} (pipeline rank {grid.place(rank)['pp']})"
     events: list[dict[str, Any]] = [

@@ -1,4 +1,4 @@
-"""Runs wandb_process.py beside the trainer, and stands between the two when W&B fails."""
+"""Runs wandb_process.py beside the trainer, and shields training from W&B's failures."""
 
 import json
 import os
@@ -74,7 +74,7 @@ class WandbLink:
         # The child inherits this mask, so that it outlasts a signal sent to the whole job.
         signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)
         pause = 0.0
-        # Each new process takes up metrics.jsonl where W&B's copy is known to be whole.
+        # Each new process resumes after the last step that W&B is known to have.
         with self._contained():
             while True:
                 said = self._attempt(mode)
@@ -86,7 +86,8 @@ class WandbLink:
                     self._warn(said["error"], kept=False)
                 if "answers" not in said:
                     return
-                pause = 2 * pause or _LIMITS["check_every_s"]  # it may answer, yet start no run
+                # Back off: the server may answer but start no run.
+                pause = 2 * pause or _LIMITS["check_every_s"]
 
     def _attempt(
         self, mode: str, after: str = "", awaited: Message | None = None, pause_s: float = 0

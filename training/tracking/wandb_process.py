@@ -23,12 +23,12 @@ import psutil
 Message = dict[str, Any]
 
 _POLL_S = 0.5
-_FLUSH_S = 1.0  # of W&B's local log
+_FLUSH_S = 1.0  # how often W&B flushes its local log
 _LOG_HEADER_BYTES = 7
 
 
 class _Trainer:
-    """The other end of our input and output."""
+    """The connection to the trainer, over this process's stdin and stdout."""
 
     def __init__(self, answers: TextIO) -> None:
         self.orders: queue.Queue[Message] = queue.Queue()
@@ -85,7 +85,7 @@ def _start_run(job: Message, trainer: _Trainer) -> Any:
     online = defaults.mode == "online" and wandb.login(prompt=False, verify=False)
     if job["mode"] == "online" and not online:
         trainer.give_up("not logged in: run `wandb login` or set WANDB_API_KEY")
-    # W&B has a limit for init, but none for the request that logging a table makes.
+    # W&B has a timeout for init, but none for the request that logging a table makes.
     late = f"its server did not start the run within {limits['start_s']:g} s"
     watchdog = threading.Timer(limits["start_s"], trainer.give_up, [late])
     if online:
@@ -112,7 +112,8 @@ def _start_run(job: Message, trainer: _Trainer) -> Any:
             x_transaction_log_flush_interval=_FLUSH_S,
         ),
     )
-    # W&B drops a row whose own step goes backwards, as it does after a resume. This one may.
+    # W&B drops a row whose own step goes backwards, as it does after a resume. A custom step metric
+    # may go backwards.
     run.define_metric("*", step_metric="step")
     if layout := job["layout"]:
         rows = [list(row.values()) for row in layout]
@@ -206,7 +207,7 @@ def _read_mark(path: Path) -> int:
 
 
 def _exit(status: int) -> NoReturn:
-    """Take W&B's service along. It leads a process group, and is slow to notice that we left."""
+    """Exit, and kill W&B's service, which has its own process group and is slow to notice."""
     try:
         for child in psutil.Process().children():
             with suppress(OSError):

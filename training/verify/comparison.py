@@ -24,12 +24,12 @@ from training.weights import build_engine, fill_weights
 
 # The reference is always fp32, so in bf16 or fp8 only errors beyond that format's own can show.
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.1, "fp8": 0.5}
-# A gradient that is so small beside the model's largest is truly zero, and holds only rounding.
+# A gradient below this share of the model's largest is really zero, and holds only rounding errors.
 _ROUNDING = 1e-7
 
 
 class Difference(NamedTuple):
-    """The largest difference in a tensor, over the largest magnitude in one process's."""
+    """The largest difference in a tensor, divided by the reference's largest magnitude."""
 
     size: float
     name: str
@@ -38,7 +38,7 @@ class Difference(NamedTuple):
 
 class RoutingMatch(NamedTuple):
     decisions: int  # one for each token and expert layer
-    near_ties: int  # those that the ranks would have made otherwise
+    near_ties: int  # decisions that the ranks would have made differently
     score_difference: float
 
 
@@ -59,7 +59,7 @@ class Comparison:
 
 
 def compare(job: Job, rank: Rank) -> Comparison:
-    """The same on every rank. Rank 0 is also the one process."""
+    """Return the same comparison on every rank. Rank 0 also runs the one-process reference."""
     setup, samples = job.setup, _random_samples(job)
     engine = build_engine(job, rank)
     fill_weights(job, engine.weight_pieces(), rank.host.gather)
@@ -101,7 +101,7 @@ def relative(ours: float, reference: float) -> float:
 
 
 def _random_samples(job: Job) -> Samples:
-    """About four documents a sample."""
+    """Random tokens, with about four documents per sample."""
     setup, random = job.setup, np.random.default_rng(job.config.train.seed)
     shape = setup.dp * setup.microbatches * setup.micro_batch_size, setup.seq_len + 1
     starts = random.random(shape) < min(3 / setup.seq_len, 0.25)

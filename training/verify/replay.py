@@ -30,7 +30,7 @@ class Replay:
     def __init__(
         self, recording: Recording, own: slice, device: torch.device, gather: Gather
     ) -> None:
-        """`own` are this rank's among the step's tokens."""
+        """`own` is this dp rank's slice of the step's tokens."""
         joined = {
             name: (torch.cat([p for p, _ in parts], 1), torch.cat([s for _, s in parts]))
             for name, parts in recording.seen.items()

@@ -27,7 +27,7 @@ def shrink(
 
 
 def widths(setup: Setup) -> dict[str, int]:
-    """By their names under `model`, and `seq_len`."""
+    """The sizes that can shrink: `seq_len`, and the others by their keys under `model`."""
     values = {**flatten(setup.architecture.to_dict()), "seq_len": setup.seq_len}
     return {name: values[name] for name in _limits(setup) if values[name]}
 
@@ -59,7 +59,8 @@ def _fits(setup: Setup, plan: Plan, local_ranks: int, known: Sequence[Schedule])
     whole = make_plan(alone, even_layout(shape.num_layers, shape.mtp_layers, 1), "1f1b", None, None)
     rank_bytes = make_plan(setup, plan.layout, plan.schedule, None, None, known).peak_bytes
     if setup.device != "cpu":
-        # The one process is on rank 0's GPU, beside each rank that shares it and their contexts.
+        # The one process is on rank 0's GPU, beside each rank that shares it and their CUDA
+        # contexts.
         sharing = math.ceil(setup.ranks_per_gpu)
         needed = whole.peak_bytes + sharing * rank_bytes + (sharing - 1) * machine.GIB
         return needed <= machine.gpu_memory_bytes(setup.device) * 0.8
