@@ -9,7 +9,8 @@ from conf.errors import UserError
 
 Gather = Callable[[Any], list[Any]]  # an all-gather of JSON values
 
-# Damage comes last: it makes a resume fall back, which must not hide another rank's failure.
+# In order of priority. Damage is last: it makes a resume fall back to an older checkpoint, which
+# must not hide another rank's failure.
 _ERRORS = (RuntimeError, UserError, DamagedCheckpoint)
 
 

@@ -60,7 +60,7 @@ def parsing(folder: Path, name: str) -> Iterator[None]:
 
 @contextmanager
 def reading(folder: Path, name: str) -> Iterator[None]:
-    """Tell a lost file from one that we merely cannot open now, which is no reason to fall back."""
+    """Report a lost file as damage. Other read errors are no reason to use an older step."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:

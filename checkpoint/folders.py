@@ -52,7 +52,7 @@ def find_checkpoint(path: Path | str) -> Path:
 
 
 def damage_note(folder: Path) -> Path:
-    """The file that says why a resume passed over `folder`. It keeps pruning away."""
+    """The file that says why a resume passed over `folder`. Pruning then leaves `folder` alone."""
     return folder.with_name(f"damaged_{folder.name}.txt")
 
 
@@ -109,7 +109,7 @@ def _scratch_path(folder: Path) -> Path:
 
 
 def _set_aside(folder: Path) -> None:
-    """Free a step's name without deleting what has it."""
+    """Rename any folder that already has this step's name, instead of deleting it."""
     note = damage_note(folder)
     if not os.path.lexists(folder):
         note.unlink(missing_ok=True)

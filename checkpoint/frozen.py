@@ -17,7 +17,10 @@ class FrozenFile:
         self._record: RankFile | None = None
 
     def write(self, path: Path, published: Path | None) -> RankFile | None:
-        """`published` is the last checkpoint that this job has saved. None if it has no weights."""
+        """Link the file from `published`, this job's last checkpoint, or else write it.
+
+        Returns None if the rank has no frozen weights.
+        """
         if not self._parts:
             return None
         if published and self._record:

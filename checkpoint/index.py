@@ -94,7 +94,7 @@ def build_index(
     content = bytearray()
     roots: Roots = {name: {} for name in shapes}
     for name, shape in shapes.items():
-        trees: dict[tuple[Entry, ...], Page] = {}  # kinds that are split alike share one
+        trees: dict[tuple[Entry, ...], Page] = {}  # kinds that are split alike share one tree
         for kind, unsorted in {"weight": [], **tensors[name]}.items():
             entries = tuple(sorted(unsorted))
             if entries not in trees:

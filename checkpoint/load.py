@@ -14,7 +14,8 @@ from conf.errors import UserError
 def load(folder: Path, tensors: Tensors, gather: Gather) -> Manifest:
     """Fill `tensors` on every rank. After an error, they may be partly filled.
 
-    Each rank checks the files that it reads. `read_manifest` looks for the others, once for a job.
+    Each rank checks only the files that it reads. `read_manifest` checks that the others exist,
+    once per job.
     """
     return _load(folder, tensors, gather, check_all_files=False)
 
@@ -35,7 +36,7 @@ def load_newest(
 ) -> Manifest | None:
     """Load the run's newest good checkpoint; None if it has none at all.
 
-    Every rank's `notify` hears of each damaged one on the way.
+    Each damaged checkpoint that is skipped is reported through every rank's `notify`.
     """
 
     def lead(work: Callable[[], object]) -> list[str]:

@@ -33,7 +33,7 @@ def locate(manifest: Manifest, wanted: Sequence[Slice]) -> Located:
 def stored_slice(
     manifest: Manifest, file: str, slices: dict[str, StoredSlice], part: Slice
 ) -> StoredSlice:
-    """The one of a file's `slices` that the index has promised."""
+    """The slice `part` among a file's `slices`. It is damage if the file and index disagree."""
     stored = slices.get(part.key)
     if not stored or stored.shape != part.box.shape:
         raise damaged(manifest.folder, f"{file} and {INDEX} disagree on {part.key}")
@@ -43,7 +43,7 @@ def stored_slice(
 def check_index(manifest: Manifest) -> None:
     """Verify all of the index: its bytes, that it covers every tensor, and that the files agree."""
     if not isinstance(manifest.index, PagedIndex):
-        return  # version 1 has it in the manifest, where it was checked
+        return  # version 1's index is in the manifest, and was checked with it
     manifest.index.verify()
     everything = [
         Slice(kind, name, whole_box(manifest.shapes[name]))

@@ -37,7 +37,7 @@ _PLAIN_NAME = re.compile(r"\w[\w.-]*|additional_chat_templates/[^/\0]*\.jinja")
 
 @dataclass(frozen=True)
 class RunState:
-    """All but the tensors that a run needs to go on."""
+    """Everything that a run needs to resume, except the tensors."""
 
     step: int
     tokens: int
@@ -117,7 +117,7 @@ def read_manifest_only(folder: Path) -> Manifest:
         document = json.loads(content)
         _check_version(folder, document["format_version"])
         manifest = _parse(folder, document)
-        # Before the checksum, which catches the same edits but cannot name them.
+        # Check the contents first: the checksum catches the same edits, but cannot name them.
         _check_contents(manifest)
         if document["checksum"] != _own_checksum(document):
             raise ValueError("it fails its checksum, so it was edited or corrupted")
@@ -125,7 +125,7 @@ def read_manifest_only(folder: Path) -> Manifest:
 
 
 def _own_checksum(document: dict[str, Any]) -> str:
-    """Of the values, not the text: other line ends or indentation change nothing."""
+    """Checksum the values, not the text, so that line ends and indentation don't matter."""
     values = {name: value for name, value in document.items() if name != "checksum"}
     return checksum(json.dumps(values, sort_keys=True, separators=(",", ":")).encode())
 

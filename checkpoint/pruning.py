@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints may go."""
+"""Decides which of a run's checkpoints may be deleted."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -20,12 +20,13 @@ class _Facts(NamedTuple):
 class Pruner:
     """A checkpoint is sound once a finite step has followed it.
 
-    Only a finite step counts as one of the optimizer's, so that count tells it, in any later job.
+    Only finite steps advance `optimizer_steps`, so any later job can tell from that count.
     """
 
     def __init__(self, keep: int, keep_every: int = 0) -> None:
         self._keep, self._keep_every = keep, keep_every
-        self._known: dict[Path, _Facts] = {}  # parsing a manifest takes the GIL from training
+        # A cache: parsing manifests would take the GIL from training.
+        self._known: dict[Path, _Facts] = {}
 
     def note(self, folder: Path, state: RunState) -> None:
         keep_every = state.config.get("checkpoint", {}).get("keep_every", 0)
@@ -47,12 +48,15 @@ class Pruner:
         return any(facts.step % n == 0 for n in (self._keep_every, facts.keep_every) if n)
 
     def _whole(self, run_dir: Path, now: RunState) -> dict[Path, _Facts]:
-        """Those with no known damage, newest first. A resume has passed over any after `now`."""
+        """The checkpoints up to `now` with no known damage, newest first.
+
+        Any later ones were skipped by a resume.
+        """
         whole = filter(self._is_whole, folders.step_folders(run_dir))
         return {f: self._known[f] for f in whole if self._known[f].step <= now.step}
 
     def _is_whole(self, folder: Path) -> bool:
-        """As far as is known without reading its tensors."""
+        """Whether a checkpoint is undamaged, as far as is known without reading its tensors."""
         if folders.damage_note(folder).exists():
             return False
         if (facts := self._known.get(folder)) and facts.stamp == _stamp(folder):

@@ -68,7 +68,7 @@ def open_rank_file(
 
 
 def _read_header(file: BufferedReader, record: RankFile) -> _Header | None:
-    """None if it fails its checksum."""
+    """Read the file's header, or return None if it fails its checksum."""
     content = file.read(LENGTH_BYTES)
     length = int.from_bytes(content, "little")
     if length < record.size:
@@ -86,7 +86,7 @@ def _from_table(
 ) -> dict[str, StoredSlice]:
     file.seek(header.start(header.table))
     table = file.read()
-    # This also ties the file to its step: the same rank's file of another has the same header.
+    # This also ties the file to its step, as a rank's header is the same at every step.
     if checksum(table) != manifest.shards[name].table_checksum:
         raise damaged(manifest.folder, f"the checksum table of {name} fails its checksum")
     checksums = [

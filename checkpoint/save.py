@@ -94,7 +94,7 @@ class Saver:
             if self._snapshot:
                 parts = self._snapshot.take(parts)
         except Exception as error:
-            parts = error  # the other ranks wait for this one, and hear of it in _save
+            parts = error  # the other ranks wait for this one, so _save raises it on all
         if not self._snapshot:
             self._save(state, parts)
             return
@@ -155,14 +155,17 @@ class Saver:
 
     def _make_room(self, folder: Path, state: RunState) -> str:
         self._check_folder()
-        self.pruner.prune(self.run_dir, state)  # the one kept for being sound may have a successor
+        self.pruner.prune(self.run_dir, state)  # a newer checkpoint may have proved sound by now
         return folders.new_scratch(folder).name
 
     def _write(self, scratch: Path, parts: Sequence[Chunked] | Exception, ranks: int) -> list[Any]:
-        """Each file's number and record. Those of frozen weights are numbered after the ranks'."""
+        """Write this rank's files, and return each one's number and record.
+
+        Frozen weights' files are numbered after all ranks' own.
+        """
         if isinstance(parts, Exception):
             raise parts
-        if not self._published:  # this node may remember that there was no such folder
+        if not self._published:  # NFS may have cached that the folder did not exist
             wait_until_visible(scratch.parent)
         own, further = self._rank, ranks + self._rank
         files = {

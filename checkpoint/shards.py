@@ -72,7 +72,7 @@ class ShardReader:
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self.non_finite: set[str] = set()  # the names of such weights
+        self.non_finite: set[str] = set()  # the names of weights that hold NaN or infinity
         self._buffer = torch.empty(
             manifest.chunk_bytes // ELEMENT_BYTES, dtype=torch.float32, device="cpu"
         )

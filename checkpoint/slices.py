@@ -78,8 +78,11 @@ def check_cover(wanted: Slice, boxes: Iterable[Box]) -> None:
 
 
 def _corners(boxes: Iterable[Box]) -> Counter[tuple[int, ...]]:
-    """The mixed difference of "how many boxes cover this element", which is non-zero only at
-    corners. Equal differences mean equal coverage, and they take linear time to find."""
+    """Signed counts of the boxes' corners.
+
+    These are the finite differences, along all axes, of how many boxes cover each element. So equal
+    counts mean equal coverage, and the check takes linear time.
+    """
     corners: Counter[tuple[int, ...]] = Counter()
     for box in boxes:
         edges = [((start, 1), (start + size, -1)) for start, size in zip(*box, strict=True)]

@@ -15,7 +15,8 @@ GENERATION = "generation_config.json"
 MODEL_FILES = (SOURCE_CONFIG, GENERATION)
 DATA_RULES = "pipeloom.json"  # how the run made its tokens; no part of an export
 
-_POINTERS = ("auto_map", "custom_pipelines", "transformers_weights")  # to files that stay behind
+# Config keys that point to files that an export lacks.
+_POINTERS = ("auto_map", "custom_pipelines", "transformers_weights")
 _ID_LISTS = (
     "bad_words_ids", "begin_suppress_tokens", "force_words_ids", "forced_decoder_ids",
     "sequence_bias", "suppress_tokens",
@@ -59,9 +60,9 @@ def one_or_all(ids: list[int]) -> int | list[int]:
 def for_tokenizer(
     files: Files, old: Tokenizer | None, new: Tokenizer, rows: int, notify: Notify
 ) -> Files:
-    """The model's files, whose ids were those of `old`, for a run that has `new` in its place."""
+    """Update the token ids in the model's files, for a run that replaces `old` with `new`."""
     documents = {name: json.loads(content) for name, content in files.items()}
-    if old is None:  # it came with none, so `new` may well be its own
+    if old is None:  # the model had no tokenizer, so `new` may well be its own
         stops = {number for document in documents.values() for number in _stops_in(document)}
         if stops.intersection(stop_ids(new)):
             return files
@@ -73,7 +74,8 @@ def for_tokenizer(
             document = {key: value for key, value in document.items() if not _holds_ids(key)}
         for role in ("bos_token", "pad_token"):
             number = new.named_ids.get(role)
-            if not extends or number != before.get(role):  # also None: a default would be wrong
+            # Write null too: transformers' default would be wrong.
+            if not extends or number != before.get(role):
                 document[f"{role}_id"] = number if number is None or number < rows else None
         if new.named_ids.get("eos_token", new.eod_id) != before.get("eos_token"):
             ids = [*stop_ids(new), *_stops_in(document)]
@@ -85,7 +87,7 @@ def for_tokenizer(
 
 
 def with_context(files: Files, old: int, new: int) -> Files:
-    """An export's files, with the limits that stood for the old context set to the new one."""
+    """Update the length limits in an export's files from the `old` context length to the `new`."""
     files = dict(files)
     for name in _CONTEXTS.keys() & files.keys():
         document = json.loads(files[name])

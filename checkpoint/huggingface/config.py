@@ -1,4 +1,4 @@
-"""Between a Hugging Face config.json and an Architecture, by way of the model's family."""
+"""Converts between a Hugging Face config.json and an Architecture, through the model's family."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -29,7 +29,7 @@ class Pretrained:
 class Published(NamedTuple):
     """A model as an export describes it."""
 
-    family: Family  # its own, or a stand-in that computes the same
+    family: Family  # the model's family, or a fallback that computes the same
     config: dict[str, Any]
     notices: list[str]
 
@@ -63,7 +63,7 @@ def read_pretrained(
 
 
 def _as_stored(model: Architecture, repository: Repository) -> Architecture:
-    """transformers saves no multi-token layers, and yet keeps their number in the config."""
+    """Count the multi-token layers in the files: transformers drops them but keeps their count."""
     if not model.mtp_layers:
         return model
     names: Collection[str] = (repository.json(INDEX) or {}).get("weight_map") or ()
@@ -101,10 +101,10 @@ def published_config(architecture: Architecture, max_positions: int) -> dict[str
 
 
 def over_source(published: Published, source: dict[str, Any], model: Architecture) -> Published:
-    """With the config.json that the model came with, but for what has changed since."""
+    """Keep the model's original config.json, and overwrite only what has changed since."""
     family, ours, catalog = published.family, published.config, model.catalog
     before: dict[str, Any] = {}
-    with suppress(Unsupported):  # as when a stand-in is written: then all of ours holds
+    with suppress(Unsupported):  # fails for a fallback family; then all our keys are written
         came = _parse(source, family, catalog)
         before = _written(family, came.architecture, came.max_positions)
     kept = {key: value for key, value in source.items() if key in ours or key not in before}
@@ -159,7 +159,7 @@ def _exported(model: Architecture, family: Family) -> Architecture:
 
 
 def _written(family: Family, architecture: Architecture, max_positions: int) -> dict[str, Any]:
-    """Read back, the config must give the same specs, or some setting would be lost on the way."""
+    """Write the config, and check that it reads back as the same specs, with no setting lost."""
     ours = _exported(architecture, family)
     config: dict[str, Any] = family.write(ours) | {"max_position_embeddings": max_positions}
     config = {"architectures": [family.classes[config["model_type"]]], **config}

@@ -42,7 +42,7 @@ def export(
     max_shard_bytes: int,
     progress: Callable[[float], None] = lambda share: None,
 ) -> Exported:
-    """Write into `out`, which must be new or empty. `progress` hears each further share done."""
+    """Write into `out`, which must be new or empty. `progress` gets each block's share."""
     architecture = manifest.state.architecture
     (family, _, notices), settings = export_settings(manifest, dtype)
     sources = {theirs: ours for ours, theirs in family.published_names(architecture).items()}
@@ -60,7 +60,7 @@ def export(
     }
 
     def contents(shard: Shapes) -> Iterator[bytes | memoryview]:
-        # Wider elements first, so that each tensor starts at a multiple of its own.
+        # Wider dtypes come first, so that each tensor starts at a multiple of its element size.
         shard = dict(sorted(shard.items(), key=lambda item: -dtypes[item[0]].itemsize))
         yield encode_header(shard, dtype, dtypes)
         for name in shard:
@@ -114,7 +114,8 @@ def export_settings(manifest: Manifest, dtype: torch.dtype) -> tuple[Published, 
         came_with = Settings(published.family.defaults | source).count("max_position_embeddings")
     else:
         tokenizer = tokenizer_from(files, str(manifest.folder / TOKENIZER))
-        own["bos_token_id"] = tokenizer.named_ids.get("bos_token")  # a default would be wrong
+        # transformers' default would be wrong.
+        own["bos_token_id"] = tokenizer.named_ids.get("bos_token")
         own["eos_token_id"] = carried.one_or_all(carried.stop_ids(tokenizer))
     files[CONFIG] = as_json(published.config | own)
     return published, carried.with_context(files, came_with, context)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 FP8 = "F8_E4M3"
-SCALES = "_scale_inv"  # after the weight's name. Despite that name, they are multiplied by
+SCALES = "_scale_inv"  # a suffix of the weight's name; despite "inv", multiply by them
 
 
 def scales_shape(shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:

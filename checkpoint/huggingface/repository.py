@@ -19,7 +19,7 @@ SINGLE = "model.safetensors"
 
 @dataclass(frozen=True)
 class Repository:
-    """One of these reads one commit. To read the same one later, keep `pinned_name`."""
+    """An instance reads a single commit. To read the same commit later, keep `pinned_name`."""
 
     name: str  # a folder if there is one by this name; else a Hub name, perhaps with @revision
 

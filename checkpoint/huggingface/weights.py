@@ -76,7 +76,7 @@ def import_weights(folder: Path, pieces: Iterable[Piece], catalog: Catalog | Non
         if tensor is None or not contains(tensor.shape, piece.box):  # get_slice would clamp
             raise repository.error(f"{names[piece.name]} is missing or too small", _MISMATCH)
         ranges = tuple(slice(at, at + size) for at, size in zip(*piece.box, strict=True))
-        # Opened for each piece, so that the pages that were mapped for it are let go.
+        # Opened for each piece, so that its mapped pages are released.
         with _opened(repository, tensor.path) as file:
             piece.tensor.copy_(file.get_slice(tensor.key)[ranges])
         if tensor.dtype == fp8.FP8:
@@ -87,7 +87,7 @@ def import_weights(folder: Path, pieces: Iterable[Piece], catalog: Catalog | Non
 
 
 def _weight_files(repository: Repository) -> list[Path]:
-    # A cache that another tool filled holds no record of the files that a model does not have.
+    # A cache filled by another tool doesn't record which files are absent, so prefer what it holds.
     sharded = repository.is_at_hand(INDEX) and not repository.is_at_hand(SINGLE)
     if not sharded and (single := repository.file(SINGLE)):
         return [single]
