@@ -28,9 +28,9 @@ Item = TypeVar("Item")
 
 
 class Cache:
-    """`notify` gets lasting notices, and `live` hears of waits as they go on.
+    """`notify` gets the notices to keep, and `live` gets progress messages during waits.
 
-    Work is always shown on stderr, since only one process does it.
+    Progress of the work itself always goes to stderr, since only one process does it.
     """
 
     def __init__(self, folder: str | None, notify: Notify, live: Notify = to_stderr) -> None:
@@ -40,7 +40,7 @@ class Cache:
         self._folder, self._notify = chosen.expanduser().absolute(), notify
 
     def contents(self, prefix: Path) -> Contents:
-        """What a .bin and .idx hold. They are read through once, and again when they change."""
+        """What a .bin and .idx hold. They are scanned once, and again if they change."""
         files = list(pair(prefix))
         return Contents(**self._remember(files, "contents", lambda on: asdict(scan(prefix, on))))
 
@@ -113,7 +113,10 @@ class Cache:
         return self._folder / "tokens" / _digest(facts)
 
     def _is_whole(self, prefix: Path) -> bool:
-        """What is missing from the cache or damaged in it is simply made again."""
+        """Whether the cached tokens are intact.
+
+        If they are missing or damaged, they are made again.
+        """
         try:
             record = read_record(prefix)
             return record is not None and record.fingerprint == self.contents(prefix).fingerprint
@@ -121,7 +124,7 @@ class Cache:
             return False
 
     def _remember(self, files: list[Path], topic: str, compute: Callable[[Advance], Any]) -> Any:
-        """What `compute` gives, or gave when these files last looked as they do now."""
+        """The result of `compute`, cached under the files' paths, sizes and timestamps."""
         try:
             path = self._folder / topic / f"{_digest(_stamps(files))}.json"
             if (known := _recall(path)) is not None:

@@ -13,7 +13,7 @@ from data.sources import Source, SourceFinder
 
 
 class Chooser:
-    """Ask for the validation first: what it reads is held out of the sources."""
+    """Call `validation` before `training`, so that validation files can be held out."""
 
     def __init__(
         self, finder: SourceFinder, resumed: Progress, notify: Notify, live: Notify
@@ -88,7 +88,7 @@ class Chooser:
         if not others or (chosen and self._finder.cached(chosen) in self._resumed.weights):
             return None
         for other in others:
-            with suppress(UserError):  # then no run began on it
+            with suppress(UserError):  # if it cannot be prepared, no run began on it
                 if self._finder.prepared(name, other) in self._resumed.positions:
                     self._notify(_as_begun(name, sorted(set(other) ^ set(chosen))))
                     self._tell_of_overlap(name, other)
@@ -109,7 +109,7 @@ class Chooser:
 
     def _tell_of_overlap(self, name: str, files: list[Path]) -> None:
         both = self._also_validated(files)
-        # The corpus tells of equal content itself.
+        # If the files are exactly a validation entry's, data/corpus.py reports that.
         if both and [file.resolve() for file in files] not in self._validated:
             listed = some([file.name for file in both], 4)
             self._notify(f"{shown(name)} trains on files of data.validation: {listed}")

@@ -44,7 +44,10 @@ class Corpus:
 
     @cached_property
     def files(self) -> dict[str, TokenFile]:
-        """This process's readers, by key. Validation shares them, so both outlive a replacement."""
+        """This process's open token files, by key.
+
+        Training and validation share them, so both keep reading a file that is replaced.
+        """
         files = {part.key: part.source.open() for part in (*self.validation, *self.training)}
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         for file in list(files.values())[: min(descriptors // 8, _MOST_HELD_SOURCES)]:
@@ -67,7 +70,7 @@ class Corpus:
         return sum(part.tokens for part in self.training)
 
     def epochs_in(self, tokens: float) -> dict[str, float]:
-        """How often so many more tokens of the blend pass over each source, by its label."""
+        """How many epochs of each source, by label, this many tokens of the blend amount to."""
         weights, sizes = defaultdict[str, float](float), Counter[str]()
         for part in self.training:
             weights[part.label] += part.weight
@@ -115,8 +118,8 @@ def open_corpus(
 ) -> Corpus:
     """Prepare and check the data. The result holds no open file yet, and can be pickled.
 
-    `notify` gets lasting notices. `live` hears of waits as they go on: one rank should listen.
-    `resumed` is the state of the stream that the run goes on from, and `was_masked` that run's
+    `notify` gets lasting notices. `live` gets progress during waits, and only one rank should print
+    it. `resumed` is the state of the stream that the run goes on from, and `was_masked` that run's
     data.mask_documents. With `chat_lengths`, conversations choose the seq_len, within these bounds.
     """
     entries = parse_entries(config.sources, "data.sources")
@@ -180,7 +183,7 @@ def open_corpus(
 
 def _end_id(parts: list[Portion], tokenizer: Tokenizer, notify: Notify) -> int | None:
     if any(tokenizer.eod_id in part.source.start_ids for part in parts):
-        # A cut after it would part each document from its own start.
+        # Cutting after the end token would separate each document from its start token.
         notify("data.mask_documents follows the index alone: the end token also starts documents")
         return None
     if all(part.source.contents.largest_id < tokenizer.vocab_size for part in parts):

@@ -8,7 +8,7 @@ from typing import Any
 from conf.errors import UserError
 from conf.messages import shown
 
-SHIPPED = "pipeloom:"  # before the name of a file that comes with Pipeloom
+SHIPPED = "pipeloom:"  # the prefix for a file that comes with Pipeloom
 
 
 def parse_entries(entries: list[Any], key: str) -> list[tuple[str, float | None]]:

@@ -16,12 +16,12 @@ from conf.messages import shown, to_stderr
 from conf.progress import progress
 
 _PARALLEL_DOWNLOADS = 8
-_PAUSES_S = (1.0, 3.0)  # before asking again where the client does not
+_PAUSES_S = (1.0, 3.0)  # pauses before retrying a server error, which the client does not retry
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class HubError(Exception):
-    """Its caller knows what the files were for, and words the UserError."""
+    """A failure on the Hub. The caller knows what the files were for, and words the UserError."""
 
     def __init__(self, problem: str, advice: str) -> None:
         super().__init__(problem, advice)
@@ -112,7 +112,10 @@ def open_snapshot(name: str, first_file: str) -> HubSnapshot | None:
 
 
 def _cached_instead(repository: str, revision: str, name: str) -> Path | None:
-    """The cache's copy if the Hub cannot say what is newest. The client would take it unsaid."""
+    """The cached file, with a notice, if the Hub cannot be asked.
+
+    The client would use it silently.
+    """
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
     cached = _look_up(repository, revision, name)
@@ -155,8 +158,8 @@ def _download(repository: str, revision: str, name: str) -> Path | None:
             raise HubError(problem, "Give one of its branches, tags or commits.") from error
         except errors.RepositoryNotFoundError as error:
             raise _no_such_model() from error
-        except errors.LocalEntryNotFoundError as error:  # despite its name, no answer of the Hub's
-            if _status(error.__cause__) == 404:  # a mirror's, without the Hub's own headers
+        except errors.LocalEntryNotFoundError as error:  # the Hub itself gave no answer
+            if _status(error.__cause__) == 404:  # a mirror's 404, which lacks the Hub's headers
                 return None
             raise _failure(name, error.__cause__ or error) from error
         except errors.EntryNotFoundError:
@@ -190,7 +193,7 @@ def _no_such_model() -> HubError:
 
 
 def _status(error: BaseException | None) -> int:
-    """Of the Hub's answer, or 0 if there was none."""
+    """The HTTP status of the Hub's answer, or 0 if there was none."""
     return getattr(getattr(error, "response", None), "status_code", 0)
 
 

@@ -18,7 +18,7 @@ from conf.messages import shown
 from data.watched import BIN, IDX, OpenFile, Stamp, WatchedPair
 
 Numbers = NDArray[np.int64]
-Advance = Callable[[int], None]  # hears how many more bytes were read
+Advance = Callable[[int], None]  # is called with the number of bytes just read
 
 INDEX_COUNTS_OFFSET = 18
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
@@ -107,7 +107,7 @@ def _check_tables(path: Path, token_bytes: int, sequences: int, boundaries: int)
 def _chunks(
     path: Path, dtype: str, offset: int = 0, count: int = 2**62
 ) -> Iterator[NDArray[np.integer[Any]]]:
-    """Read and not mapped, so that a pass over a large file leaves none of it in our memory."""
+    """Read in chunks instead of mapping, so that a large file does not stay in our memory."""
     with path.open("rb") as file:
         file.seek(offset)
         while data := file.read(min(count, _CHUNK) * np.dtype(dtype).itemsize):
@@ -125,7 +125,7 @@ def _damaged(path: Path, problem: str) -> UserError:
 class TokenFile:
     """A checked pair of files as one run of tokens, cut into documents.
 
-    Tokens are read and not mapped, since a mapped file that is cut short kills its reader.
+    Tokens are read and not mapped, since truncating a mapped file kills its reader with SIGBUS.
     """
 
     def __init__(self, prefix: Path, contents: Contents, stamps: tuple[Stamp, ...] = ()) -> None:

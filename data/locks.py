@@ -19,7 +19,7 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 @contextmanager
 def locked(prefix: Path, notify: Notify) -> Iterator[Path]:
-    """Hold the right to write `prefix`, by a lock file. `notify` hears of a wait as it goes on."""
+    """Hold the right to write `prefix`, by a lock file. `notify` gets progress while waiting."""
     holder = prefix.with_name(f".{prefix.name}.holder")
     with ExitStack() as stack:
         try:
@@ -38,7 +38,7 @@ def locked(prefix: Path, notify: Notify) -> Iterator[Path]:
 
 
 def _acquire(prefix: Path, holder: Path, notify: Notify) -> BaseFileLock:
-    """The system frees its own lock if we are killed. Where it has none, a file marks the claim."""
+    """Prefer an OS lock, which is freed if we are killed. Without those, use a marker file."""
     try:
         return _wait(FileLock(prefix.with_name(f".{prefix.name}.lock")), prefix, holder, notify)
     except (OSError, NotImplementedError) as error:

@@ -45,7 +45,7 @@ def _permuted(slots: Numbers, documents: int, salts: _Words) -> Numbers:
 
 
 def _rectangle(documents: int) -> tuple[int, int]:
-    height = max(4, math.isqrt(documents))  # a smaller one cannot reach every order
+    height = max(4, math.isqrt(documents))  # a smaller rectangle cannot reach every order
     return height, max(4, -(-documents // height))
 
 
@@ -71,7 +71,8 @@ class Route:
         self._slots = slot_count(file.contents.documents)
         size = 16 + spare + 5 * count * self._slots // (4 * origin.end)
         while True:
-            places = np.arange(origin.slot, origin.slot + size)  # they count on through epochs
+            # Slot numbers that run on into later epochs.
+            places = np.arange(origin.slot, origin.slot + size)
             documents = self._documents(file, places)
             starts, ends = file.starts(np.stack([documents, documents + 1]))
             starts[0] += origin.offset
@@ -97,7 +98,7 @@ class Route:
         return self._seed if epochs_later else self.origin.seed
 
     def spans(self, first: int, stop: int) -> tuple[Numbers, Numbers]:
-        """The starts and lengths, one a document, of the route's tokens `first` up to `stop`."""
+        """The starts and lengths, one per document, of the route's tokens `first` up to `stop`."""
         low, high = self._edges.searchsorted((first, stop - 1), "right").tolist()
         starts, edges = self._starts[low - 1 : high].copy(), self._edges[low - 1 : high + 1].copy()
         starts[0] += first - edges[0]
@@ -123,10 +124,11 @@ def advance(
 
 
 def draw(weights: np.typing.NDArray[np.float64], drawn: Numbers, samples: int) -> Numbers:
-    """The source of each next sample, after each has given `drawn`. They are in their keys' order.
+    """The source of each of the next samples, given how many each source has `drawn` so far.
 
-    A source is due at even intervals of 1 / weight, so every stretch of samples has the blend's
-    proportions. Sources start out of phase, or those of equal weight would come in a clump.
+    Sources are in the order of their keys. A source is due at even intervals of 1 / weight, so
+    every stretch of samples has the blend's proportions. Sources start out of phase, or those of
+    equal weight would come in a clump.
     """
     numbers = np.arange(len(weights))
     phases = (numbers + 0.5) / len(weights)
@@ -139,7 +141,7 @@ def draw(weights: np.typing.NDArray[np.float64], drawn: Numbers, samples: int) -
         used_up = np.bincount(chosen, minlength=len(weights)) == offered
         if not used_up.any():
             return chosen
-        offered[used_up] *= 2  # their next turn might have come before another's
+        offered[used_up] *= 2  # these sources may be due again, so offer more of them
 
 
 def blend(weights: dict[str, float], drawn: dict[str, int], samples: int) -> dict[str, list[int]]:

@@ -20,12 +20,12 @@ class Portion:
     start: int
     end: int
     weight: float = 0.0  # its share of the training samples
-    label: str = ""  # of the entry that names it, in metrics; a folder's shards share one
-    packing: Packing | None = None  # of conversations
+    label: str = ""  # its entry's name in metrics; a folder's shards share one
+    packing: Packing | None = None  # set if the source holds conversations
 
     @property
     def tokens(self) -> int:
-        """What one pass over it takes of a run. Packed rows count with their padding."""
+        """The tokens that one epoch of it takes. Packed rows count with their padding."""
         return self.packing.rows * self.packing.seq_len if self.packing else self.end - self.start
 
     @property
@@ -34,12 +34,12 @@ class Portion:
 
     @property
     def key(self) -> str:
-        """Content and not path tells sources apart, so they may move."""
+        """Sources are identified by content, not by path, so that their files may move."""
         return self.source.contents.fingerprint
 
 
 def labels_of(entries: list[str]) -> list[str]:
-    """Each entry's last name, or all of it where that would not tell them apart."""
+    """Each entry's last path component, or the whole paths if those are not unique."""
     names = [PurePath(entry).name or entry for entry in entries]
     return names if len(set(names)) == len(names) else entries
 
@@ -56,7 +56,7 @@ def refuse_doubles(sources: list[Source]) -> None:
 
 
 def held_out_start(source: Source, fraction: float) -> int:
-    """The source's end is held out: whole documents, unless that would miss the share by half."""
+    """Where the held-out end starts: at a document, unless that misses the share by over half."""
     total = source.contents.tokens
     if source.chat:
         count = source.contents.documents
@@ -102,5 +102,5 @@ def check_length(group: list[Portion], seq_len: int, notify: Notify) -> None:
 
 
 def first_of(names: list[str]) -> str:
-    """One notice stands for all the shards of a folder."""
+    """The first name and a count of the others, so that one notice covers all shards."""
     return shown(names[0]) + (f" (and {len(names) - 1:,} more)" if len(names) > 1 else "")

@@ -33,7 +33,7 @@ class Record:
     documents: int = 0
     empty_documents: int = 0
     unknown_tokens: int = 0
-    # Version 0.1.0 wrote neither.
+    # The next two fields are missing in records from version 0.1.0.
     tokenizer_identity: str = ""
     start_ids: list[int] = field(default_factory=list)  # before each document
     chat: ChatRecord | None = None  # if the documents are conversations
@@ -51,7 +51,7 @@ class Record:
 
 
 def read_record(prefix: Path) -> Record | None:
-    """None for files that other tools made."""
+    """The record beside a .bin and .idx, or None if another tool made them."""
     path = Path(f"{prefix}{RECORD_SUFFIX}")
     try:
         fields = json.loads(path.read_bytes())
@@ -97,7 +97,7 @@ def prepare(
 
 @contextmanager
 def writing(prefix: Path, record: Record, vocab_size: int, name: str) -> Iterator[Writer]:
-    """If all goes well, the files appear, with `record` as it is by then."""
+    """Yield a writer. On success, its files are published with the final state of `record`."""
     with (
         _draft_of(prefix) as draft,
         draft.with_name("lengths").open("w+b") as lengths,
@@ -122,11 +122,12 @@ def _draft_of(prefix: Path) -> Iterator[Path]:
     try:
         folder.mkdir()
         draft.touch()
-        draft.replace(folder / "renamed")  # where that cannot be done, fail before the work
+        draft.replace(folder / "renamed")  # fail early if renaming is not supported
         yield draft
         for suffix in suffixes:
             sync_path(Path(f"{draft}{suffix}"))
-        # The index goes first and comes last, so it never stands beside another's tokens.
+        # Delete the old index first and move the new one last, so it never sits beside other
+        # tokens.
         Path(f"{prefix}.idx").unlink(missing_ok=True)
         for suffix in suffixes:
             Path(f"{draft}{suffix}").replace(f"{prefix}{suffix}")

@@ -14,13 +14,13 @@ class Position:
 
     name: str
     end: int  # training reads the source up to this token
-    seed: int  # of this epoch's order: a new seed waits for the next epoch, so nothing repeats
+    seed: int  # this epoch's seed; a new seed applies from the next epoch, so nothing repeats
     tokens: int = 0  # read so far, in all epochs
-    # The same place again, in the form that needs no search.
+    # The same position as epoch, slot and offset, so that resuming needs no search.
     epoch: int = 0
     slot: int = 0  # in the epoch's order of documents
     offset: int = 0  # in that slot's document
-    # Of conversations, whose slots are packed rows: how many an epoch has, and of what length.
+    # For conversations, whose slots are packed rows: the rows per epoch, and their length.
     rows: int = 0
     seq_len: int = 0
 
@@ -35,13 +35,14 @@ class Position:
 class Progress:
     """The tables are keyed by a source's fingerprint."""
 
-    positions: dict[str, Position] = field(default_factory=dict)  # of past sources too
+    # Also of sources that were dropped.
+    positions: dict[str, Position] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     drawn: dict[str, int] = field(default_factory=dict)  # samples since these weights were set
-    cut_at_ends: bool = False  # masks followed end tokens; in version 0.1.0, the index alone
+    cut_at_ends: bool = False  # whether masks also cut at end tokens, not only as the index says
 
     def to_json(self) -> dict[str, Any]:
-        return {  # asdict takes ten times as long, which tells with thousands of shards
+        return {  # asdict is ten times slower, which matters with thousands of shards
             "version": _VERSION,
             "positions": {key: position.to_json() for key, position in self.positions.items()},
             "weights": dict(self.weights),

@@ -29,7 +29,7 @@ class Source:
     name: str  # as the user wrote it
     prefix: Path
     contents: Contents
-    stamps: tuple[Stamp, ...] = field(default=(), compare=False)  # from before it was checked
+    stamps: tuple[Stamp, ...] = field(default=(), compare=False)  # taken before the content check
     start_ids: tuple[int, ...] = ()  # before each document, as far as its record says
     chat: bool = False  # its documents are conversations
 
@@ -55,7 +55,7 @@ class SourceFinder:
         self._said_no_tokenizer = False
         self._otherwise: dict[
             str, list[str]
-        ] = {}  # the shards that differ in some way, by that way
+        ] = {}  # shards prepared differently, keyed by the difference
 
     def reference(self) -> Source:
         paragraphs = reference_paragraphs()
@@ -83,7 +83,7 @@ class SourceFinder:
         return self.fingerprint(self._prepare(name, files))
 
     def cached(self, files: list[Path]) -> str | None:
-        """The same, if it takes no tokenizing that a resumed run might be spared."""
+        """Like `prepared`, but None for plain text that is not cached, to avoid tokenizing it."""
         key = self._config.text_key
         has = self._cache.has(files, key, self._tokenizer) or holds_conversations(
             files, key, silent
@@ -119,7 +119,7 @@ class SourceFinder:
 
     def _check(self, name: str, prefix: Path) -> Source:
         stamps: tuple[Stamp, ...] = ()
-        with suppress(OSError):  # the cache names the file
+        with suppress(OSError):  # the cache reports a missing file below
             stamps = tuple(map(Stamp.of, pair(prefix)))
         source = Source(name, prefix, self._cache.contents(prefix), stamps)
         if record := read_record(prefix):
@@ -166,12 +166,12 @@ class SourceFinder:
 
     @cached_property
     def _released_fingerprint(self) -> str | None:
-        with suppress(UserError):  # then that version could not use it
+        with suppress(UserError):  # version 0.1.0 could not load this tokenizer
             return self._tokenizer.as_released().fingerprint
         return None
 
     def _check_foreign_start(self, source: Source) -> None:
-        """Other tools' files have no record, so their first token must tell."""
+        """Other tools' files have no record, so infer the start token from their first token."""
         wanted, bos = self._tokenizer.start_ids, self._tokenizer.named_ids.get("bos_token")
         if wanted or bos not in (None, self._tokenizer.eod_id):
             first = int(source.open().read(np.array([0]), np.array([1]))[0])

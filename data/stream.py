@@ -19,18 +19,19 @@ from data.samples import Samples
 __getattr__ = released_names(__name__)
 
 _PREFETCHED_STEPS = 2
-# Slots that are looked up ahead, at 24 bytes each: by all sources, and the bounds for one.
+# How many slots are looked up ahead, at 24 bytes each: in total, then the least and most per
+# source.
 _SPARE_SLOTS, _FEWEST_SPARE, _MOST_SPARE = 2**20, 2**7, 2**13
 
 
 @dataclass(frozen=True)
 class _Moment:
-    """Where the sources stand between two steps. Arrays, so that a step visits few of them."""
+    """The sources' positions between two steps. Arrays keep a step fast with many sources."""
 
     drawn: Numbers
-    routes: dict[int, Route | ChatRoute]  # of those that this stream has drawn from
-    passed: Numbers  # tokens of its route that each has behind it
-    left: Numbers  # and ahead
+    routes: dict[int, Route | ChatRoute]  # for the sources drawn from so far
+    passed: Numbers  # the tokens that each source has used of its route
+    left: Numbers  # the tokens that remain of each source's route
 
 
 class _Epochs:
@@ -50,7 +51,7 @@ class _Epochs:
 class TrainingStream:
     """One dp rank's rows of each step's global batch. Use either `next` or `skip` throughout.
 
-    If a file has changed, they raise a `UserError` and leave `state` as it was.
+    If a file has changed, both raise a `UserError` and leave `state` as it was.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class TrainingStream:
         self._packings = {n: packings[key] for n, key in enumerate(self._keys) if key in packings}
         self._weights = np.array([self._start.weights[key] for key in self._keys])
         spare = np.clip(self._weights * _SPARE_SLOTS, _FEWEST_SPARE, _MOST_SPARE)
-        # Unequal, or equal shards would all need a new route in the same step.
+        # Vary the look-ahead, or equal shards would all need a new route in the same step.
         self._spare = (spare * np.linspace(0.6, 1.4, len(spare))).astype(np.int64)
         drawn = np.array([self._start.drawn[key] for key in self._keys], np.int64)
         self._epochs = _Epochs(corpus, self._start, self._keys, seq_len)
@@ -87,7 +88,7 @@ class TrainingStream:
         while len(self._prefetched) <= _PREFETCHED_STEPS:
             self._prefetched.append(self._thread.submit(self._read_step, self._rows))
         samples, self._handed_out = self._prefetched[0].result()
-        self._prefetched.popleft()  # only now, so that a failed step is never passed over
+        self._prefetched.popleft()  # only after success, so that a failed step is never skipped
         return samples
 
     def skip(self) -> None:
@@ -139,7 +140,7 @@ class TrainingStream:
         return samples, after
 
     def _with_routes(self, moment: _Moment, needed: Numbers) -> _Moment:
-        """The same moment, in which each route holds more than the tokens that are needed."""
+        """Renew the routes that are too short for the tokens that this step needs."""
         ending = np.flatnonzero((needed > 0) & (moment.left <= needed)).tolist()
         if not ending:
             return moment
@@ -163,7 +164,7 @@ def _starting_point(corpus: Corpus, seed: int, state: dict[str, Any] | None) -> 
         position = repacked(position, part.packing) if part.packing else position
         positions[part.key] = replace(position, name=part.source.name, end=part.end)
     weights = {part.key: part.weight for part in corpus.training}
-    # A new blend holds from now on: it does not make up for the past.
+    # New weights apply from now on, and do not compensate for earlier steps.
     drawn = saved.drawn if weights == saved.weights else dict.fromkeys(weights, 0)
     return Progress(positions, weights, drawn, corpus.end_id is not None)
 

@@ -1,7 +1,7 @@
 """The batches that a rank validates on.
 
 All validation text is laid end to end and cut into rows of seq_len targets. Which rows are read
-depends on nothing else but the limit, so every shape scores the same tokens. Conversations come
+depends on nothing else but the limit, so every layout scores the same tokens. Conversations come
 after the text, packed as for training but always in one order.
 """
 
@@ -23,12 +23,12 @@ from data.stream import fill_rows, number_documents
 
 @dataclass(frozen=True)
 class Stretch:
-    """One source's share of that text. Its first and last row may hold some of its neighbours'."""
+    """One source's part of the validation text. Its edge rows may hold a neighbour's tokens."""
 
     label: str
     targets: range
-    rows: Numbers  # the numbers of those that are read
-    packed: Portion | None = None  # if they are rows of these conversations instead
+    rows: Numbers  # the numbers of the rows that are read
+    packed: Portion | None = None  # set if the rows are packed conversations
 
 
 def choose_rows(corpus: Corpus, seq_len: int, limit: float = 0) -> list[Stretch]:
@@ -68,7 +68,7 @@ def validation_batches(
 ) -> Iterator[Samples]:
     """Equally many padded batches for each dp rank. Without a `stretch`, they hold all the text.
 
-    The last may have fewer micro-batches.
+    The last batch may have fewer micro-batches.
     """
     parts, packed = _text(corpus), None
     if stretch and stretch.packed and stretch.packed.packing:

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 
 class Stamp(NamedTuple):
-    """How a file looks from outside."""
+    """The file metadata by which a change is noticed."""
 
     size: int
     modified: int
@@ -37,13 +37,16 @@ class Stamp(NamedTuple):
         return cls(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino, attributes)
 
     def vouches_for(self, later: "Stamp") -> bool:
-        """chmod, chown and a new or lost name move the change time too, but no content."""
+        """Whether the content is unchanged.
+
+        chmod, chown and links move ctime without changing it.
+        """
         explained = self.inode == later.inode and self.attributes != later.attributes
         return self[:2] == later[:2] and (self.changed == later.changed or explained)
 
 
 class OpenFile:
-    """It closes when the last user lets go, so no thread closes it under another."""
+    """Closes when its last reference is dropped, so no thread closes it while another reads."""
 
     def __init__(self, path: Path) -> None:
         self.descriptor = os.open(path, os.O_RDONLY)
@@ -58,19 +61,22 @@ class WatchedPair:
     def __init__(
         self, paths: tuple[Path, Path], fingerprint: str, stamps: tuple[Stamp, ...]
     ) -> None:
-        """`stamps` are from before `fingerprint` was taken. With none, it is taken again."""
+        """`stamps` are from before `fingerprint` was taken.
+
+        If empty, the files are hashed again.
+        """
         self._paths, self._fingerprint = paths, fingerprint
         self._stamps = list(stamps)
         self._refused: list[Stamp] = []
         self._held: list[OpenFile] = []
 
     def hold(self) -> None:
-        """Keep both open, so that their content outlives their names. Else each use opens one."""
-        with suppress(OSError):  # the first use names the file
+        """Keep both files open, so that they survive being replaced. Otherwise each use reopens."""
+        with suppress(OSError):  # the first use reports the error
             self._held = [OpenFile(path) for path in self._paths]
 
     def use(self, half: int, work: Callable[[OpenFile], Result]) -> Result:
-        """What `work` gives for BIN or IDX, if that was intact both before and after it."""
+        """Run `work` on the BIN or IDX file, and check that the file is intact before and after."""
         while True:
             try:
                 file = self._open(half)
@@ -83,7 +89,7 @@ class WatchedPair:
             except OSError as error:
                 if not self._held:
                     raise _unreadable(error.filename or self._paths[half], error) from None
-                self._held = []  # NFS drops a replaced file, but its successor may be the same
+                self._held = []  # NFS drops a replaced file, but the new one may be identical
 
     def _open(self, half: int) -> OpenFile:
         held = self._held
@@ -96,7 +102,7 @@ class WatchedPair:
         return intact
 
     def _check_again(self, half: int) -> None:
-        """`touch`, or the same text prepared again, leaves the content as it was."""
+        """Hash the files again: `touch`, or preparing the same text again, changes only stamps."""
         files = [self._open(BIN), self._open(IDX)]
         stamps = [Stamp.of(file.descriptor) for file in files]
         for path, before, now in zip(self._paths, self._stamps, stamps, strict=False):

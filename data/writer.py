@@ -19,7 +19,7 @@ _INDEX_CHUNK = 2**16
 
 
 class Writer:
-    """Megatron's builder, less its lists of all documents: their lengths wait on disk instead."""
+    """Wraps Megatron's builder, but keeps the documents' lengths on disk instead of in lists."""
 
     def __init__(
         self, prefix: Path, lengths: BinaryIO, ends: BinaryIO, vocab_size: int, name: str

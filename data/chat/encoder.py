@@ -39,7 +39,7 @@ class ChatEncoder:
         self._special = any_of(text for text, special in added.items() if special)
 
     def encode(self, conversations: Iterable[tuple[str, Conversation]]) -> Iterator[EncodedChat]:
-        """Each conversation comes with its place, for errors."""
+        """Each conversation comes with its file and line, for error messages."""
         batch: list[_Rendered] = []
         size = 0
         for place, conversation in conversations:
@@ -53,7 +53,7 @@ class ChatEncoder:
     def _render(self, place: str, conversation: Conversation) -> _Rendered:
         rendering = Rendering(self.template, conversation)
         text, spans = trained_spans(rendering, self.endings)
-        as_document(text)  # refuses what no tokenizer takes
+        as_document(text)  # refuses text that no tokenizer accepts
         replies = [conversation.messages[number] for number in conversation.trained]
         written = json.dumps([conversation.messages, conversation.variables], ensure_ascii=False)
         remarks = {
@@ -64,7 +64,7 @@ class ChatEncoder:
         return _Rendered(place, text, spans, [key for key in remarks if remarks[key]])
 
     def _tokenize(self, batch: list[_Rendered]) -> Iterator[EncodedChat]:
-        """Each text whole, since a reply's start may join the end of its header in one token."""
+        """Tokenize each text whole, as one token may span a header's end and a reply's start."""
         encoded = self.template.tokenizer.encode_with_places([each.text for each in batch])
         for (place, _, spans, remarks), (tokens, offsets) in zip(batch, encoded, strict=True):
             starts, stops = np.array(offsets, np.int64).reshape(-1, 2).T
@@ -72,7 +72,7 @@ class ChatEncoder:
             trained = np.zeros(len(tokens), bool)
             for start, stop in spans:
                 trained |= (starts < stop) & (stops > start)
-            trained[:1] = False  # nothing predicts it
+            trained[:1] = False  # the first token is never a target
             with named(place):
                 if not trained.any():
                     raise self.template.refusal("leaves nothing to train on")

@@ -20,13 +20,13 @@ _RESULT = {"role": "tool", "name": "f", "tool_call_id": _ID, "content": _ASKED}
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """The longest first, as a tokenizer matches them. With no text, it matches nothing."""
+    """A pattern for any of `texts`, longest first like a tokenizer. With none, it never matches."""
     ordered = sorted(filter(None, texts), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, ordered)) or "(?!)")
 
 
 class Endings:
-    """Each is a token's text, or the template's own words where it has no token for that."""
+    """The texts that end a reply: a control token, or plain text if the template has none."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
@@ -37,20 +37,24 @@ class Endings:
             self.has_prompt = self._render([_USER], prompt=True) != self._render([_USER])
         except BadRecord as error:
             raise self._unusable(str(error).splitlines()[0]) from None
-        # Inside a conversation, and at its end. GLM has none there: the next role ends a turn.
+        # `middle` ends a reply inside a conversation, and `last` at its end. GLM writes nothing at
+        # the end, because the next role's token ends a turn.
         self.middle = self._ending(gap, shared)
         own = self._ending(tail, shared)
         self.last = own or self.middle
         if not self.last:
             raise self._unusable(f"the chat template of {template.name} has no end to a reply")
         self.call = self.last
-        with suppress(BadRecord):  # then it takes no calls
+        with suppress(BadRecord):  # the template does not support tool calls
             self.call = self._call_ending(by_next_role=not own) or self.last
         self.of_replies = any_of([self.middle, self.last])
         self.of_calls = any_of([self.middle, self.last, self.call])
 
     def stop_ids(self) -> list[int]:
-        """Where generation should stop. gpt-oss ends earlier replies as it ends its reasoning."""
+        """The ids at which generation should stop.
+
+        `middle` is left out if it also ends the reasoning, as in gpt-oss.
+        """
         inner = ""
         with suppress(BadRecord):
             text = self._render(
@@ -62,7 +66,7 @@ class Endings:
         return [vocabulary[end] for end in dict.fromkeys(ends) if end in self._controls]
 
     def _around(self, reply: Message, answer: Message) -> tuple[list[str], list[str], list[str]]:
-        """What follows a reply's text: up to the next message's, at the end, and in both cases."""
+        """What follows a reply before another message, what follows the last, and their prefix."""
         followed, last = self._render([_USER, reply, answer]), self._render([_USER, reply])
         if _SAID not in last:
             raise self._template.refusal("leaves out the replies")
@@ -93,7 +97,7 @@ class Endings:
     def _render(self, messages: list[Message], prompt: bool = False) -> str:
         try:
             return self._template.render(messages, {}, prompt)
-        except BadRecord:  # it may insist on a system message
+        except BadRecord:  # the template may require a system message
             return self._template.render(
                 [{"role": "system", "content": "."}, *messages], {}, prompt
             )

@@ -1,7 +1,7 @@
 """Fills rows with whole conversations. Checkpoints rely on the result: it must never change.
 
-A source is dealt into piles like cards, so that each is a fair sample of it, and one pile is packed
-at a time. How many rows that gives depends on the lengths alone, so every epoch has equally many.
+A source is split round-robin into piles, so that each is a fair sample of it, and one pile is
+packed at a time. The number of rows depends on the lengths alone, so every epoch has equally many.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ import numpy as np
 
 from data.indexed import Numbers, TokenFile
 
-# A pile's last row may be nearly empty, so it has enough conversations for many rows.
+# A pile's last row may be nearly empty, so a pile holds enough conversations for many rows.
 _PILE_ROWS, _SMALLEST_PILE, _LARGEST_PILE = 256, 4096, 2**17
 
 
@@ -23,10 +23,10 @@ class Packing:
     conversations: range
     seq_len: int  # a row has one token more
     pile_rows: tuple[int, ...]
-    tokens: int  # in the rows
+    tokens: int  # the tokens in all rows, without padding
     trained_tokens: int
-    cut: int  # conversations that lose their end
-    left_out: int  # and those that would lose all their trained tokens with it
+    cut: int  # conversations that are truncated to fit a row
+    left_out: int  # conversations that truncation would leave with no trained token
     longest: int
 
     @property
@@ -34,7 +34,10 @@ class Packing:
         return sum(self.pile_rows)
 
     def pile(self, file: TokenFile, number: int, key: str) -> list[Numbers]:
-        """Its rows' conversations. `key` orders the rows, and conversations of equal length."""
+        """The conversations in each row of a pile.
+
+        `key` seeds the order of rows and breaks ties.
+        """
         members = _members(self.conversations, number, len(self.pile_rows))
         members = members[permutation(len(members), f"{key} conversations")]
         kept, _, _ = _measure(file, members, self.seq_len + 1)
@@ -45,7 +48,7 @@ class Packing:
 def plan_packing(
     file: TokenFile, conversations: range, seq_len: int, advance: Callable[[int], None]
 ) -> Packing:
-    """One pass over the index. `advance` hears of each further number of conversations."""
+    """Count the rows in one pass over the index. `advance` gets each pile's size."""
     size, mean = seq_len + 1, file.contents.tokens / file.contents.documents
     each = min(max(_PILE_ROWS * size / mean, _SMALLEST_PILE), _LARGEST_PILE)
     piles = math.ceil(len(conversations) / each)
@@ -67,7 +70,7 @@ def plan_packing(
 
 
 def permutation(count: int, key: str) -> Numbers:
-    """By a hash, because numpy's generators may change between its releases."""
+    """A permutation from a hash, because numpy's generators may change between releases."""
     ranks = np.frombuffer(hashlib.shake_128(key.encode()).digest(8 * count), "<u8")
     return np.argsort(ranks, kind="stable")
 
@@ -77,7 +80,7 @@ def _members(conversations: range, number: int, piles: int) -> Numbers:
 
 
 def _measure(file: TokenFile, members: Numbers, size: int) -> tuple[Numbers, Numbers, Numbers]:
-    """Each conversation's tokens in a row, or 0 if it is left out; its trained ones; and all."""
+    """Each conversation's kept tokens (0 if it is left out), trained tokens and full length."""
     starts, lengths, counts = file.sequences(members)
     firsts = np.cumsum(counts) - counts
     inside = np.clip(size - (starts - starts[firsts].repeat(counts)), 0, lengths)

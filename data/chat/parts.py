@@ -28,7 +28,7 @@ def fitting_length(parts: list[Portion], least: int, most: int) -> int | None:
 
 
 def packed(part: Portion, seq_len: int, live: Notify) -> Portion:
-    """Plain text stays as it is."""
+    """Plan the packing of a part that holds conversations. Plain text is returned as it is."""
     if not part.source.chat:
         return part
     file = part.source.open()

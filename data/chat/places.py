@@ -1,8 +1,8 @@
 """Finds where each message stands in a rendered conversation, and whether it is whole.
 
 A text is swapped for one character, and the conversation is rendered again: what differs is that
-text. Comparing with the start of the conversation would not do, since many templates write a turn
-otherwise once another follows it.
+text. Comparing with the start of the conversation would not do, since many templates render a turn
+differently once another follows it.
 """
 
 import json
@@ -18,18 +18,18 @@ _THINKING_ENDS = "</think>"
 
 
 class TextPlace(NamedTuple):
-    """Of a message's content, or of the arguments of one of its calls."""
+    """Where a message's content, or a tool call's arguments, lie in the rendered text."""
 
     start: int
     stop: int
-    number: int  # of the message
+    number: int  # the message's index
     is_call: bool
     swapped: Message  # the message with the mark in this place
-    rest: int  # the characters after the mark, when it is rendered so
+    rest: int  # the number of characters after the mark, when `swapped` is rendered
 
 
 def shared_start(one: str, other: str) -> int:
-    """How many characters they have in common at their start."""
+    """The length of the common prefix of two strings."""
     sizes = range(1, min(len(one), len(other)) + 1)
     return bisect_left(sizes, True, key=lambda size: not one.startswith(other[:size]))
 
@@ -45,7 +45,7 @@ class Rendering:
         self.messages, variables = conversation.messages, conversation.variables
         self.text = self.render(self.messages)
         self.mark = next(unused_marks(self.text))
-        self.drops_reasoning = False  # of an earlier reply, as many templates do on purpose
+        self.drops_reasoning = False  # many templates drop earlier replies' reasoning on purpose
         if "tools" in variables:
             other = variables | {"tools": [*variables["tools"], variables["tools"][0]]}
             if template.render(self.messages, other) == self.text:

@@ -1,7 +1,7 @@
 """Writes conversations as Megatron's .bin and .idx.
 
-A conversation is a document, whose sequences are untrained and trained by turns. Each has an even
-number of them, so the odd sequences of the file are the trained ones.
+A conversation is a document, whose sequences alternate between untrained and trained. Each has an
+even number of them, so the odd sequences of the file are the trained ones.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,7 +24,7 @@ def prepare_conversations(
     name: str,
     progress: Callable[[Record], None] = lambda record: None,
 ) -> Record:
-    """As `data.prepare.prepare` does with documents."""
+    """Tokenize and write conversations, as `data.prepare.prepare` does for documents."""
     template, tokenizer = encoder.template, encoder.template.tokenizer
     chat = ChatRecord(template.path, template.fingerprint)
     record = Record(tokenizer.name, tokenizer.fingerprint, chat=chat)

@@ -28,9 +28,9 @@ def named(place: str) -> Iterator[None]:
 
 
 def holds_conversations(files: list[Path], text_key: str, notify: Notify) -> bool:
-    """The first record tells. One that has the text's key is text, whatever else it has."""
+    """Decide by the first record. A record with the text key is text, whatever else it has."""
     records = ConversationReader(files, text_key).records()
-    with suppress(UserError), closing(records):  # the reader of text names what is wrong
+    with suppress(UserError), closing(records):  # the text reader reports any error
         for place, record in records:
             if not (shape := chat_shape(record)):
                 return False
@@ -110,5 +110,5 @@ def _from_arrow(value: Any) -> Any:
         return list(map(_from_arrow, value))
     if isinstance(value, bytes):
         return value.decode()
-    # Such as a date, whose methods a template has no business with.
+    # Other values, such as dates, become strings, so that a template cannot call their methods.
     return value if isinstance(value, str | int | float | None) else str(value)

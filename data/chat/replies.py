@@ -16,13 +16,16 @@ _HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")
 
 class _Reply(NamedTuple):
     start: int
-    ending: int  # where that begins
+    ending: int  # where the reply's ending begins
     stop: int
     trained: bool
 
 
 def trained_spans(rendering: Rendering, endings: Endings) -> tuple[str, list[Span]]:
-    """Also the text, which gains an ending where the template writes none after the last reply."""
+    """Return the text and its trained spans.
+
+    If the template does not end the last reply, an ending is appended.
+    """
     text, places = rendering.text, rendering.places
     if rendering.messages[(last := places[-1]).number]["role"] == "assistant":
         pattern = endings.of_calls if last.is_call else endings.of_replies

@@ -15,14 +15,14 @@ class PackedRows:
 
     def __init__(self, file: TokenFile, packing: Packing) -> None:
         self._file, self._packing = file, packing
-        self._key = ""  # of the pile that it holds
+        self._key = ""  # identifies the cached pile
         self._pile: list[Numbers] = []
 
     def fill(self, samples: Samples, row: int, number: int, order: str = "") -> None:
         """Write row `number` of the epoch whose key is `order` into a row of padding."""
         assert samples.scored is not None
         starts, lengths, counts = self._file.sequences(self._conversations(number, order))
-        # Only a conversation that is alone in its row can be longer than that.
+        # Only a conversation that is alone in its row can be longer than the row.
         lengths = np.clip(samples.tokens.shape[1] - (np.cumsum(lengths) - lengths), 0, lengths)
         size = lengths.sum()
         samples.tokens[row, :size] = self._file.read(starts, lengths)
@@ -59,7 +59,7 @@ class ChatRoute:
         return replace(origin, seed=seed, tokens=origin.tokens + count, epoch=epoch, slot=slot)
 
     def fill(self, samples: Samples, rows: list[int], first: int) -> None:
-        """With the rows that come after `first` of the route's tokens."""
+        """Fill `rows` with the packed rows that follow the route's first `first` tokens."""
         for number, row in enumerate(rows):
             at = self.position(first + number * self._origin.seq_len)
             self._rows.fill(samples, row, at.slot, f"{self._fingerprint} {at.seed} {at.epoch}")

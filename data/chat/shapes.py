@@ -90,7 +90,7 @@ def _exchange(question: Any, reply: Any) -> Iterator[Message]:
 
 
 def _message(turn: Message) -> tuple[Message, bool]:
-    """Also whether it is trained on. Keys that we do not know reach the template as they are."""
+    """Return the message and whether it is trained on. Unknown keys are passed to the template."""
     said, content = turn.pop("role", turn.pop("from", None)), turn.pop("value", None)
     if not isinstance(said, str):
         raise BadRecord(f"a message has no role (it has: {some(list(turn))})\n{_LIKE}")
@@ -121,7 +121,7 @@ def _call(value: Any) -> dict[str, Any]:
     function = _parsed(call["function"], dict, "a tool call")
     if not isinstance(function.get("name"), str):
         raise BadRecord('a tool call has no name\nWrite it like {"name": "add", "arguments": {}}.')
-    # OpenAI's files have them as a string, which a template would encode a second time.
+    # OpenAI's files have the arguments as a string, which a template would encode a second time.
     given = function.get("arguments") or function.get("parameters") or {}
     function = function | {"arguments": _parsed(given, dict, "a tool call's arguments")}
     return {"type": "function", **call, "function": function}

@@ -20,7 +20,7 @@ class ChatSources:
         return ChatEncoder(ChatTemplate(self._tokenizer, self._path))
 
     def check(self, name: str, record: ChatRecord) -> None:
-        """An export carries the run's template, so the tokens must come from the same."""
+        """Check that a source was prepared with this run's template, which an export will carry."""
         lacks_file = record.template and not self._path
         try:
             if record.template_fingerprint == self.encoder.template.fingerprint:

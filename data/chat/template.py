@@ -30,7 +30,10 @@ _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
 class ChatTemplate:
-    """That of the file `path`, or else the tokenizer's. `setting` names `path` in errors."""
+    """The template in the file `path`, or else the tokenizer's.
+
+    `setting` names `path` in errors.
+    """
 
     def __init__(self, tokenizer: Tokenizer, path: str | None, setting: str = SETTING) -> None:
         self.path, self.setting = path, setting
@@ -82,7 +85,7 @@ class ChatTemplate:
 
 
 def full_tokenizer(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
-    """One that can also decode, and tell where its tokens lie."""
+    """The tokenizer in a form that can also decode, and report its tokens' character offsets."""
     if isinstance(tokenizer, HuggingFaceTokenizer):
         return tokenizer
     return HuggingFaceTokenizer(tokenizer.name, tokenizer.files())
@@ -116,7 +119,7 @@ def _read(name: str, setting: str) -> dict[str, str]:
 
 
 def _stored(files: Files, name: str) -> dict[str, str]:
-    """By their names. As in transformers, files of their own come before the settings."""
+    """The tokenizer's templates by name. As in transformers, .jinja files win over the settings."""
     own = {PurePath(file).stem: file for file in files if file.startswith(f"{MORE_TEMPLATES}/")}
     own |= {"default": TEMPLATE} if TEMPLATE in files else {}
     sources = {key: files[file].decode() for key, file in own.items()}

@@ -23,13 +23,13 @@ _NUMBERED = re.compile(r"-\d{5}-of-\d{5}")
 
 
 def descriptions(files: list[Path]) -> set[Path]:
-    """The files that tell about the others, and the leftovers of the `datasets` library."""
+    """The files that describe the data set, and the leftovers of the `datasets` library."""
     found = {file for file in files if file.name in _METADATA}
     for folder in {file.parent for file in files if file_format(file) == "arrow"}:
         found |= _not_saved(folder, [file for file in files if file.parent == folder])
     about = {file for file in files if is_about(file)}
     others = [file for file in files if file not in found and file not in about]
-    # Among a project's pages or code, a README is one more of them.
+    # In a folder of documentation or code, a README is training text like the rest.
     project = any(is_code(file) or plain_suffix(file) in (".md", ".rst") for file in others)
     if not project or any(file_format(file) in RECORD_FORMATS for file in others):
         found |= about
@@ -42,7 +42,7 @@ def is_about(file: Path) -> bool:
 
 
 def _not_saved(folder: Path, files: list[Path]) -> set[Path]:
-    """`map` leaves copies of the rows beside them, and `save_to_disk` an earlier save's shards."""
+    """The files that are not the saved data set: `map`'s caches, and an earlier save's shards."""
     state = folder / "state.json"
     if not (folder / "dataset_info.json").exists():
         return set()
@@ -69,7 +69,8 @@ def splits(files: list[Path], root: Path) -> dict[Path, str]:
     """train, validation or test, for the files whose path below `root` says so."""
     named = {file: _split(file.relative_to(root)) for file in files if not is_code(file)}
     prose = [file for file in named if file_format(file) in ("text", None)]
-    # Books and pages have such words in their titles, but not all of them do.
+    # A title may contain a word such as "test", so prose counts as split only if every file names a
+    # split and one of them is train.
     if not all(named[file] for file in prose) or "train" not in map(named.get, prose):
         named |= dict.fromkeys(prose)
     return {file: split for file, split in named.items() if split}

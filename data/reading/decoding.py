@@ -60,7 +60,7 @@ def _check_text(text: str, path: Path, line: int, encoding: str) -> None:
 
 
 def _decompressed(file: io.BufferedReader) -> io.BufferedReader:
-    """Content decides: browsers unpack a file and keep its name."""
+    """Detect compression by content, because browsers may unpack a file and keep its name."""
     magic = file.peek(4)[:4]
     skippable_frame = magic[1:] == b"\x2a\x4d\x18"  # pzstd starts with one
     if magic == zstandard.FRAME_HEADER or skippable_frame:
@@ -71,7 +71,7 @@ def _decompressed(file: io.BufferedReader) -> io.BufferedReader:
 
 
 class _ZstdFile(io.RawIOBase):
-    """zstandard's own stream_reader takes a file that was cut short for a whole one."""
+    """A zstd reader that notices truncation, which zstandard's own stream_reader does not."""
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._file = file
@@ -84,7 +84,7 @@ class _ZstdFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not (size := self._unread.readinto(buffer)):
-            # Little at a time, because it may grow 32,000-fold.
+            # Read little at a time, because the data may expand 32,000-fold.
             packed = self._frame.unused_data or self._file.read(1024)
             if self._frame.eof:
                 if not packed:

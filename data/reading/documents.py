@@ -38,7 +38,7 @@ class FileReader:
             self._finished_bytes += path.stat().st_size
 
     def _format_by_content(self, path: Path) -> str:
-        """For a name such as part-00000 or shard.gz."""
+        """Guess the format of a file whose name does not tell, such as part-00000 or shard.gz."""
         with closing(self._text(path)) as chunks:
             return "jsonl" if _JSON_OBJECT.match(next(chunks, "")) else "text"
 

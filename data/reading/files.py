@@ -60,7 +60,7 @@ def text_files(names: Iterable[str], notify: Notify, validating: bool = False) -
         taken = [f for f, named in files.items() if _is_text(f, named or (is_glob and is_code(f)))]
         if path not in files:
             unwanted = descriptions(taken)
-            if not is_glob or len(unwanted) < len(files):  # */README.md means them
+            if not is_glob or len(unwanted) < len(files):  # a glob like */README.md asks for them
                 taken = [file for file in taken if file not in unwanted]
         kept = set(taken)
         left_out = [file for file in files if file not in kept]
@@ -143,7 +143,7 @@ def _glob(pattern: str) -> list[Path]:
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    if folder.resolve() in above:  # a link back up
+    if folder.resolve() in above:  # a symbolic link to a parent folder
         return
     try:
         entries = sorted(folder.iterdir())

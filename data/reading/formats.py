@@ -23,7 +23,7 @@ _CODE_SUFFIXES = frozenset(f".{suffix}" for suffix in _CODE.split())
 
 
 def plain_suffix(path: Path) -> str:
-    """The suffix in lower case, under that of any compression."""
+    """The suffix in lower case, ignoring a compression suffix such as .gz."""
     if path.suffix.lower() in _COMPRESSED:
         path = path.with_suffix("")
     return path.suffix.lower()
@@ -32,7 +32,7 @@ def plain_suffix(path: Path) -> str:
 def file_format(path: Path) -> str | None:
     """text, jsonl, parquet, arrow, tokens or foreign; None if the name doesn't tell.
 
-    The cache's keys hold these words.
+    These words are part of the cache's keys, so changing one invalidates the cache.
     """
     return "tokens" if path.name.endswith(RECORD_SUFFIX) else _FORMATS.get(plain_suffix(path))
 

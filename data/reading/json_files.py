@@ -135,7 +135,8 @@ class _Cursor:
         self._chunks = chunks
         self._text, self._at = "", 0
         self.line = 1  # where the last value or the error begins
-        # The line ends since then: those that have left the window, and where the others start.
+        # For counting lines since then: the newlines that have left the window, and the offset in
+        # the window from which they are still uncounted.
         self._passed = self._counted = 0
 
     def peek(self) -> str:
@@ -181,7 +182,7 @@ class _Cursor:
         self._counted, self._passed = at, 0
 
     def _read_on(self) -> bool:
-        """Doubles what is unread, so that a long value is parsed only a few times."""
+        """Double the unread text, so that a long value is parsed only a few times."""
         self._passed += self._text.count("\n", self._counted, self._at)
         parts = [self._text[self._at :]]
         size = unread = len(parts[0])

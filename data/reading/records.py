@@ -9,7 +9,7 @@ MAX_RECORD_CHARACTERS = 2**26
 
 Document = Iterable[str]  # its text, in parts; no parts if it is empty
 
-# The keys that make a record a conversation. Of several shapes, the first holds.
+# The keys that make a record a conversation. Of several shapes, the first that matches wins.
 CHAT_SHAPES = (
     ("messages",),
     ("conversations",),

@@ -62,7 +62,7 @@ def _parquet(file: io.BufferedReader, choose: Choose) -> Iterator[Any]:
 
 
 def _arrow(file: io.BufferedReader, path: Path, choose: Choose) -> Iterator[Any]:
-    """Mapped, because one batch may be the whole file. `datasets` writes the stream format."""
+    """Map the file, because one batch may be all of it. `datasets` writes the stream format."""
     import pyarrow as pa
 
     seekable = file.read(6) == b"ARROW1"

@@ -21,7 +21,7 @@ def add_tokens(backend: Any, files: Files, name: str) -> dict[str, str]:
             named, extra = _special_tokens(settings)
             listed = {int(number): _token(fields) for number, fields in numbered}
         else:
-            # An extra_special_tokens hides the older list, so the settings' own comes first.
+            # An extra_special_tokens hides the older list, so prefer the list in the settings.
             named, extra = _special_tokens(settings | older)
             extra = _special_tokens(settings)[1] or extra
             special = {str(token) for token in (*named.values(), *extra)}
@@ -49,7 +49,7 @@ def add_tokens(backend: Any, files: Files, name: str) -> dict[str, str]:
 
 
 def _special_tokens(settings: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """Those that have a role, and the others."""
+    """The special tokens that have a role, such as eos_token, and a list of the others."""
     own = [
         key for key in settings if key.endswith("_token") and isinstance(settings[key], str | dict)
     ]

@@ -75,8 +75,8 @@ def _batches(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[_B
 def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
     """Cut a long document so that its pieces give the tokens of the whole.
 
-    A tokenizer treats the start of a text specially, so each later piece starts with some text
-    from before its cut. It comes with the number of ids that this context gives.
+    A tokenizer treats the start of a text specially, so each later piece starts with some text from
+    before its cut. Each piece comes with the number of ids of that context, which are dropped.
     """
     text, context_tokens, target = "", 0, _PIECE_CHARACTERS
     for part in document:
@@ -99,7 +99,7 @@ def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[tuple[str, int
 
 
 def _find_cut(text: str, target: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
-    """The end of a word near `target`, across which the tokenizer is seen to join nothing."""
+    """A word's end near `target` that no token spans, and the number of ids in its context."""
     window = range(target, target + _CONTEXT_CHARACTERS)
     word_ends = [at for at in window if text[at - 1].isalnum() and not text[at].isalnum()]
     for cut in sorted(word_ends, key=lambda at: not text[at].isspace())[:4]:

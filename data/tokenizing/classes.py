@@ -1,6 +1,6 @@
 """The class that a tokenizer names for transformers.
 
-The generic one takes tokenizer.json as it is. Since version 5, a model's own class keeps the
+The generic class takes tokenizer.json as it is. Since version 5, a model's own class keeps the
 vocabulary, but normalises and splits by its own rules.
 """
 
@@ -16,7 +16,7 @@ _QWEN_WORDS = (
 
 
 def class_agrees(settings: dict[str, Any], backend: Any) -> bool:
-    """Whether that class is known to make the same words of a text as `backend` does."""
+    """Whether the settings' class is known to split text into the same words as `backend`."""
     name = str(settings.get("tokenizer_class") or GENERIC).removesuffix("Fast")
     if name in ("PreTrainedTokenizer", "TokenizersBackend"):
         return True

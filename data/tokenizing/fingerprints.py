@@ -17,7 +17,7 @@ _DECIDING = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 def fingerprint(
     vocabulary: dict[str, int], model: dict[str, Any], eod_id: int, probe_ids: list[int]
 ) -> str:
-    """The same however tokenizer.json is spelled, and in every release."""
+    """A hash that is the same however tokenizer.json is spelled, and in every release."""
     rules = model.get("merges", [])
     if model.get("type") == "Unigram":
         rules = [round(score, 4) for _, score in model["vocab"]]
@@ -25,7 +25,7 @@ def fingerprint(
 
 
 def identity(definition: dict[str, Any], splits_special_tokens: bool, eod_id: int) -> str:
-    """Of all that can change an id. `definition` is as the tokenizers library writes it."""
+    """A hash of all that can change an id. `definition` is as the tokenizers library writes it."""
     return _digest([[definition[part] for part in _DECIDING], splits_special_tokens, eod_id])
 
 

@@ -23,7 +23,7 @@ from data.tokenizing.tokenizer_files import (
 _DOCUMENT_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "[SEP]")
 # Chat models name these as their eos_token, though they were pretrained with one of the above.
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>")
-_POINTERS = ("auto_map", "fast_tokenizer_files")  # to files that are not carried
+_POINTERS = ("auto_map", "fast_tokenizer_files")  # keys that point to files that we don't keep
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -64,7 +64,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def added_tokens(self) -> dict[str, bool]:
-        """Those that become one id wherever they stand in a text, and whether each is special."""
+        """The added tokens that always encode to one id, and whether each is special."""
         tokens = self._backend.get_added_tokens_decoder().values()
         splits = self._backend.encode_special_tokens
         return {each.content: each.special for each in tokens if not (each.special and splits)}
@@ -108,7 +108,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return bool(code.get("AutoTokenizer") if isinstance(code, dict) else code)
 
     def _start_of_a_text(self) -> tuple[int, ...]:
-        """What the post-processor puts first. transformers 5 heeds no add_bos_token beside it."""
+        """The ids that the post-processor puts first. transformers 5 ignores add_bos_token."""
         whole = self._backend.post_process(self._call(self._backend.encode, PROBE))
         return tuple(whole.ids[: len(list(takewhile(bool, whole.special_tokens_mask)))])
 

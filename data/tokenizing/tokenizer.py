@@ -1,4 +1,4 @@
-"""What every tokenizer does, and the one of bytes."""
+"""The tokenizer interface, and the built-in byte tokenizer."""
 
 import json
 from abc import ABC, abstractmethod
@@ -29,7 +29,7 @@ class Tokenizer(ABC):
     eod_id: int
     start_ids: tuple[int, ...] = ()  # put before each document
     fingerprint: str  # equal for tokenizers with the same vocabulary and the same ids for a probe
-    identity: str  # differs if `encode` or `eod_id` can
+    identity: str  # differs whenever `encode` or `eod_id` could differ
     unknown_id: int | None = None  # what it gives for text that it has no token for
 
     @abstractmethod
@@ -48,7 +48,7 @@ class Tokenizer(ABC):
         """
 
     def notices(self, keep_class: bool) -> list[str]:
-        """On how transformers may treat those files otherwise than we do."""
+        """Notices on how transformers may treat the tokenizer's files differently than we do."""
         return []
 
     def as_released(self) -> "Tokenizer":

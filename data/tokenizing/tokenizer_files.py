@@ -27,14 +27,14 @@ _CHOICES = "Give bytes, a Hugging Face name, a folder or a tokenizer.json."
 
 
 def read_tokenizer_files(name: str) -> Files:
-    """By their paths in a model's folder. Text is made UTF-8, which transformers needs."""
+    """The files by their paths in a model's folder. Text becomes UTF-8, as transformers needs."""
     path = _locate(name)
     folder = path.parent
     texts = [*map(folder.joinpath, _TEXTS), *sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))]
     files = {DEFINITION: _read(path, text=True)}
     for file in filter(Path.is_file, texts):
         files[file.relative_to(folder).as_posix()] = _read(file, text=True)
-    if path.name == DEFINITION:  # beside a file of another name, they may be another tokenizer's
+    if path.name == DEFINITION:  # otherwise these files may belong to another tokenizer
         for file in filter(Path.is_file, map(folder.joinpath, _OTHER_FORMATS)):
             files[file.name] = _read(file, text=False)
     return files
@@ -76,7 +76,7 @@ def _locate(name: str) -> Path:
 
 
 def _download(name: str) -> Path:
-    """The files of one commit lie in one folder."""
+    """Download the tokenizer's files into one snapshot folder, and return its tokenizer.json."""
     snapshot = open_snapshot(name, DEFINITION)
     if not (snapshot and (path := snapshot.file(DEFINITION))):
         raise HubError(f"it is no file or folder, and the Hub has no {DEFINITION} for it", _CHOICES)
@@ -84,14 +84,14 @@ def _download(name: str) -> Path:
     for file in (*_TEXTS, *_OTHER_FORMATS):
         try:
             snapshot.file(file)
-        except NotCached:  # also where an older client has downloaded all that there is
+        except NotCached:  # also raised if an older client cached every file that exists
             unknown.append(file)
     if unknown:
         to_stderr(
             f"Offline, so the tokenizer {shown(name)} is read without {', '.join(unknown)}. "
             "If it has such files, run once without HF_HUB_OFFLINE."
         )
-    if path.with_name(TEMPLATE).is_file():  # transformers saves further ones only beside it
+    if path.with_name(TEMPLATE).is_file():  # extra templates exist only beside this file
         try:
             listed = snapshot.names()
         except HubError as error:  # a mirror may serve files and no lists
