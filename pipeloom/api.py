@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-# The child finds modules where its caller does, so it runs this very Pipeloom.
+# The child gets the caller's sys.path, so it imports the same Pipeloom.
 _CHILD = (
     "import json, sys; request = json.load(sys.stdin); sys.path[:] = request.pop('path'); "
     "from pipeloom.api_child import main; main(**request)"
@@ -76,7 +76,7 @@ def _run_child(request: str) -> int:
         env={**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"},
         encoding="utf-8",
         errors="replace",
-        start_new_session=True,  # or it would hear a terminal's Ctrl-C twice: also from us
+        start_new_session=True,  # we forward Ctrl-C, so the terminal must not send it too
     )
     relays = [
         threading.Thread(target=_relay, args=(getattr(child, name), stream), daemon=True)
@@ -98,7 +98,7 @@ def _run_child(request: str) -> int:
 
 
 def _stop(child: "subprocess.Popen[str]", number: int) -> None:
-    """Let it save. It hears each further Ctrl-C too, and then stops at once."""
+    """Signal the child and wait for it to save. Another Ctrl-C makes it stop at once."""
     while child.poll() is None:
         try:
             child.send_signal(number)
@@ -113,5 +113,5 @@ def _relay(pipe: IO[str], stream: IO[str]) -> None:
             try:
                 stream.write(line)
                 stream.flush()
-            except (OSError, ValueError):  # closed, or too narrow: the child must not block on it
+            except (OSError, ValueError):  # closed, or an encoding error: keep draining the pipe
                 continue

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def main(command: str, arguments: list[str], answer_file: str, caller: int) -> None:
     outlive_readers(any_error=True)
-    die_with_parent(caller, signal.SIGTERM)  # which saves first
+    die_with_parent(caller, signal.SIGTERM)  # on SIGTERM, a run saves before it exits
     try:
         sys.exit({"plan": _plan, "train": _train}[command](arguments, Path(answer_file)))
     except UserError as error:
@@ -55,7 +55,7 @@ def _train(arguments: list[str], answer_file: Path) -> int:
 
 
 def _work(arguments: list[str], answer_file: Path, job: TrainingJob, rank: "Rank") -> int:
-    """Only the ranks know the run's folder, which rank 0 chooses."""
+    """Train, then write the answer from the rank, since rank 0 chooses the run's folder."""
     status = train.train_on_rank(arguments, job, rank)
     newest = next(map(str, step_folders(job.run_dir)), None)
     _answer(answer_file, result={"dir": str(job.run_dir), "checkpoint": newest})

@@ -26,7 +26,7 @@ COMMANDS = {
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if sys.stdout is sys.__stdout__:  # else a program has called this, and has streams of its own
+    if sys.stdout is sys.__stdout__:  # a calling program may have replaced the streams
         outlive_readers(any_error=arguments[:1] in (["train"], ["resume"]))
     try:
         status = run(arguments)

@@ -16,8 +16,8 @@ _HOME = _APP if _APP.is_dir() else _APP.parent.parent
 class CallersFirst:
     """A finder that prefers the program's names, until it imports one of our inner modules.
 
-    Those run our code in this process, which needs our names. `pipeloom.train` and `pipeloom.plan`
-    do that in a child process.
+    The inner modules run in this process, and need our packages under those names. `pipeloom.train`
+    and `pipeloom.plan` avoid that by using a child process.
     """
 
     @classmethod
@@ -43,7 +43,7 @@ class CallersFirst:
 
 
 def _has_code(spec: ModuleSpec | None) -> bool:
-    """To Python, any folder called `data` is a package."""
+    """Whether a spec has code. Python takes any folder called `data` for a namespace package."""
     if spec is None or spec.origin:
         return spec is not None
     folders = map(Path, spec.submodule_search_locations or ())

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class _Asked(NamedTuple):
-    """Of the user's job. The ranks get a narrower one, which this machine can verify."""
+    """Facts of the user's job. The ranks run a shrunken job, which this machine can verify."""
 
     precision: str
     run_dir: Path
@@ -57,7 +57,7 @@ def _summarize(job: Job, precision: str) -> _Asked:
         faults.append(str(error))
     specs = model_parameters(setup.architecture).values()
     elements = sum(spec.numel() * (len(KINDS) if spec.spread.trains else 1) for spec in specs)
-    # The newest is written before the oldest goes.
+    # A new checkpoint is written before the oldest is deleted, so count one more.
     kept = (config.checkpoint.keep or 1) + 1 if config.checkpoint.every else 1
     run_dir = Path(config.run.dir or run_folder.new_name()).expanduser().absolute()
     return _Asked(precision, run_dir, kept * elements * ELEMENT_BYTES, faults)

@@ -75,7 +75,7 @@ def _of_run(run: SavedRun) -> Config:
 
 
 def _other_data(job: DataJob, run_dir: str | None) -> list[str]:
-    """run.dir gives only the weights, which is easy to miss."""
+    """Warn if the data settings differ from the run's, since run.dir gives only the weights."""
     if not (run_dir and job.origin.state and job.origin.name == run_dir):
         return []
     ours, theirs = flatten(asdict(job.config)), flatten(job.origin.state.config)
@@ -86,7 +86,7 @@ def _other_data(job: DataJob, run_dir: str | None) -> list[str]:
 
 
 def _choose_weights(config: Config) -> tuple[Config, list[str]]:
-    """Those that training would start from, as `checkpoint.load`; and notices."""
+    """Choose the weights that training would start from. Returns the config and notices."""
     run_dir, load = config.run.dir, config.checkpoint.load
     if not (run_dir or load or config.model.init_from):
         raise UserError(

@@ -83,7 +83,7 @@ def _describe(manifest: Manifest) -> dict[str, str]:
 
 
 def _is_said(key: str, value: Any) -> bool:
-    """Most models lack these, so they are named only where they are in use."""
+    """Whether to print a model key. Rare settings are printed only where they are in use."""
     if key in ("moe", "lora"):
         return bool(value["experts" if key == "moe" else "rank"])
     rare = key.startswith("sliding_") or key.endswith("_bias")
@@ -104,8 +104,8 @@ def _settings(values: dict[str, Any]) -> str:
 
 
 def _check(manifest: Manifest) -> tuple[list[str], list[str]]:
-    """The first fault of each file, so that the user can restore all; and non-finite weights."""
-    # Only now: they import torch.
+    """Return each file's first fault, and the names of the weights that are not finite."""
+    # Imported late, because they import torch.
     from checkpoint.lookup import check_index
     from checkpoint.shards import ShardReader
 
@@ -119,5 +119,5 @@ def _check(manifest: Manifest) -> tuple[list[str], list[str]]:
             except DamagedCheckpoint as error:
                 errors.append(str(error))
             meter.advance()
-    # The index's check meets a damaged header again.
+    # check_index reports a damaged header again, so drop the duplicates.
     return list(dict.fromkeys(errors)), sorted(reader.non_finite)

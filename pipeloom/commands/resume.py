@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _going_on(run: SavedRun) -> Config:
-    """In the run's own folder, or as a branch in another."""
+    """The config to resume with: in the run's own folder, or as a branch in another."""
     config, checkpoint = run.config, run.checkpoint
     stop = config.train.exit_at_step
     step = int(checkpoint.name[5:]) if checkpoint and checkpoint.name[5:].isdecimal() else 0
@@ -63,7 +63,7 @@ def _going_on(run: SavedRun) -> Config:
 
 
 def _resolve(config: Config, run: SavedRun) -> TrainingJob:
-    """With the checkpoint's copy of the tokenizer, as the original may be gone."""
+    """Resolve with the checkpoint's copy of the tokenizer, as the original may be gone."""
     if not run.checkpoint or "data.tokenizer" in config.typed:
         return resolve_job(config)
     job = resolve_job(with_keys(config, {"data.tokenizer": None}))

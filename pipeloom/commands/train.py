@@ -58,7 +58,7 @@ def _heading(requests: list[Request], number: int) -> str:
 
 
 def launch_training(work: "Work[TrainingJob]", job: TrainingJob) -> "Outcome":
-    # Imported after the checks, which are quick, and before the ranks fork, to pay once.
+    # Import after the quick checks, and before the ranks fork, so that the slow imports run once.
     import training.loop  # noqa: F401
     from training.launch.processes import launch
 
@@ -67,7 +67,7 @@ def launch_training(work: "Work[TrainingJob]", job: TrainingJob) -> "Outcome":
 
 
 def _arrange_sweep(requests: list[Request]) -> list[tuple[Request, Path | None]]:
-    """Give each job a folder of its own and all one W&B group, and check all before the first."""
+    """Give each job its own folder and a common W&B group, and check all before any starts."""
     drop_run_id(requests[0].config, to_stderr)
     sweep = run_folder.new_name()
     asked = [flatten(asdict(request.config)) for request in requests]
@@ -82,13 +82,14 @@ def _arrange_sweep(requests: list[Request]) -> list[tuple[Request, Path | None]]
         }
         config = with_keys(config, own)
         _check_is_the_same_job(resolve_job(config, new_dir=sweep), swept)
-        arguments = [*arguments, override("wandb.group", config.wandb.group)]  # for its resume
+        # For the job's resume command.
+        arguments = [*arguments, override("wandb.group", config.wandb.group)]
         runs.append((Request(config, arguments), sweep / str(number)))
     return runs
 
 
 def _check_is_the_same_job(job: Job, swept: list[str]) -> None:
-    """Folders go by position, so other values would continue the weights of another job."""
+    """Folders are numbered by position, so changed sweep values could resume the wrong job."""
     if job.origin.kind != "resume" or not job.origin.state:
         return
     now, saved = flatten(asdict(job.config)), flatten(job.origin.state.config)
@@ -101,7 +102,7 @@ def _check_is_the_same_job(job: Job, swept: list[str]) -> None:
 
 
 def train_on_rank(arguments: list[str], job: TrainingJob, rank: "Rank") -> int:
-    """For a caller that has only the arguments of a Request."""
+    """Like `run_on_rank`, for a caller that has only the arguments of a Request."""
     asked = load_config(arguments, "train")
     return run_on_rank(partial(resume_command, arguments), asked, job, rank)
 

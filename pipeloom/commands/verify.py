@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
 
 
 def fit_to_machine(asked: Config) -> Job:
-    """Planned first, so that the layout and the order of work are those of the real run."""
+    """Plan the job at full size and then shrink it, so it keeps the real layout and schedule."""
     if asked.train.device == "auto" and visible_gpus("auto"):
         asked = with_keys(asked, {"train.device": "cuda"})
     job = _on_these_devices(plan_job(asked), asked)

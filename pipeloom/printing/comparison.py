@@ -39,7 +39,7 @@ def setting_text(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{shown(k)}: {setting_text(v)}" for k, v in value.items()) + "}"
     if isinstance(value, float):
-        return f"{value:.12g}"  # without the rounding error of a derived one
+        return f"{value:.12g}"  # hides the rounding error of a derived value
     return shown(value) if isinstance(value, str) else json.dumps(value)
 
 

@@ -71,7 +71,7 @@ def curves_svg(runs: list[History]) -> str:
 
 
 def _legend(runs: list[History]) -> Iterator[str]:
-    """One part for each row."""
+    """Yield one SVG fragment for each row of the legend."""
     keys, y = differing_keys(runs), _MARGIN + 12
     for number, run in enumerate(runs):
         given = [key for key in keys if run.settings.get(key) is not None]
@@ -111,7 +111,7 @@ def _panel(
     else:
         yield _text((_LEFT + _RIGHT) / 2, top + height / 2, "no values", anchor="middle")
     dots = not from_zero and max(map(len, curves)) <= _MOST_DOTS
-    # The shortest last: a branch runs close to its trunk, which would hide it.
+    # Draw the shortest curves last, or a run would hide the short branches that follow it closely.
     for number, curve in sorted(enumerate(curves), key=lambda each: -len(each[1])):
         if up:
             yield from _curve(curve, number, across, up, dots)
@@ -120,7 +120,7 @@ def _panel(
 
 
 def _upward(values: list[float], bottom: int, top: int, from_zero: bool) -> _Axis:
-    """It holds every value. A log scale keeps a spike from flattening the rest."""
+    """A y axis that covers every value. A log scale keeps a spike from flattening the rest."""
     low, high = min(values), max(values)
     if from_zero:
         return _Axis(0, high * 1.08 or 1, bottom, top)

@@ -1,4 +1,4 @@
-"""What a person sees of a run. Only rank 0 speaks, and train.log gets the same lines."""
+"""What a person sees of a run. Only rank 0 prints, and train.log gets the same lines."""
 
 import math
 import time
@@ -21,7 +21,7 @@ _LONGEST_SILENCE_S = 30
 
 
 class _Bar(Progress):
-    """With a second line, so that all fits in 80 columns."""
+    """A progress bar with a second line, so that everything fits in 80 columns."""
 
     below = ""
 
@@ -106,7 +106,7 @@ class Display:
         if not self._bar.tasks:
             self._bar.add_task(status, total=self._steps)
             self._bar.start()
-            self._console.show_cursor(True)  # a rank that is killed could not bring it back
+            self._console.show_cursor(True)  # a killed rank could not restore a hidden cursor
         self._bar.update(self._bar.task_ids[0], completed=step, description=status)
 
     def _write_log(self, text: str) -> None:

@@ -1,4 +1,4 @@
-"""What runs' folders say of them. A run may be under way, or have been killed in mid-line."""
+"""Reads runs' settings and metrics. A run may be under way, or have been killed in mid-line."""
 
 import json
 import math
@@ -67,7 +67,7 @@ def _lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 except (ValueError, KeyError, TypeError):
                     continue  # torn, or still being written
     except FileNotFoundError:
-        return  # it has not finished a step
+        return  # the run has not finished a step
     except OSError as error:
         raise UserError(
             f"cannot read {shown(path)}: {error.strerror}\nMake it readable, or leave that run out."

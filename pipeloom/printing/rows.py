@@ -14,7 +14,7 @@ _OWN_MARKS = {ord(mark): ascii(mark)[1:-1] for mark in (OPENS, CLOSES)}
 
 
 def row_as_text(number: int, row: Samples, masked: bool, tokenizer: HuggingFaceTokenizer) -> Text:
-    """`row` holds one. The user's text is indented and escaped, so it cannot pass for ours."""
+    """Render a one-row batch. The data is indented and escaped, so it can't pass for our marks."""
     (tokens,), (documents,), (trained,) = row.tokens, row.documents, row.trained(masked)
     used = int((documents >= 0).sum())
     counts = f"{counted(used, 'token')}, {trained.sum():,} trained, {len(tokens) - used:,} padding"
@@ -25,7 +25,7 @@ def row_as_text(number: int, row: Samples, masked: bool, tokenizer: HuggingFaceT
         done = written = 0
         for trains, run in groupby(trained[own].tolist()):
             done += len(list(run))
-            # From the start each time, since a decoder may drop the space that a text begins with.
+            # Decode from the document's start each time, as a decoder may drop a leading space.
             decoded = tokenizer.decode(tokens[own[:done]].tolist())
             lines = [shown(line).translate(_OWN_MARKS) for line in decoded[written:].split("\n")]
             piece, written = "\n     ".join(lines), len(decoded)

@@ -1,4 +1,4 @@
-"""The plans that a search has passed over, and why."""
+"""The plans that a search has rejected, and why."""
 
 from collections.abc import Sequence
 

@@ -16,7 +16,7 @@ class _Kind(NamedTuple):
     name: str
     letter: str
     style: str  # in a terminal
-    fills: tuple[str, str]  # in the SVG; a rank's stages take turns
+    fills: tuple[str, str]  # in the SVG; a rank's stages alternate between the two
 
 
 _KINDS = {

@@ -17,7 +17,7 @@ class Trend:
             self._losses.append(loss)
 
     def change(self) -> float | None:
-        """The mean of the latest steps, less that of as many before them."""
+        """The mean loss of the latest steps, minus the mean of as many steps before them."""
         losses, count = list(self._losses), min(_WINDOW, len(self._losses) // 2)
         return fmean(losses[-count:]) - fmean(losses[-2 * count : -count]) if count else None
 

@@ -1,6 +1,7 @@
-"""The keys that a job derives from its machine. config.yaml has their values, but not their cause.
+"""Derives the machine-dependent keys anew when a run is resumed.
 
-So each job leaves a note of what it was asked for, and a later one derives them again.
+config.yaml holds their values, but not whether they were `auto`. So each job leaves a note of what
+it was asked for, and a later job derives those keys again.
 """
 
 import json
@@ -17,7 +18,7 @@ from training.job.placement import outer_placement
 from training.job.search import search_key, searched
 
 _NOTE = ".started.json"
-# The optimizer's derived keys are not among these: the rate would jump.
+# The optimizer's derived keys are left out: deriving them again would make the learning rate jump.
 _OPEN_VALUES: dict[str, tuple[str | None, ...]] = {
     "parallel.layout": ("even", "auto"),
     "parallel.schedule": ("auto",),
@@ -54,7 +55,7 @@ def write_note(run_dir: Path, asked: Config, settled: Config) -> None:
 
 
 def read_note(run_dir: Path) -> StartNote | None:
-    """None for a run of version 1, or one that has lost it."""
+    """The run's note, or None if it is missing, as in runs from version 0.1.0."""
     try:
         note = json.loads((run_dir / _NOTE).read_bytes())
         derived = {key: (asked, made) for key, (asked, made) in note["derived"].items()}
@@ -64,7 +65,7 @@ def read_note(run_dir: Path) -> StartNote | None:
 
 
 def reopened(saved: Config, note: StartNote | None) -> Config:
-    """As it was asked for. A value that was edited in config.yaml since then stays."""
+    """The saved config with its derived keys unset again, unless config.yaml was edited since."""
     values, parallel, train = key_values(saved), saved.parallel, saved.train
     usual = {
         "parallel.shard": (None, "optimizer" if (parallel.dp or 1) * parallel.cp > 1 else "none"),
@@ -80,7 +81,7 @@ def reopened(saved: Config, note: StartNote | None) -> Config:
 
 
 def give_way(config: Config, base: Config, noted: bool) -> Config:
-    """Without what is left of `base` that the overrides or the launcher rule out."""
+    """Drop the saved settings of `base` that conflict with the overrides or the launcher."""
     before, now, parallel = key_values(base), key_values(config), config.parallel
     changed = {key for key in now if now[key] != before[key]}
     dropped: dict[str, Any] = {}

@@ -39,7 +39,7 @@ def _with_value(setting: str) -> str:
 
 
 def _close_keys(key: str) -> list[str]:
-    """By the last name alone: a long section in common would make any two keys look close."""
+    """Compare only the last name: a long common section would make any two keys look close."""
     section, _, name = key.lower().replace("-", "_").rpartition(".")
     names = {known: known.rpartition(".")[2] for known in [*KEY_TYPES, *GROUPS]}
     if same := [known for known in names if names[known] == name]:

@@ -1,4 +1,4 @@
-"""Names Hydra's own settings: it only composes here, so they have no effect."""
+"""Reports `hydra.*` settings, which have no effect because Hydra only composes the config here."""
 
 import re
 from pathlib import Path
@@ -44,5 +44,5 @@ def check_file(values: dict[str, Any], package: str, path: Path) -> None:
             f"{shown(sweeping[0])} in {shown(path)} {_CAUSE}\n"
             "Remove it; use launch.* and --multirun."
         )
-    if keys:  # many projects' files have these, and the run is the one that they mean
+    if keys:  # only a notice: these keys are common and don't change the result
         to_stderr(f"{some(keys)} in {shown(path)} {_CAUSE}. See run.dir.")

@@ -11,7 +11,7 @@ def is_section(key: str) -> bool:
 
 
 def is_option(key: str) -> bool:
-    """The family or a part says which there are."""
+    """Whether a key is under `model.options`, whose names the family or a part defines."""
     return f"{key}.".startswith("model.options.")
 
 

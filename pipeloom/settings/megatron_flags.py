@@ -1,4 +1,4 @@
-"""What to write for a flag of Megatron-LM. A test holds this to docs/configuration.md."""
+"""What to write for a flag of Megatron-LM. A test checks it against docs/configuration.md."""
 
 # A key, or a whole override; None where Pipeloom needs no setting.
 SETTINGS: dict[str, str | None] = {

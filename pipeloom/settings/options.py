@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_options(arguments: list[str], command: str) -> argparse.Namespace:
-    """--help exits."""
+    """Parse a command's options. With --help, print the usage and exit."""
     parser = _Parser(command, add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("-h", "--help", action="store_true")
@@ -64,7 +64,7 @@ def _without_dashes(argument: str) -> list[str]:
         value = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError):
         return [argument[2:]]
-    # Python's own spelling only: the [1.10] that a person types is no [1.1].
+    # Accept only Python's own spelling, so that a typed [1.10] does not become [1.1].
     return _overrides(sign, key, value) if repr(value) == text else [argument[2:]]
 
 

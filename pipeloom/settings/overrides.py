@@ -40,11 +40,11 @@ _OVERRIDE = re.compile(r"(?P<sign>\+{0,2})(?P<key>[\w./@-]+)=(?P<value>.*)", re.
 
 class Request(NamedTuple):
     config: Config
-    arguments: list[str]  # that give this one config again
+    arguments: list[str]  # the arguments that reproduce this config
 
 
 def load_config(arguments: list[str], command: str) -> Config:
-    """For a command that has no multirun."""
+    """The config of a command that has no multirun."""
     return load_requests(arguments, command)[0].config
 
 
@@ -64,7 +64,8 @@ def load_requests(arguments: list[str], command: str) -> list[Request]:
             config.parallel.search = _unset_in_own_files(config)
         words = [*flags, *map(str, job)]
         if config.train.exit_at_step and "train.exit_at_step" not in config.typed:
-            words.append(f"train.exit_at_step={config.train.exit_at_step}")  # for a resume to lift
+            # So that the resume command can unset it.
+            words.append(f"train.exit_at_step={config.train.exit_at_step}")
         requests.append(Request(config, words))
     if options.cfg:
         print("---\n".join(as_yaml(request.config) for request in requests), end="")
@@ -73,13 +74,13 @@ def load_requests(arguments: list[str], command: str) -> list[Request]:
 
 
 def apply_overrides(base: Config, overrides: list[str], options: argparse.Namespace) -> Config:
-    """`base` takes the place of the defaults."""
+    """Apply the overrides to `base`, in the place of the defaults."""
     if options.config_name:
         raise UserError(
             "--config-name and --config-path have no effect: the settings are the run's own\n"
             "Remove them, or start a new run with `pipeloom train`."
         )
-    # `base` has chosen from no group, so to Hydra each is new.
+    # `base` has no defaults list, so Hydra needs a + before each group.
     settings = [s._replace(sign="+") if s.key in GROUPS else s for s in map(_split, overrides)]
     (job,) = combinations(settings, False, options.config_dir)
     config = _compose([setting.for_hydra() for setting in job], options.config_dir, None, base)
@@ -89,7 +90,7 @@ def apply_overrides(base: Config, overrides: list[str], options: argparse.Namesp
 
 
 def _unset_in_own_files(config: Config) -> list[str]:
-    """The search replaces what our experiments have guessed, but not what the user has written."""
+    """The names to search: those whose keys the user's own config files leave at their defaults."""
     values, defaults = (flatten(asdict(each)) for each in (config, Config()))
     keys = {name: search_key(name) for name in config.parallel.search}
     return [name for name, key in keys.items() if values[key] == defaults[key]]

@@ -1,6 +1,6 @@
 """A user's own folder of configs.
 
-Hydra alone would miss a `@package` line after a BOM, and make the number 7 of the name 007.
+Hydra alone would miss a `@package` line after a BOM, and read the name 007 as the number 7.
 """
 
 import io
@@ -43,7 +43,7 @@ class OwnConfigs(ConfigSource):
             raise ConfigLoadError(f"{path} is empty")
         text.name = str(path)  # for YAML's errors
         package = _package(text.getvalue(), path)
-        # The line doesn't count after a comment or `---`, and an experiment can have no other.
+        # Hydra ignores `# @package` after a comment or `---`, and an experiment is always global.
         if config_path.startswith("experiment/"):
             package = package or "_global_"
         config = OmegaConf.load(text)
@@ -77,7 +77,7 @@ class OwnConfigs(ConfigSource):
 
 
 def _with_text(value: Any, written: Any, key: str) -> Any:
-    """`value`, but as it is written wherever YAML made a number or a boolean of a text."""
+    """Restore the written text wherever YAML read a text key's value as a number or boolean."""
     if isinstance(value, dict) and isinstance(written, dict):
         return {
             name: _with_text(item, written.get(name), f"{key}.{name}".lstrip("."))

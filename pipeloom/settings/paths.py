@@ -14,14 +14,17 @@ from pipeloom.settings.derived import key_values
 
 DATA_KEYS = ("data.sources", "data.validation", "data.chat_template", "data.cache_dir")
 WEIGHT_KEYS = ("checkpoint.load", "model.init_from", "data.tokenizer")
-_MAY_BE_NAMES = ("model.init_from", "data.tokenizer", "plugins")  # of the Hub, or of modules
-_LEVELS_UP = 3  # as from runs/sweep/0; further up, a `data` would be someone else's
+_MAY_BE_NAMES = ("model.init_from", "data.tokenizer", "plugins")  # names on the Hub, or of modules
+_LEVELS_UP = 3  # enough for runs/sweep/0; a `data` folder further up is another project's
 
 
 def working_folder(
     config: Config, keys: Iterable[str], run_dir: Path, noted: Path | None
 ) -> Path | None:
-    """None if these keys have no relative path. The project may have moved, or only the run."""
+    """The folder where the keys' relative paths resolve, or None if they have none.
+
+    It tries several, because the project may have moved, or only the run.
+    """
     values = key_values(config)
     paths = [(key, path) for key in keys for path in _relative(values.get(key))]
     if not paths:
@@ -44,7 +47,7 @@ def working_folder(
 
 
 def anchored(config: Config, keys: Iterable[str], folder: Path) -> Config:
-    """With the relative paths in these keys starting at `folder`."""
+    """Make the relative paths in these keys start at `folder`."""
 
     def anchor(key: str, value: Any) -> Any:
         if isinstance(value, list):
@@ -67,6 +70,6 @@ def _relative(value: Any) -> list[str]:
 
 
 def _is_in(folder: Path, path: str) -> bool:
-    """As a file, a folder, the prefix of token files or a glob."""
+    """Whether `path` exists in `folder` as a file, a folder, a token files' prefix or a glob."""
     patterns = (glob.escape(path), f"{glob.escape(path)}.idx", path)
     return any(any(glob.iglob(each, root_dir=folder, recursive=True)) for each in patterns)  # noqa: PTH207

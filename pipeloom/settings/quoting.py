@@ -19,13 +19,13 @@ _TOKEN = re.compile(
     rf"|(?:{_IN_QUOTES}|\$\{{[^}}]*\}}|\\.|\w+\s*\([^)]*\)|[^\[\]{{}}),])+",
     re.DOTALL,
 )
-# A glob's leading * is no YAML alias, and neither & nor ! starts anything but a name.
+# Finds words that start with *, & or !, which YAML would read as an alias, anchor or tag.
 _YAML_MARK = re.compile(rf"([\[,:]\s*)(?:{_IN_QUOTES}|(?P<word>[*&!][^,\]}}]*))")
 # Hydra needs no space in {path:x}.
 _SOURCE_FIELD = re.compile(rf"(?<=[\[,:\s])(?:{_IN_QUOTES})|([{{,]\s*(?:path|weight):)")
 _WORD = re.compile(r"[\w.+-]+", re.ASCII)
 _PLAIN = re.compile(r"(?!(null|true|false|inf|nan)$)([a-z]|\df|\.{0,2}/)[\w/.-]*", re.ASCII | re.I)
-# Each key of these has a type, to which OmegaConf converts a text.
+# Every key in these sections has a type, so OmegaConf converts a quoted value back.
 _TYPED_SECTIONS = ("data", "checkpoint", "wandb", "run")
 
 
@@ -61,7 +61,7 @@ def as_typed(key: str, value: Any) -> str:
 
 
 def spelled(value: Any) -> str:
-    """In Hydra's grammar."""
+    """Spell a value in Hydra's override grammar."""
     if isinstance(value, list):
         return f"[{','.join(map(spelled, value))}]"
     if isinstance(value, dict):
@@ -73,7 +73,7 @@ def spelled(value: Any) -> str:
 
 
 def _words_as_text(key: str, value: str) -> str:
-    """Hydra would make a number of 1.10 in a list or a sweep, and give 1.1 back."""
+    """Quote the words in a list or a sweep, or Hydra would turn the text 1.10 into 1.1."""
     if not (holds_text(key) or key in _TYPED_SECTIONS):
         return value
     brackets: list[str] = []
@@ -100,7 +100,7 @@ def _parses(value: str) -> bool:
 
 
 def _from_yaml(text: str) -> list[Any]:
-    """Every item as text, but for the weights."""
+    """Parse a YAML list, keeping every item as text except the weights."""
 
     def quote(match: re.Match[str]) -> str:
         word = (match["word"] or "").rstrip().replace("'", "''")

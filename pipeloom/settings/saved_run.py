@@ -22,12 +22,12 @@ class SavedRun(NamedTuple):
     dir: Path
     checkpoint: Path | None  # the one that was named, or else the newest
     config: Config  # its run.dir is the run's folder, unless an override names another
-    folder: Path  # to work in. Paths stay relative, because they also name the sources
+    folder: Path  # the working folder; paths stay relative, as they also name the sources
     notices: list[str]
 
 
 def named_run(options: argparse.Namespace) -> str | None:
-    """The word that is no override. A folder's name may have a '=' too."""
+    """The argument that names a run, not an override. A folder's name may contain '=' too."""
     words: list[str] = options.overrides
     return next((word for word in words if "=" not in word or os.path.isdir(word)), None)  # noqa: PTH112
 
