@@ -20,7 +20,7 @@ def sync_path(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        # SMB and some FUSE mounts cannot sync a folder: its entries are their server's to keep.
+        # SMB and some FUSE mounts cannot sync a folder: their server keeps the entries safe.
         if not (error.errno in {*UNSUPPORTED, errno.EBADF} and path.is_dir()):
             raise
     finally:
@@ -41,7 +41,7 @@ def wait_until_visible(path: Path, notify: Notify = to_stderr) -> bool:
 
 
 def _look_again(path: Path) -> bool:
-    """Listing a folder makes an NFS client ask its server, and forget the names it had missed."""
+    """Listing a folder makes an NFS client ask its server, and drop its cached misses."""
     for folder in path.absolute().parents:
         with suppress(OSError), os.scandir(folder) as entries:
             next(entries, None)

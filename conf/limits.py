@@ -37,7 +37,7 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def check_limits(config: Any) -> None:
     for key, value, field in walk(config):
         if field.metadata.get("extensible") and config.plugins:
-            continue  # it is looked up once they are loaded
+            continue  # checked later, once the plug-ins are loaded
         for item in value if isinstance(value, list) else [value]:
             if item is not None and (wanted := _wanted(item, field)):
                 about = field.metadata["about"]

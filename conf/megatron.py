@@ -37,7 +37,7 @@ def import_megatron(module: str) -> ModuleType:
 
 
 class _TritonKernelFinder:
-    """Newer releases import their Triton kernels at once, but do not depend on Triton.
+    """Newer megatron-core releases import Triton kernels eagerly, but do not depend on Triton.
 
     torch's builds for CPUs and macOS lack it. We call none of those kernels, so they are left out.
     """
@@ -54,7 +54,7 @@ class _TritonKernelFinder:
 
 
 class _LeftOut(SourceFileLoader):
-    """Any name can be imported from such a module, and says what it lacks if it is called."""
+    """Loads a stub module. Any name can be imported from it, and raises if it is called."""
 
     def exec_module(self, module: ModuleType) -> None:
         def needs_triton(*_: Any, **__: Any) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Tells that the host's memory has run out, which each library says in its own way."""
+"""Recognizes that the host's memory has run out, which each library reports in its own way."""
 
 import errno
 import resource
@@ -9,7 +9,7 @@ _WORDS = (
     "bad_alloc",
     "can't start new thread",
 )
-# Only under a limit do these mean the same.
+# These mean out of memory only if a ulimit is set.
 _WORDS_UNDER_A_LIMIT = (
     "failed to map segment",
     "cannot map zero-fill",
@@ -20,7 +20,7 @@ _WORDS_UNDER_A_LIMIT = (
 
 
 def memory_limit_advice() -> str:
-    """Empty if the shell has set no limit."""
+    """Advice on the shell's memory ulimit, or an empty string if there is none."""
     for flag, kind in ("-v", resource.RLIMIT_AS), ("-d", resource.RLIMIT_DATA):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             return (
@@ -31,7 +31,7 @@ def memory_limit_advice() -> str:
 
 
 def out_of_memory(error: BaseException | None, who: str) -> str | None:
-    """The message for the user, if that is what `error` or one of its causes means."""
+    """The message for the user, if `error` or one of its causes means out of host memory."""
     advice = memory_limit_advice()
     words = (*_WORDS, *(_WORDS_UNDER_A_LIMIT if advice else ()))
     while error:

@@ -12,7 +12,7 @@ def silent(message: str) -> None:
 
 
 def to_stderr(message: str) -> None:
-    """The `Notify` of what cannot wait. A closed pipe must not end the work."""
+    """The `Notify` for messages that must show at once. It ignores a closed pipe."""
     with suppress(OSError):
         print(message, file=sys.stderr, flush=True)
 

@@ -59,7 +59,7 @@ MODULES = {
     "training.trace": "training.tracking.trace",
     "training.watchdog": "training.launch.watchdog",
 }
-# A released name that has changed, or has left its module alone.
+# A released name that has changed, or has moved without the rest of its module.
 NAMES = {
     "checkpoint.huggingface.source.Source": "checkpoint.huggingface.repository.Repository",
     "checkpoint.manifest.Shard": "checkpoint.manifest.RankFile",

@@ -1,4 +1,4 @@
-"""Output that nobody reads any more, as after `| head` or a dropped connection, ends nothing."""
+"""Keeps a run alive when its output is closed, as after `| head` or a dropped connection."""
 
 import errno
 import io
@@ -22,7 +22,7 @@ class _Outlet(io.FileIO):
 
 
 def outlive_readers(any_error: bool = False) -> None:
-    """Replace this process's two streams. With `any_error`, they also outlive a full disk."""
+    """Make stdout and stderr ignore a closed reader. With `any_error`, also a full disk."""
     for descriptor, name in (1, "stdout"), (2, "stderr"):
         old = getattr(sys, name)
         if old is None:  # it was closed from the start

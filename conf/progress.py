@@ -26,7 +26,7 @@ class Meter:
 
 @contextmanager
 def progress(doing: str, total: float = 0, notify: Notify = to_stderr) -> Iterator[Meter]:
-    """Quick work says nothing. A thread speaks, so work that is blocked is reported too."""
+    """Report on work that takes over a few seconds. A thread prints, so blocked work shows too."""
     meter, ended, started = Meter(doing, total), threading.Event(), time.monotonic()
 
     def report() -> None:

@@ -34,7 +34,7 @@ class RopeConfig(Group):
 
 @dataclass
 class MoeShape(Group):
-    """The keys of `model.moe` that weights are tied to."""
+    """The keys of `model.moe` that define the architecture, and so must match loaded weights."""
 
     experts: int = key(0, "Routed experts in a layer; 0: a dense model", minimum=0, below=1024)
     top_k: int = key(2, "Experts that each token goes to", minimum=1)
@@ -167,7 +167,7 @@ class ParallelConfig(Group):
 
     @property
     def ranks_a_copy(self) -> int:
-        """For each dp rank."""
+        """The number of ranks in one data-parallel copy of the model."""
         return self.pp * self.cp * self.tp
 
 

@@ -17,7 +17,7 @@ def _prints(word: str) -> bool:
 
 
 def _in_bytes(word: str) -> str:
-    """Bytes, because what bash makes of \\u depends on the locale."""
+    """Quote a word with byte escapes, because bash's Unicode escapes depend on the locale."""
 
     def spell(character: str) -> str:
         if _prints(character) and character not in "'\\":

@@ -1,5 +1,5 @@
 # @package _global_
-# bench_cpu with experts in every layer, at the same FLOPs a token.
+# bench_cpu with experts in every layer, at the same FLOPs per token.
 defaults:
   - bench_cpu
 

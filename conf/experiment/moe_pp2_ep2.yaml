@@ -1,5 +1,5 @@
 # @package _global_
-# A small mixture of experts on two pipeline ranks, each of which shares its experts out over two.
+# A small mixture of experts on two pipeline stages, each with its experts split over two ranks.
 # It needs no GPU and no download.
 model:
   family: qwen3_moe
