@@ -25,7 +25,7 @@ class Pruner:
 
     def __init__(self, keep: int, keep_every: int = 0) -> None:
         self._keep, self._keep_every = keep, keep_every
-        # A cache: parsing manifests would take the GIL from training.
+        # Cache these facts, because parsing manifests would take the GIL from training.
         self._known: dict[Path, _Facts] = {}
 
     def note(self, folder: Path, state: RunState) -> None:

@@ -71,7 +71,7 @@ class Route:
         self._slots = slot_count(file.contents.documents)
         size = 16 + spare + 5 * count * self._slots // (4 * origin.end)
         while True:
-            # Slot numbers that run on into later epochs.
+            # These slot numbers run on into later epochs.
             places = np.arange(origin.slot, origin.slot + size)
             documents = self._documents(file, places)
             starts, ends = file.starts(np.stack([documents, documents + 1]))

@@ -35,7 +35,7 @@ class Position:
 class Progress:
     """The tables are keyed by a source's fingerprint."""
 
-    # Also of sources that were dropped.
+    # Dropped sources keep their positions.
     positions: dict[str, Position] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     drawn: dict[str, int] = field(default_factory=dict)  # samples since these weights were set

@@ -68,7 +68,10 @@ class Offloaded:
         return saved_tensors_hooks(self._pack, _unpack)
 
     def release(self) -> None:
-        """Make the compute stream wait for the copies to the host, then free the device tensors."""
+        """Make compute wait for the copies to the host, then free the device tensors.
+
+        Without the wait, compute could run ahead and fill the device.
+        """
         for block in self._blocks.values():
             block.release()
 

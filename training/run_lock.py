@@ -48,7 +48,7 @@ class RunLock:
                 self._heart.join()
                 os.ftruncate(self.descriptor, 0)
             else:
-                # A forked child may share the descriptor.
+                # Unlock explicitly, because a forked child may share the descriptor.
                 fcntl.flock(self.descriptor, fcntl.LOCK_UN)
         with suppress(OSError):
             os.close(self.descriptor)

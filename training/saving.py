@@ -101,7 +101,7 @@ class Saving:
 
     def _begin(self) -> None:
         trainer = self._trainer
-        # Or a hung all-gather would look like slow storage.
+        # Finish the all-gather first, or a hang in it would look like slow storage.
         trainer.engine.weights.finish_publishing()
         self._rank.activity.restart("storage", "writing a checkpoint")
         self._check_finite()

@@ -114,7 +114,7 @@ def export_settings(manifest: Manifest, dtype: torch.dtype) -> tuple[Published, 
         came_with = Settings(published.family.defaults | source).count("max_position_embeddings")
     else:
         tokenizer = tokenizer_from(files, str(manifest.folder / TOKENIZER))
-        # transformers' default would be wrong.
+        # Always write the id, because transformers' default would be wrong.
         own["bos_token_id"] = tokenizer.named_ids.get("bos_token")
         own["eos_token_id"] = carried.one_or_all(carried.stop_ids(tokenizer))
     files[CONFIG] = as_json(published.config | own)

@@ -71,7 +71,7 @@ def _way_out(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> str:
 
 def _settings(remedies: list[_Remedy]) -> str:
     words = " ".join(remedy.setting for remedy in remedies).split()
-    # The last value wins.
+    # If a key is set twice, its last value wins.
     return " ".join({word.partition("=")[0]: word for word in words}.values())
 
 

@@ -87,7 +87,8 @@ class CostModel:
         if frozen := [each.footprint.forward_scratch for each in blocks if not each.has_backward]:
             incoming = int(len(frozen) < len(blocks))  # the last frozen block's output
             own = own._replace(forward_scratch=max(own.forward_scratch, max(frozen) - own.saved))
-        leaves = self.setup.offload and self.setup.device != "cpu"  # a CPU frees nothing by it
+        # On a CPU, offloading frees no memory.
+        leaves = self.setup.offload and self.setup.device != "cpu"
         saved = incoming * self.hidden + own.saved
         footprint = own._replace(saved=saved, offloadable=own.saved * leaves)
         link = self.times.link(outgoing, sends_at) if sends_at else 0.0

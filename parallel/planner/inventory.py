@@ -58,7 +58,8 @@ class Inventory:
             work = replace(work, frozen=frozen)
         if block not in self.without_backward:
             return spec.effort(work), spec.footprint(work)
-        passing = spec.footprint(replace(work, recompute="full"))  # saves nothing, like this
+        # A block without backward saves nothing, as under full recompute.
+        passing = spec.footprint(replace(work, recompute="full"))
         scratch = passing.saved + passing.forward_scratch
         return Effort(spec.effort(work).forward), Footprint(forward_scratch=scratch)
 

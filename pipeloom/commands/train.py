@@ -82,7 +82,7 @@ def _arrange_sweep(requests: list[Request]) -> list[tuple[Request, Path | None]]
         }
         config = with_keys(config, own)
         _check_is_the_same_job(resolve_job(config, new_dir=sweep), swept)
-        # For the job's resume command.
+        # The job's resume command must name the same group.
         arguments = [*arguments, override("wandb.group", config.wandb.group)]
         runs.append((Request(config, arguments), sweep / str(number)))
     return runs

@@ -64,7 +64,7 @@ def load_requests(arguments: list[str], command: str) -> list[Request]:
             config.parallel.search = _unset_in_own_files(config)
         words = [*flags, *map(str, job)]
         if config.train.exit_at_step and "train.exit_at_step" not in config.typed:
-            # So that the resume command can unset it.
+            # Repeat the key as an override, so that the resume command can unset it.
             words.append(f"train.exit_at_step={config.train.exit_at_step}")
         requests.append(Request(config, words))
     if options.cfg:

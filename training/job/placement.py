@@ -138,7 +138,7 @@ def _by_torchs_variables(launch: LaunchConfig) -> Placement:
         launcher = "torchrun"
     elif os.environ.get("SLURM_STEP_NUM_TASKS") == str(size):  # a script passes srun's numbers on
         launcher = "srun"
-        # And did not pick a GPU.
+        # Use Slurm's local rank, unless the script has already picked one GPU for this task.
         if not re.fullmatch("[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")):
             local_rank, local_size = _place_on_slurm_node()
     if "LOCAL_RANK" in os.environ:

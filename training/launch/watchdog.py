@@ -20,7 +20,7 @@ from parallel.schedule import Action, Op
 
 # Time is counted in the thread's own ticks, so time during which the job is suspended is ignored.
 _TICKS_A_TIMEOUT = 20
-# In ticks; the first verdict is a round after the first read.
+# These count ticks. The first verdict comes one round after the first read.
 _ASK_FROM, _READ_FROM, _ROUND = 4, 10, 8
 _QUESTION = "question"
 _LISTED = 24

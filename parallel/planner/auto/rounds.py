@@ -154,7 +154,10 @@ class _Search:
 
 
 def _likeliest(shapes: Shapes, setup: Setup) -> Shapes:
-    """Drop the deeper shapes of long programs: they are slow to try, and split backward wins."""
+    """For long programs, which are slow to try, drop the shapes with many stages.
+
+    With a split backward, more stages gain little.
+    """
     is_long = max(count for _, count in shapes) * setup.microbatches > _SHORT_PROGRAM / 4
     if not (is_long and any(schedule.splits_backward for schedule, _ in shapes)):
         return shapes
