@@ -20,7 +20,7 @@ def key(default: Any, about: str, **limits: Any) -> Any:
 
 @dataclass
 class RopeConfig(Group):
-    kind: str = key("default", "Scaling", choices=("default", "linear", "llama3", "yarn"))
+    kind: str = key("default", "RoPE scaling", choices=("default", "linear", "llama3", "yarn"))
     theta: float = key(10000.0, "Base of the frequencies", above=1)
     factor: float = key(1.0, "How far scaling stretches the context", above=0)
     original_positions: int | None = key(None, "llama3, yarn: context before scaling", minimum=1)
@@ -40,23 +40,23 @@ class MoeShape(Group):
     top_k: int = key(2, "Experts that each token goes to", minimum=1)
     ffn_size: int | None = key(None, "Width of an expert; unset: model.ffn_size", minimum=1)
     shared_ffn_size: int = key(0, "Width of the expert that all tokens go to", minimum=0)
-    dense_layers: int = key(0, "Layers without experts that come first", minimum=0)
+    dense_layers: int = key(0, "Leading layers without experts", minimum=0)
     also_dense: list[int] | None = key(None, "Later layers without experts, from 0", minimum=0)
     scoring: str | None = key(
-        None, "Of the router's logits; unset: the family's", choices=("softmax", "sigmoid")
+        None, "The router's score function; unset: the family's", choices=("softmax", "sigmoid")
     )
     normalize: bool = key(True, "Make a token's top_k weights sum to 1")
-    scale: float = key(1.0, "Factor on those weights", above=0)
-    groups: int = key(1, "Equal groups that the experts form", minimum=1)
-    top_groups: int = key(1, "The best groups, from which a token may choose", minimum=1)
+    scale: float = key(1.0, "Factor on the routed experts' weights", above=0)
+    groups: int = key(1, "Number of equal groups of experts", minimum=1)
+    top_groups: int = key(1, "Groups from which a token may choose its experts", minimum=1)
 
 
 @dataclass
 class MoeConfig(MoeShape):
     balance_weight: float | None = key(
-        None, "Of the per-sequence balance loss; unset: by scoring, 0 if published", minimum=0
+        None, "Weight of the balance loss; unset: 0 for a published model", minimum=0
     )
-    z_weight: float | None = key(None, "Of the router's z-loss; unset: 0", minimum=0)
+    z_weight: float | None = key(None, "Weight of the router's z-loss; unset: 0", minimum=0)
     bias_rate: float | None = key(
         None, "Step of the router's bias; unset: 1e-3 for a fresh sigmoid router, or 0", minimum=0
     )
@@ -64,9 +64,9 @@ class MoeConfig(MoeShape):
 
 @dataclass
 class LoraConfig(Group):
-    rank: int = key(0, "Of the adapters, which then train alone; 0: no LoRA", minimum=0)
+    rank: int = key(0, "Rank of the adapters; 0: no LoRA", minimum=0)
     alpha: float | None = key(None, "Adapters are scaled by alpha / rank; unset: 2 × rank", above=0)
-    targets: list[str] = key([], "Names or wildcards; unset: attention's and dense MLPs' matrices")
+    targets: list[str] = key([], "Matrices to adapt; unset: those of attention and dense MLPs")
 
 
 @dataclass
@@ -74,7 +74,7 @@ class ModelConfig(Group):
     init_from: str | None = key(None, "Hugging Face name or folder: weights, shape and tokenizer")
     family: str = key(
         "llama",
-        "What a layer is made of",
+        "The model's architecture",
         choices=(
             *("llama", "mistral", "qwen2", "qwen3", "gemma3"),
             *("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "glm4_moe"),
@@ -82,7 +82,7 @@ class ModelConfig(Group):
         extensible=True,
     )
     num_layers: int | None = key(None, "Decoder layers; unset: the layout's", minimum=0)
-    default_layers: int = key(8, "The depth where nothing else sets it", minimum=1)
+    default_layers: int = key(8, "Decoder layers if nothing else sets them", minimum=1)
     mtp_layers: int | None = key(None, "Multi-token layers; unset: the layout's, or 0", minimum=0)
     mtp_loss_weight: float = key(0.1, "Weight of the mean multi-token loss", minimum=0)
     hidden_size: int = key(64, "Width of the residual stream", minimum=1)
@@ -96,7 +96,7 @@ class ModelConfig(Group):
     init_std: float = key(0.02, "Standard deviation of fresh weights", above=0)
     max_positions: int | None = key(None, "Context that an export states; unset: seq_len", above=0)
     rope: RopeConfig = field(default_factory=RopeConfig)
-    sliding_window: int | None = key(None, "Tokens that each one sees; unset: all", minimum=1)
+    sliding_window: int | None = key(None, "Attention window in tokens; unset: none", minimum=1)
     sliding_layers: list[int] | None = key(
         None, "Layers with the window, from 0; unset: the family's", minimum=0
     )
@@ -105,8 +105,8 @@ class ModelConfig(Group):
     moe: MoeConfig = field(default_factory=MoeConfig)
     freeze: list[str] = key([], "Parameters that do not train, by name or wildcard")
     lora: LoraConfig = field(default_factory=LoraConfig)
-    attention: str | None = key(None, "A plug-in's part, in the place of attention")
-    mlp: str | None = key(None, "A plug-in's part, in the place of the feed-forward network")
+    attention: str | None = key(None, "A plug-in part that replaces attention")
+    mlp: str | None = key(None, "A plug-in part that replaces the feed-forward network")
     options: dict[str, Any] = key({}, "Settings of the family or a part: model.options.NAME=VALUE")
 
 
@@ -121,13 +121,13 @@ class ParallelConfig(Group):
     pp: int = key(1, "Pipeline ranks", minimum=1)
     dp: int | None = key(None, "Data-parallel copies; unset: fill the ranks or GPUs", minimum=1)
     tp: int = key(1, "Tensor-parallel ranks", minimum=1)
-    cp: int = key(1, "Context-parallel ranks, which share out a micro-batch's tokens", minimum=1)
-    ep: int = key(1, "Of a stage's ranks, how many share out the experts", minimum=1)
+    cp: int = key(1, "Context-parallel ranks, which split a micro-batch's tokens", minimum=1)
+    ep: int = key(1, "Expert-parallel ranks, among a stage's dp × cp × tp", minimum=1)
     layout: Any = key("even", "A layout string, a list of stages, even or auto")
-    virtual_stages: int | None = key(None, "Stages a rank for even and auto layouts", minimum=1)
+    virtual_stages: int | None = key(None, "Stages per rank for even and auto layouts", minimum=1)
     schedule: str = key(
         "1f1b",
-        "Order of the work",
+        "The pipeline schedule",
         choices=("1f1b", "gpipe", "zero_bubble", "zbv", "dualpipev", "auto"),
         extensible=True,
     )
@@ -143,7 +143,7 @@ class ParallelConfig(Group):
     sequence_parallel: bool = key(False, "With tp > 1, split norms and transfers by token")
     shard: str | None = key(
         None,
-        "What dp and cp split; unset: optimizer, if they can",
+        "State that dp and cp ranks shard; unset: optimizer",
         choices=("none", "optimizer", "full"),
     )
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
@@ -162,40 +162,42 @@ class ParallelConfig(Group):
     ep_gbps: float | None = key(None, "Gbit/s of a rank in its ep group, for plans", above=0)
     ep_imbalance: float = key(1.2, "The busiest ep rank's load over the mean, for plans", minimum=1)
     timeout_s: float = key(
-        600.0, "A wait this long is explained and ends the job", above=0, below=10**11
+        600.0, "Seconds of waiting after which a hung job ends", above=0, below=10**11
     )
 
     @property
-    def ranks_a_copy(self) -> int:
+    def ranks_per_copy(self) -> int:
         """The number of ranks in one data-parallel copy of the model."""
         return self.pp * self.cp * self.tp
 
 
 @dataclass
 class ClusterConfig(Group):
-    gpu: str | None = key(None, "H100, H200, A100-80, B200, ...; unset: this machine's, or H100")
-    gpus: int | None = key(None, "GPUs in all, which the ranks fill", minimum=1, below=2**20)
-    gpus_per_node: int | None = key(None, "Unset: the launch's, or as usually sold", minimum=1)
+    gpu: str | None = key(None, "GPU model, such as A100-80; unset: this machine's, or H100")
+    gpus: int | None = key(None, "Total number of GPUs", minimum=1, below=2**20)
+    gpus_per_node: int | None = key(None, "GPUs per node; unset: the usual number", minimum=1)
     network_gbps: float | None = key(None, "Gbit/s between nodes, for each GPU", above=0)
-    price_per_gpu_hour: float | None = key(None, "For the cost that a plan states", minimum=0)
+    price_per_gpu_hour: float | None = key(None, "Price of a GPU hour, for plans", minimum=0)
 
 
 @dataclass
 class TrainConfig(Group):
-    steps: int = key(100, "Optimizer steps in all", minimum=1)
+    steps: int = key(100, "Total optimizer steps", minimum=1)
     epochs: float | None = key(None, "In place of steps: passes over the data", above=0)
-    tokens: float | None = key(None, "In place of steps: tokens in all, such as 2e9", above=0)
+    tokens: float | None = key(None, "In place of steps: total tokens, such as 2e9", above=0)
     exit_at_step: int | None = key(None, "Save and stop after this step", minimum=1)
     exit_after_minutes: float | None = key(None, "Save and stop after this wall time", above=0)
-    seq_len: int = key(64, "Tokens a sample; left alone, it fits conversations", minimum=1)
-    micro_batch_size: int = key(4, "Samples a micro-batch", minimum=1)
-    global_batch_size: int = key(32, "Samples a step, over all of dp", minimum=1)
+    seq_len: int = key(64, "Tokens per sample; the default grows to fit conversations", minimum=1)
+    micro_batch_size: int = key(4, "Samples per micro-batch", minimum=1)
+    global_batch_size: int = key(32, "Samples per step, over all dp ranks", minimum=1)
     seed: int = key(1234, "Seeds weights and sample order", minimum=0)
-    precision: str = key("auto", "auto: bf16 on GPUs", choices=("auto", "fp32", "bf16", "fp8"))
+    precision: str = key(
+        "auto", "auto is bf16 on GPUs, else fp32", choices=("auto", "fp32", "bf16", "fp8")
+    )
     device: str = key("auto", "cpu, cuda, npu, xpu, ...; auto: cuda if each rank gets a GPU")
     compile: bool = key(False, "Compile the blocks' norm, RoPE, SwiGLU and loss kernels")
     deterministic: bool = key(False, "On GPUs, use only kernels that repeat bit for bit")
-    eval_every: int = key(100, "Steps between validations, and the last; 0: never", minimum=0)
+    eval_every: int = key(100, "Steps between validations; 0: never", minimum=0)
     eval_tokens: float = key(1e7, "The most tokens that a validation reads; 0: all", minimum=0)
     trace_step: int | None = key(None, "Write this step's Perfetto trace", minimum=1)
 
@@ -214,9 +216,9 @@ class OptimConfig(Group):
         None, "Length of the decay; unset: to the end, or wsd's last tenth", minimum=1
     )
     wsd_shape: str = key(
-        "linear", "Of wsd's decay", choices=("linear", "cosine", "exponential", "minus_sqrt")
+        "linear", "Shape of wsd's decay", choices=("linear", "cosine", "exponential", "minus_sqrt")
     )
-    weight_decay: float = key(0.1, "On matrices; not on norms and biases", minimum=0)
+    weight_decay: float = key(0.1, "Weight decay; norms and biases have none", minimum=0)
     no_decay: list[str] = key([], "Matrices without weight decay, by name or wildcard")
     z_loss: float = key(
         0.0, "Weight of the logits' squared log-sum-exp in the objective", minimum=0
@@ -285,7 +287,7 @@ class LaunchConfig(Group):
 
 @dataclass
 class RunConfig(Group):
-    dir: str | None = key(None, "Resumed if it holds a checkpoint; unset: new, under outputs/")
+    dir: str | None = key(None, "The run's folder, resumed if it has a checkpoint; unset: new")
 
 
 @dataclass

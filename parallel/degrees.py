@@ -26,7 +26,8 @@ def _check_ep(setup: Setup) -> None:
         common = math.gcd(ranks, setup.architecture.moe.experts)
         raise UserError(
             f"parallel.ep={setup.ep} does not divide the {ranks} rank(s) of a stage (dp × cp × "
-            f"tp); it adds none\nSet parallel.dp={math.lcm(setup.ep, copy) // copy}, or "
+            "tp), among which it splits the experts\n"
+            f"Set parallel.dp={math.lcm(setup.ep, copy) // copy}, or "
             f"parallel.ep to one of {', '.join(map(str, divisors(common)))}."
         )
 

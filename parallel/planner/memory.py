@@ -59,7 +59,7 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
             peak = max(peak, (sum(highest), *highest))
             activations += change.kept
             buffers += change.produced
-    if setup.device == "cpu" and setup.shard == "optimizer" and setup.dp > 1:
+    if setup.device == "cpu" and setup.shard == "optimizer" and setup.degrees["dp_cp"] > 1:
         peak = max(peak, (state.gradients, 0, state.gradients))  # gloo scatters from a copy
     data = _step_data(pipeline, rank)
     return Memory(state.weights, state.gradients, state.optimizer, peak[1], peak[2] + data)

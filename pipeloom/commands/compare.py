@@ -1,8 +1,6 @@
 """`pipeloom compare`."""
 
-import argparse
 from pathlib import Path
-from typing import NoReturn
 
 from conf.errors import UserError
 from conf.messages import shown
@@ -10,21 +8,17 @@ from pipeloom.cli import COMMANDS
 from pipeloom.printing.comparison import comparison_table
 from pipeloom.printing.curves import curves_svg
 from pipeloom.printing.histories import read_histories
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{shown(message)}\nSee `{self.prog} --help`.")
+from pipeloom.settings.parser import Parser
 
 
 def main(arguments: list[str]) -> int:
-    parser = _Parser("pipeloom compare", description=f"{COMMANDS['compare']}.", allow_abbrev=False)
+    parser = Parser("pipeloom compare", description=f"{COMMANDS['compare']}.", allow_abbrev=False)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's or a multirun's folder")
     parser.add_argument("--plot", metavar="FILE.svg", help="draw loss, validation loss and rate")
     options = parser.parse_intermixed_args(arguments)
     plot = None if options.plot is None else Path(options.plot).expanduser()
     if plot and plot.suffix.lower() != ".svg":
-        raise UserError(f"--plot draws an SVG, and {shown(plot)} is none\nEnd its name with .svg.")
+        raise UserError(f"--plot draws an SVG, but got {shown(plot)}\nEnd its name with .svg.")
     runs = read_histories([Path(name).expanduser() for name in options.runs])
     if plot:
         try:

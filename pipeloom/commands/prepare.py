@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
@@ -24,11 +23,7 @@ from data.reading.documents import DocumentReader, FileReader
 from data.reading.files import RECORD_SUFFIX, text_files
 from data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from pipeloom.settings.commands import override, shell_line
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{shown(message)}\n{self.format_usage().strip()}")
+from pipeloom.settings.parser import Parser
 
 
 def main(arguments: list[str]) -> int:
@@ -76,7 +71,7 @@ def _choose_work(
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = _Parser(
+    parser = Parser(
         prog="pipeloom prepare",
         description="Tokenize text, JSON (also .gz and .zst), Parquet and Arrow into Megatron's "
         ".bin and .idx. A text file is one document; so is a JSON object or a table's row, "

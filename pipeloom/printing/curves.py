@@ -10,12 +10,11 @@ from typing import NamedTuple
 from conf.messages import shown
 from pipeloom.printing.comparison import setting_text
 from pipeloom.printing.histories import History, Series, differing_keys
+from pipeloom.printing.svg import BRIGHT, DIM, MARGIN, TRACK, caption, picture, shortened
 
-# The picture brings its own background, so it reads the same on light and dark pages.
-_CARD, _GRID, _BRIGHT, _DIM = "#161c28", "#283142", "#eef2f8", "#a3afc2"
 _COLORS = ("#5aa2f7", "#f0a03c", "#34bf8c", "#f2708a", "#b195f5", "#e6dc6a", "#5fd8e6", "#c9ced8")
 _DASHES = ("none", "7 4", "2 4")
-_WIDTH, _MARGIN, _LEFT, _RIGHT, _ROW = 1100, 24, 88, 1060, 22
+_LEFT, _RIGHT, _ROW = 88, 1060, 22
 _PANELS = (
     ("loss", "Loss", 260),
     ("val_loss", "Validation loss", 190),
@@ -54,39 +53,32 @@ def curves_svg(runs: list[History]) -> str:
     steps = [step for run in runs for step in run.series.get("loss", {})] or [1]
     across = _Axis(min(steps) - 1, max(steps), _LEFT, _RIGHT)
     parts = list(_legend(runs))
-    top = _MARGIN + len(parts) * _ROW + 40
+    top = MARGIN + len(parts) * _ROW + 40
     for metric, title, height in _PANELS:
         curves = [run.series.get(metric, {}) for run in runs]
         parts += _panel(title, curves, across, top, height, from_zero=metric == "lr")
         top += height + 64
-    parts.append(_text((_LEFT + _RIGHT) / 2, top - 24, "step", anchor="middle"))
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{top}" '
-        f'viewBox="0 0 {_WIDTH} {top}" font-size="13" '
-        'font-family="Helvetica, Arial, DejaVu Sans, sans-serif">\n'
-        f'<rect width="{_WIDTH}" height="{top}" rx="10" fill="{_CARD}"/>\n'
-        + "\n".join(parts)
-        + "\n</svg>\n"
-    )
+    parts.append(caption((_LEFT + _RIGHT) / 2, top - 24, "step", anchor="middle"))
+    return picture(top, parts)
 
 
 def _legend(runs: list[History]) -> Iterator[str]:
     """Yield one SVG fragment for each row of the legend."""
-    keys, y = differing_keys(runs), _MARGIN + 12
+    keys, y = differing_keys(runs), MARGIN + 12
     for number, run in enumerate(runs):
         given = [key for key in keys if run.settings.get(key) is not None]
         own = ", ".join(f"{shown(key)}={setting_text(run.settings[key])}" for key in given)
-        name = _cut(run.name, _LEGEND_LETTERS - 20)
+        name = shortened(run.name, _LEGEND_LETTERS - 20)
         width = _LEGEND_LETTERS - len(name)
         first, *more = textwrap.wrap(own, width, max_lines=_LEGEND_LINES, placeholder=" …") or [""]
         yield (
-            f'<path d="M{_MARGIN} {y - 4}h32" stroke-width="3" {_stroke(number)}/>'
-            f'<text x="{_MARGIN + 42}" y="{y}" fill="{_BRIGHT}">{escape(name)}<tspan dx="12" '
-            f'fill="{_DIM}">{escape(first)}</tspan></text>'
+            f'<path d="M{MARGIN} {y - 4}h32" stroke-width="3" {_stroke(number)}/>'
+            f'<text x="{MARGIN + 42}" y="{y}" fill="{BRIGHT}">{escape(name)}<tspan dx="12" '
+            f'fill="{DIM}">{escape(first)}</tspan></text>'
         )
         for line in more:
             y += _ROW
-            yield _text(_LEFT, y, line)
+            yield caption(_LEFT, y, line)
         y += _ROW
 
 
@@ -98,18 +90,18 @@ def _panel(
     up = _upward(values, bottom, top, from_zero) if values else None
     notes = ["log scale"] if up and up.log else []
     notes += ["× not finite"] if len(values) < sum(map(len, curves)) else []
-    yield _text(_LEFT, top - 12, title, _BRIGHT, size=15)
-    yield _text(_RIGHT, top - 12, ", ".join(notes), anchor="end")
-    yield f'<path d="M{_LEFT} {top}H{_RIGHT}V{bottom}H{_LEFT}z" fill="none" stroke="{_GRID}"/>'
+    yield caption(_LEFT, top - 12, title, BRIGHT, size=15)
+    yield caption(_RIGHT, top - 12, ", ".join(notes), anchor="end")
+    yield f'<path d="M{_LEFT} {top}H{_RIGHT}V{bottom}H{_LEFT}z" fill="none" stroke="{TRACK}"/>'
     for step in across.ticks(10, least_gap=1):
-        yield f'<path d="M{across.place(step):.1f} {top}V{bottom}" stroke="{_GRID}"/>'
-        yield _text(across.place(step), bottom + 18, f"{step:,.0f}", anchor="middle")
+        yield f'<path d="M{across.place(step):.1f} {top}V{bottom}" stroke="{TRACK}"/>'
+        yield caption(across.place(step), bottom + 18, f"{step:,.0f}", anchor="middle")
     if up:
         for value in up.ticks(height // 28):
-            yield f'<path d="M{_LEFT} {up.place(value):.1f}H{_RIGHT}" stroke="{_GRID}"/>'
-            yield _text(_LEFT - 8, up.place(value) + 4, f"{value:g}", anchor="end")
+            yield f'<path d="M{_LEFT} {up.place(value):.1f}H{_RIGHT}" stroke="{TRACK}"/>'
+            yield caption(_LEFT - 8, up.place(value) + 4, f"{value:g}", anchor="end")
     else:
-        yield _text((_LEFT + _RIGHT) / 2, top + height / 2, "no values", anchor="middle")
+        yield caption((_LEFT + _RIGHT) / 2, top + height / 2, "no values", anchor="middle")
     dots = not from_zero and max(map(len, curves)) <= _MOST_DOTS
     # Draw the shortest curves last, or a run would hide the short branches that follow it closely.
     for number, curve in sorted(enumerate(curves), key=lambda each: -len(each[1])):
@@ -158,14 +150,3 @@ def _color(number: int) -> str:
 def _stroke(number: int) -> str:
     dashes = _DASHES[number // len(_COLORS) % len(_DASHES)]
     return f'stroke="{_color(number)}" stroke-dasharray="{dashes}"'
-
-
-def _cut(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most - 1]}…"
-
-
-def _text(
-    x: float, y: float, text: str, fill: str = _DIM, anchor: str = "start", size: int = 13
-) -> str:
-    style = f'fill="{fill}" text-anchor="{anchor}" font-size="{size}"'
-    return f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(text)}</text>'

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
+from html import escape
 from typing import NamedTuple
 
 from rich.text import Text
@@ -10,6 +11,7 @@ from rich.text import Text
 from model.layout import Layout
 from parallel.planner import Plan, format_bytes
 from parallel.schedule import Op
+from pipeloom.printing.svg import BRIGHT, DIM, MARGIN, TRACK, WIDTH, caption, picture, shortened
 
 
 class _Kind(NamedTuple):
@@ -29,11 +31,9 @@ _UPDATE = _Kind("update", "U", "magenta", ("#b195f5", "#b195f5"))
 _PAIR = _Kind("a backward paired with a forward", "X", "cyan", ("", ""))
 _MOST_LINES = 16
 
-# The picture brings its own background, so it reads the same on light and dark pages.
-_CARD, _TRACK, _BRIGHT, _DIM, _INK = "#161c28", "#283142", "#eef2f8", "#a3afc2", "#10151f"
-_ALARM = "#ff7b72"
-_WIDTH, _MARGIN, _TOP, _ROW, _BAR = 1100, 24, 84, 44, 36
-_LEFT, _RIGHT = 140, _WIDTH - 104
+_INK, _ALARM = "#10151f", "#ff7b72"
+_TOP, _ROW, _BAR = 84, 44, 36
+_LEFT, _RIGHT = 140, WIDTH - 104
 
 
 class _Bar(NamedTuple):
@@ -83,31 +83,26 @@ def svg_timeline(plan: Plan) -> str:
     count = len(plan.program.ranks)
     bottom = _TOP + count * _ROW
     height = bottom + 68
-    title = f"{_shortened(str(plan.layout), 60)} by {plan.schedule}"
+    title = f"{shortened(str(plan.layout), 60)} by {plan.schedule}"
     about = f"One step as planned, with pp={count} and {plan.program.microbatches} micro-batches"
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
-        f'viewBox="0 0 {_WIDTH} {height}" font-size="13" '
-        'font-family="Helvetica Neue, Helvetica, Arial, DejaVu Sans, sans-serif">',
-        f"<title>{about}: {title}</title>",
-        _rect(0, 0, _WIDTH, height, _CARD, radius=12),
-        _text(_MARGIN, 38, title, _BRIGHT, size=19, code=True),
-        _text(_MARGIN, 62, about),
+        f"<title>{about}: {escape(title)}</title>",
+        caption(MARGIN, 38, title, BRIGHT, size=19, code=True),
+        caption(MARGIN, 62, about),
         _verdict(plan),
-        _text(_WIDTH - _MARGIN, _TOP - 8, "peak memory", anchor="end", size=12),
+        caption(WIDTH - MARGIN, _TOP - 8, "peak memory", anchor="end", size=12),
         *(part for rank in range(count) for part in _row(plan, rank)),
         *_axis(plan.step_seconds, bottom),
         *_legend(plan, bottom + 46),
-        "</svg>\n",
     ]
-    return "\n".join(parts)
+    return picture(height, parts)
 
 
 def _verdict(plan: Plan) -> str:
-    words, fill = f"{plan.bubble:.1%} idle", _BRIGHT
+    words, fill = f"{plan.bubble:.1%} idle", BRIGHT
     if plan.overflow and plan.memory_limit is not None:
         words, fill = f"does not fit in {format_bytes(plan.memory_limit)}", _ALARM
-    return _text(_WIDTH - _MARGIN, 38, words, fill, "end", size=19)
+    return caption(WIDTH - MARGIN, 38, words, fill, "end", size=19)
 
 
 def _bars(plan: Plan, rank: int) -> list[_Bar]:
@@ -139,22 +134,22 @@ def _kinds_in(plan: Plan) -> list[_Kind]:
 def _row(plan: Plan, rank: int) -> Iterator[str]:
     top, scale = _TOP + rank * _ROW, (_RIGHT - _LEFT) / plan.step_seconds
     stages = " ".join(stage_name(plan, stage) for stage in plan.program.stages_of(rank))
-    yield _text(_MARGIN, top + 15, f"rank {rank}", _BRIGHT, size=14)
-    yield _text(_MARGIN, top + 31, _shortened(stages, 15), size=12, code=True)
-    yield _rect(_LEFT, top, _RIGHT - _LEFT, _BAR, _TRACK)
+    yield caption(MARGIN, top + 15, f"rank {rank}", BRIGHT, size=14)
+    yield caption(MARGIN, top + 31, shortened(stages, 15), size=12, code=True)
+    yield _rect(_LEFT, top, _RIGHT - _LEFT, _BAR, TRACK)
     for start, end, kind, shade, label, half in _bars(plan, rank):
         left, width = _LEFT + start * scale, (end - start) * scale
         gap = min(1.0, width / 8)
         y, height = (top, _BAR) if half is None else (top + half * _BAR // 2, _BAR // 2)
         yield _rect(left + gap / 2, y, width - gap, height, kind.fills[shade])
         if label and width >= 7 * len(label) + 1:
-            yield _text(left + width / 2, y + height / 2 + 4, label, _INK, "middle", size=11)
+            yield caption(left + width / 2, y + height / 2 + 4, label, _INK, "middle", size=11)
     peak = format_bytes(plan.memory[rank].peak)
     if plan.is_over(rank):
-        yield _text(_WIDTH - _MARGIN, top + 15, peak, _ALARM, "end")
-        yield _text(_WIDTH - _MARGIN, top + 31, "over the limit", _ALARM, "end", size=12)
+        yield caption(WIDTH - MARGIN, top + 15, peak, _ALARM, "end")
+        yield caption(WIDTH - MARGIN, top + 31, "over the limit", _ALARM, "end", size=12)
     else:
-        yield _text(_WIDTH - _MARGIN, top + _BAR / 2 + 5, peak, _BRIGHT, "end")
+        yield caption(WIDTH - MARGIN, top + _BAR / 2 + 5, peak, BRIGHT, "end")
 
 
 def _axis(seconds: float, top: float) -> Iterator[str]:
@@ -162,43 +157,25 @@ def _axis(seconds: float, top: float) -> Iterator[str]:
     step = next(power * factor for factor in (1, 2, 5, 10) if seconds / (power * factor) <= 8)
     for tick in range(int(seconds / step) + 1):
         x = _LEFT + (_RIGHT - _LEFT) * tick * step / seconds
-        yield _rect(x, top - 5, 1, 5, _DIM, radius=0)
-        yield _text(x, top + 14, format_seconds(tick * step), anchor="middle", size=12)
+        yield _rect(x, top - 5, 1, 5, DIM, radius=0)
+        yield caption(x, top + 14, format_seconds(tick * step), anchor="middle", size=12)
 
 
 def _legend(plan: Plan, baseline: float) -> Iterator[str]:
     several = len(plan.layout.stages) > len(plan.program.ranks)
     entries = [(kind.name, kind.fills[: 1 + several]) for kind in _kinds_in(plan)]
-    x = float(_MARGIN)
-    for name, fills in [*entries, ("idle", (_TRACK,))]:
+    x = float(MARGIN)
+    for name, fills in [*entries, ("idle", (TRACK,))]:
         for fill in dict.fromkeys(fills):
             yield _rect(x, baseline - 12, 14, 14, fill)
             x += 15
-        yield _text(x + 6, baseline, name)
+        yield caption(x + 6, baseline, name)
         x += 28 + 7 * len(name)
     note = "Numbers are micro-batches" + "; shades are a rank's stages" * several
     note += "; pairs are stacked" * plan.program.paired
-    yield _text(_WIDTH - _MARGIN, baseline, note, anchor="end", size=12)
+    yield caption(WIDTH - MARGIN, baseline, note, anchor="end", size=12)
 
 
 def _rect(x: float, y: float, width: float, height: float, fill: str, radius: int = 2) -> str:
     size = f'width="{width:.2f}" height="{height}"'
     return f'<rect x="{x:.2f}" y="{y}" {size} rx="{radius}" fill="{fill}"/>'
-
-
-def _text(
-    x: float,
-    y: float,
-    words: str,
-    fill: str = _DIM,
-    anchor: str = "start",
-    size: int = 13,
-    code: bool = False,
-) -> str:
-    font = ' font-family="Menlo, Consolas, DejaVu Sans Mono, monospace"' * code
-    style = f'fill="{fill}" text-anchor="{anchor}" font-size="{size}"{font}'
-    return f'<text x="{x:.1f}" y="{y:g}" {style}>{words}</text>'
-
-
-def _shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else text[: most - 1] + "…"

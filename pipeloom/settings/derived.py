@@ -100,7 +100,7 @@ def give_way(config: Config, base: Config, noted: bool) -> Config:
         dropped |= {"parallel.dp": None, "launch.max_restarts": 0}
     elif not noted and base.train.device != "cpu":
         gpus = visible_gpus(config.train.device) * config.launch.nnodes
-        if parallel.ranks_a_copy * (parallel.dp or 1) > gpus:
+        if parallel.ranks_per_copy * (parallel.dp or 1) > gpus:
             dropped["parallel.dp"] = None
     given = changed | config.typed
     if given.intersection(_LENGTHS):

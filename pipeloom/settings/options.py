@@ -4,27 +4,21 @@ import argparse
 import ast
 import re
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from conf.errors import UserError
-from conf.messages import shown
 from pipeloom.cli import COMMANDS
 from pipeloom.settings.guesses import unknown_flag
 from pipeloom.settings.keys import KEY_TYPES, is_section, is_text
+from pipeloom.settings.parser import Parser
 from pipeloom.settings.quoting import as_typed
 from pipeloom.settings.usage import GROUPS, usage
 
 _DASHED = re.compile(r"--(?P<sign>\+{0,2})(?P<key>[\w./@-]+)=(?P<value>.*)", re.DOTALL)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{shown(message)}\nSee `pipeloom {self.prog} --help`.")
-
-
 def parse_options(arguments: list[str], command: str) -> argparse.Namespace:
     """Parse a command's options. With --help, print the usage and exit."""
-    parser = _Parser(command, add_help=False, allow_abbrev=False)
+    parser = Parser(f"pipeloom {command}", add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("-h", "--help", action="store_true")
     folder = parser.add_mutually_exclusive_group()

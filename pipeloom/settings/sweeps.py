@@ -77,7 +77,7 @@ def _matches(glob: Glob, key: str, named: str, folder: str | None) -> list[str]:
     options = sorted({*ours, *own_options(folder, group)})
     if not options:
         raise UserError(
-            f"{named}: glob() chooses among the files of a group, and {group} is none\n"
+            f"{named}: glob() chooses among the files of a group, but {group} is no group\n"
             "List the values, as in 1,2,4."
         )
     if not (matches := glob.filter(options)):

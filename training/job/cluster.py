@@ -84,7 +84,7 @@ def check_cluster(config: Config, outer: Placement | None) -> None:
             f"cluster.gpu is {cluster.gpu}, but this machine has {machine.gpu_name()}\n{way_out}, "
             "or run the job on the cluster that it was planned for."
         )
-    ranks = config.parallel.ranks_a_copy * (config.parallel.dp or 1)
+    ranks = config.parallel.ranks_per_copy * (config.parallel.dp or 1)
     local = outer.local_size if outer else ranks // nodes
     if outer and outer.launcher == "your launcher" and local == 1:  # its local size is unknown
         return

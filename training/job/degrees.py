@@ -35,7 +35,7 @@ def choose_ranks(config: Config, outer: Placement | None, notify: Notify = silen
         dp = _clusters_dp(config, config.cluster.gpus)
     else:
         dp = parallel.dp or _choose_dp(config, config.cluster.gpus_per_node or gpus, notify)
-    world = parallel.ranks_a_copy * dp
+    world = parallel.ranks_per_copy * dp
     if world % nodes:
         raise UserError(
             f"launch.nnodes={nodes} does not divide the {world} ranks (pp × dp × cp × tp)\n"
@@ -66,7 +66,7 @@ def choose_ranks(config: Config, outer: Placement | None, notify: Notify = silen
 def _choose_dp(config: Config, gpus: int, notify: Notify) -> int:
     """The largest dp that the GPUs hold and the batch allows."""
     train, nodes = config.train, config.launch.nnodes
-    per_copy = config.parallel.ranks_a_copy
+    per_copy = config.parallel.ranks_per_copy
     fewest = nodes // math.gcd(nodes, per_copy)  # the least dp that fills all nodes equally
     ep, each = config.parallel.ep, config.parallel.cp * config.parallel.tp
     fewest = math.lcm(fewest, ep // math.gcd(ep, each))  # and gives each stage whole ep groups
@@ -153,7 +153,7 @@ def setup_of(config: Config, architecture: Architecture, ranks_per_gpu: float) -
         cp=parallel.cp,
         cp_gbps=parallel.cp_gbps,
         gpu=gpu.name if gpu else None,
-        gpus_per_node=gpus_per_node(config, parallel.ranks_a_copy * parallel.dp),
+        gpus_per_node=gpus_per_node(config, parallel.ranks_per_copy * parallel.dp),
         network_gbps=config.cluster.network_gbps,
     )
 
@@ -169,7 +169,7 @@ def check_rank_count(config: Config, ranks: int) -> None:
 
 def _clusters_dp(config: Config, gpus: int) -> int:
     parallel = config.parallel
-    dp, left_over = divmod(gpus, parallel.ranks_a_copy)
+    dp, left_over = divmod(gpus, parallel.ranks_per_copy)
     if left_over or parallel.dp not in (None, dp):
         filling = "" if left_over else f"Set parallel.dp={dp} to fill them. "
         raise UserError(
@@ -181,7 +181,7 @@ def _clusters_dp(config: Config, gpus: int) -> int:
 
 def _launchers_dp(config: Config, outer: Placement) -> int:
     parallel, launch = config.parallel, config.launch
-    per_copy = parallel.ranks_a_copy
+    per_copy = parallel.ranks_per_copy
     if outer.world_size % per_copy or parallel.dp not in (None, outer.world_size // per_copy):
         wanted = per_copy * parallel.dp if parallel.dp else f"a multiple of {per_copy}"
         raise UserError(

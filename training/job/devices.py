@@ -63,7 +63,7 @@ def check_fp8(config: Config) -> None:
 def local_ranks(config: Config, outer: Placement | None) -> int:
     parallel = config.parallel
     assert parallel.dp is not None
-    world = parallel.ranks_a_copy * parallel.dp
+    world = parallel.ranks_per_copy * parallel.dp
     return outer.local_size if outer else world // config.launch.nnodes
 
 

@@ -25,9 +25,11 @@ def check_experts(model: Architecture, keys: MoeConfig) -> None:
     moe = model.moe
     if not moe.experts:
         idle = [key for key, value, field in walk(keys) if value not in (field.default, 0)]
-        if idle or catalog_of(model).family(model).needs_experts:
-            key = f"model.moe.{idle[0]} has no effect" if idle else f"{model.family} is no model"
-            raise UserError(f"{key} without experts\nSet model.moe.experts.")
+        fix = "Set model.moe.experts."
+        if idle:
+            raise UserError(f"model.moe.{idle[0]} has no effect without experts\n{fix}")
+        if catalog_of(model).family(model).needs_experts:
+            raise UserError(f"model.family={model.family} needs experts\n{fix}")
         return
     if moe.top_k > moe.experts:
         raise UserError(

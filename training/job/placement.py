@@ -116,7 +116,7 @@ def _ranks_a_pod() -> int | None:
 
 def _pods_dp(config: Config, nodes: int, each: int) -> int:
     parallel = config.parallel
-    dp, left_over = divmod(nodes * each, parallel.ranks_a_copy)
+    dp, left_over = divmod(nodes * each, parallel.ranks_per_copy)
     if left_over or parallel.dp not in (None, dp):
         raise UserError(
             f"{nodes} pod(s) with nprocPerNode={each} make {nodes * each} rank(s), which is not "

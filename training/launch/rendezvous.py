@@ -110,7 +110,7 @@ class _Meeting:
         if self.ours and (size := int(store.get("world_size"))) != self.size:
             refusal = (
                 f"rank {self.rank} expects a world of {self.size} ranks, and rank 0 one of {size}\n"
-                "Give all nodes the same launch.nnodes and parallel.pp, dp and tp."
+                "Give all nodes the same launch.nnodes and parallel.pp, dp, cp and tp."
             )
             store.set("refusal", refusal)
             raise UserError(refusal)
