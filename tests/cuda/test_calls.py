@@ -42,10 +42,10 @@ def test_fp8_multiplies_the_decoders_matrices_and_not_the_heads(trained):
     """Three products for each of a layer's four matrices, on a rank with two layers."""
     steps = last_steps(trained("fp8", null=True))
     for step in steps:
-        rowwise = [c for c in of_kind(step, "kernel") if "float_e4m3" in c.name]
+        rowwise = [c for c in of_kind(step, "kernel") if "WarpSpecializedFP8" in c.name]
         assert len(of_kind(step, "product", factor_bytes=1)) + len(rowwise) == 3 * 4 * 2 * 4
         # Each product casts its activations, and a step casts each matrix once for each way.
-        casts = [c for c in of_kind(step, "kernel") if "exp2" in c.name]
+        casts = [c for c in of_kind(step, "kernel") if "BitwiseAnd" in c.name]
         assert len(casts) == (4 * 4 + 2) * 4 * 2
     assert [bool(of_kind(step, "product", factor_bytes=2)) for step in steps] == [False, True]
 

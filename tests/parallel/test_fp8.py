@@ -61,6 +61,14 @@ def test_a_weight_gradient_hardly_depends_on_the_micro_batches():
     assert distance(*totals) < 1e-5 < 0.02 < distance(totals[0], grad.T @ x) < 0.06
 
 
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_its_own_row_so_that_the_step_is_skipped(bad):
+    x, weight = torch.ones(3, 16).bfloat16(), torch.ones(16, 16).bfloat16()
+    x[0, 5], x[1] = bad, 0
+    output = Fp8Products(Kernels(), False).project(x, weight)
+    assert not output[0].isfinite().any() and output[1:, 0].tolist() == [0, 16]
+
+
 def test_each_expert_is_multiplied_as_a_layer_of_its_own():
     torch.manual_seed(0)
     products, groups = Fp8Products(Kernels(), True), Groups(torch.tensor([5, 5, 12]), [5, 5])

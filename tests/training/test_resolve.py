@@ -187,3 +187,11 @@ def test_verify_shares_a_gpu_where_the_ranks_fit_on_it(gpus, arguments, device, 
     gpus(1)
     setup = fit_to_machine(load_config(arguments.split(), "verify")).setup
     assert (setup.device, setup.ranks_per_gpu) == (device, sharing)
+
+
+def test_this_machines_gpu_is_refused_by_name_if_it_lacks_fp8(gpus, monkeypatch):
+    gpus(1)
+    monkeypatch.setattr(machine, "gpu_name", lambda kind="cuda": "NVIDIA GeForce RTX 3090")
+    monkeypatch.setattr(machine, "gpu_has_fp8", lambda kind="cuda": False)
+    with pytest.raises(UserError, match="fp8 cannot run on NVIDIA GeForce RTX 3090"):
+        planned("train.precision=fp8")

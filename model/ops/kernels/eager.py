@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
+_MANTISSA = (1 << 23) - 1  # its bits in fp32
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The output, and each row's inverse root mean square."""
@@ -130,7 +132,9 @@ def rows_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row scaled by a power of two to just fit, and the scales that undo that."""
     most = torch.finfo(torch.float8_e4m3fn).max
     largest = torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True).float()
-    scales = largest.clamp(min=1e-12).div(most).log2().ceil().exp2()
+    # Round up to a power of two: any bit in the mantissa carries into the exponent.
+    bits = largest.clamp(min=1e-12).div(most).view(torch.int32)
+    scales = ((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32)
     scaled = x / scales.to(x.dtype)  # exact, as bf16 has all of fp32's exponents
     return scaled.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format), scales
 
