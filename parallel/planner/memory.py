@@ -132,10 +132,17 @@ def _changes(pipeline: Pipeline, stage: int) -> dict[Op, _Change]:
 
 
 def _paused(pipeline: Pipeline, stage: int) -> int:
-    """The bytes that a paired pass holds for the layer in whose all-to-all it is paused."""
-    exchanging = (block for block in pipeline.blocks[stage] if block.spent.ep or block.spent.cp)
-    prints = [block.footprint for block in exchanging]
-    return max((each.saved + each.forward_scratch for each in prints), default=0)
+    """The bytes that a paired pass holds while it is paused in a layer's all-to-all.
+
+    Its buffers in flight about equal what the layer has yet to save. The layers before it that
+    have no all-to-all ran in the same turn, so they count too.
+    """
+    most = held = 0
+    for block in pipeline.blocks[stage]:
+        held += block.footprint.saved
+        if block.spent.ep or block.spent.cp:
+            most, held = max(most, held), 0
+    return most
 
 
 def _gathered(pipeline: Pipeline, stage: int) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from torch import nn
 
 from model.context import Context
 from model.ops.fp8 import Fp8Products
-from model.ops.kernels import Kernels
+from model.ops.kernels import Kernels, eager, fused
 from model.ops.linear import Linear
 from model.ops.sorting import Groups
 from tests.marks import slow
@@ -59,6 +59,14 @@ def test_a_weight_gradient_hardly_depends_on_the_micro_batches():
         for own in zip(grad.bfloat16().chunk(count), x.bfloat16().chunk(count), strict=True):
             products.add_product(total, *own)
     assert distance(*totals) < 1e-5 < 0.02 < distance(totals[0], grad.T @ x) < 0.06
+
+
+@pytest.mark.parametrize("name", ["rows_to_fp8", "columns_to_fp8"])
+def test_the_casts_for_compiling_equal_the_eager_ones(name):
+    torch.manual_seed(0)
+    x = (torch.randn(32, 48) * 8 ** torch.randn(32, 1)).bfloat16()
+    for ours, theirs in zip(getattr(fused, name)(x), getattr(eager, name)(x), strict=True):
+        assert ours.is_contiguous() and torch.equal(ours.float(), theirs.float())
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -46,8 +46,8 @@ class Kernels:
         self.scaled_glu_backward = kernel(eager.scaled_glu_backward, fused.scaled_glu_backward)
         self.exponentiate = kernel(eager.exponentiate, fused.exponentiate)
         self.logit_gradient = kernel(eager.logit_gradient, fused.logit_gradient)
-        self.rows_to_fp8 = kernel(eager.rows_to_fp8)
-        self.columns_to_fp8 = kernel(eager.columns_to_fp8)
+        self.rows_to_fp8 = kernel(eager.rows_to_fp8, fused.rows_to_fp8)
+        self.columns_to_fp8 = kernel(eager.columns_to_fp8, fused.columns_to_fp8)
         self.add_scaled = kernel(eager.add_scaled, fused.add_scaled)
 
     def compiler_options(self) -> dict[str, Any]:

@@ -130,17 +130,21 @@ def logit_gradient(
 
 def rows_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row scaled by a power of two to just fit, and the scales that undo that."""
+    scales = fp8_scales(x)
+    values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    # The division is exact, as bf16 has all of fp32's exponents.
+    return torch.div(x, scales.to(x.dtype), out=values), scales
+
+
+def fp8_scales(x: Tensor) -> Tensor:
     most = torch.finfo(torch.float8_e4m3fn).max
     largest = torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True).float()
     # Round up to a power of two: any bit in the mantissa carries into the exponent.
     bits = largest.clamp(min=1e-12).div(most).view(torch.int32)
-    scales = ((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32)
-    scaled = x / scales.to(x.dtype)  # exact, as bf16 has all of fp32's exponents
-    return scaled.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format), scales
+    return ((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32)
 
 
 def columns_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """A separate function, so that torch.compile specializes on each stride order separately."""
     return rows_to_fp8(x.T)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from model.ops.kernels.eager import activate
+from model.ops.kernels.eager import activate, fp8_scales
 
 
 def rotate(heads: Tensor, rotation: Tensor, count: int) -> Tensor:
@@ -56,6 +56,17 @@ def logit_gradient(
 ) -> None:
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns
     logits.copy_((logits - top).exp() * scale - is_target * target_weights)
+
+
+def rows_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    scales = fp8_scales(x)
+    scaled = x / scales.to(x.dtype)
+    return scaled.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format), scales
+
+
+def columns_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A separate function, so that torch.compile specializes on each stride order separately."""
+    return rows_to_fp8(x.T)
 
 
 def add_scaled(total: Tensor, product: Tensor, row_scales: Tensor, column_scales: Tensor) -> None:

@@ -42,7 +42,8 @@ def ranked(space: Space, inventory: Inventory) -> list[tuple[Rough, Setup]]:
 def _least_seconds(space: Space, inventory: Inventory, split: dict[str, Any]) -> float:
     """The time of an ideal step: no bubble, update or fixed costs, and overlapped all-to-alls."""
     least = space.recomputes()[0]
-    setup = replace(space.base, **split, shard="none", recompute=least, micro_batch_size=_HUGE)
+    ideal: dict[str, Any] = {"shard": "none", "recompute": least, "micro_batch_size": _HUGE}
+    setup = replace(space.base, **split | ideal)
     if not space.allows(setup):
         return 0.0  # no bound: its variants may still run, or will record the error
     blocks = CostModel(setup, inventory).distinct
