@@ -151,20 +151,23 @@ def _gathered(pipeline: Pipeline, stage: int) -> tuple[int, int]:
     if model.setup.shard != "full" or not prints:
         return 0, 0
     size, hidden = model.work.element, model.hidden
-    units, rests = zip(*map(model.sizes.fsdp_units, pipeline.layout.blocks[stage]), strict=True)
-    before, after = [0, *units[:-1]], [*units[1:], 0]
-    scattering = size + (8 if model.setup.device == "cpu" else 4)  # gloo makes one more copy
+    sizes = map(model.sizes.fsdp_units, pipeline.layout.blocks[stage])
+    units, expert_units, rests = zip(*sizes, strict=True)
+    each = zip(prints, units, expert_units, [0, *units[:-1]], [*units[1:], 0], strict=True)
+    scattering = 8 if model.setup.device == "cpu" else 4  # gloo makes one more copy
     forward = backward = later = 0  # `later` is what the blocks after this one save
-    for block, unit, coming, done in reversed([*zip(prints, units, before, after, strict=True)]):
+    for block, unit, experts, coming, done in reversed([*each]):
         # Forward keeps the buffer that a unit was gathered in, besides the unit itself.
-        forward = max(forward, block.forward_scratch + 2 * size * unit - later)
+        forward = max(forward, block.forward_scratch + 2 * size * (unit + experts) - later)
         # Backward prefetches the next unit's weights and reduce-scatters the last one's gradients.
         # Midway, few of this unit's gradients exist; at the end, all exist and are copied too.
         around = size * coming + 4 * done
-        middle = block.backward_scratch + around + (size + 1) * unit - later
+        middle = block.backward_scratch + around + (size + 1) * (unit + experts) - later
+        # Experts are a unit inside the block's, and end while it still has its activations.
+        inner_end = around + size * unit + (4 + scattering) * experts - later if experts else 0
         later += block.saved + hidden
-        end = around + scattering * unit - later
-        backward = max(backward, middle, end)
+        end = around + (size + scattering) * unit - later
+        backward = max(backward, middle, inner_end, end)
     whole, rest = pipeline.footprints[stage], sum(rests)
     return (
         max(0, forward - whole.forward_scratch) + 2 * size * rest,

@@ -103,25 +103,23 @@ class StateSizes:
         masters = 0 if self.element == 4 else 4 * count.updated(shard)
         return State(count, self.element * count.held, 4 * count.trained, moments + masters, shared)
 
-    def fsdp_units(self, block: Block) -> tuple[int, int]:
-        """The parameters of a block's largest FSDP unit, and those that are in no unit.
-
-        The block's experts are gathered inside that unit, and count with it.
-        """
+    def fsdp_units(self, block: Block) -> tuple[int, int, int]:
+        """The parameters of a block's largest FSDP unit, of its experts, and in no unit."""
         if block not in self._units:
             self._units[block] = self._units_of(block)
         units = self._units[block]
         largest = max(
             (size for name, size in units.items() if name not in ("", _EXPERTS)), default=0
         )
-        return largest + units[_EXPERTS], units[""]
+        return largest, units[_EXPERTS], units[""]
 
     def fsdp_stream_bytes(self) -> int:
         """What the allocator reserves beyond FSDP's tensors, as each of its streams has a pool."""
         if self.setup.shard != "full":
             return 0
         blocks = self.setup.architecture.specs.distinct_blocks.values()
-        largest = max(max(self.fsdp_units(block)) for block in blocks)
+        units = map(self.fsdp_units, blocks)
+        largest = max(max(unit + experts, rest) for unit, experts, rest in units)
         return 2 * (self.element + 4) * largest  # two units' weights and fp32 gradients
 
     def _units_of(self, block: Block) -> Counter[str]:
