@@ -96,3 +96,12 @@ def test_the_products_by_onednn_equal_the_plain_ones(monkeypatch):
     assert_near(total, weight + grad.T @ x, torch.float32)
     assert_near(output, x @ weight.T, torch.float32)
     assert_near(products.project(grad, weight.T, x), grad @ weight + x, torch.float32)
+
+
+@pytest.mark.system  # it compiles nine times
+def test_a_compiled_kernel_takes_more_kinds_of_argument_than_torch_allows_by_default():
+    kernels = Kernels(compiled=True)
+    for dimensions in range(1, torch._dynamo.config.recompile_limit + 2):
+        total, product = torch.zeros([2] * dimensions), random(*[2] * dimensions)
+        kernels.add_scaled(total, product, torch.tensor(2.0), torch.tensor(4.0))
+        assert torch.equal(total, product * 8)

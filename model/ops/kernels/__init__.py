@@ -5,7 +5,7 @@ outside, so a compiled block splits its backward like any other.
 """
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -21,6 +21,10 @@ from model.ops.window_attention import attend_in_window
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+# All layers share a kernel, which is compiled once for each kind of argument. torch raises an error
+# at the ninth kind, and a model with several sorts of norm can have more.
+_MOST_VARIANTS = 256
+
 
 class Kernels:
     """These run on any device. parallel/device/ has a subclass with CUDA's own."""
@@ -33,7 +37,11 @@ class Kernels:
         ) -> Callable[Arguments, Result]:
             if not compiled:
                 return plain
-            return torch.compile(formula or plain, fullgraph=True, options=self.compiler_options())
+            one = torch.compile(formula or plain, fullgraph=True, options=self.compiler_options())
+            return cast(
+                Callable[Arguments, Result],
+                torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS)(one),
+            )
 
         self.compiled = compiled
         self.rms_norm = kernel(eager.rms_norm)
