@@ -140,7 +140,7 @@ def fp8_scales(x: Tensor) -> Tensor:
     most = torch.finfo(torch.float8_e4m3fn).max
     largest = torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True).float()
     # Round up to a power of two: any bit in the mantissa carries into the exponent.
-    bits = largest.clamp(min=1e-12).div(most).view(torch.int32)
+    bits: Tensor = largest.clamp(min=1e-12).div(most).view(torch.int32)
     return ((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32)
 
 
