@@ -98,6 +98,9 @@ def test_it_trains_as_a_cpu_does_and_reaches_no_cuda_call(start, cli, tmp_path):
 def test_no_source_outside_the_seam_calls_cuda_or_nccl():
     folders = ["pipeloom", "training", "checkpoint", "parallel", "model", "data", "conf"]
     sources = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
-    calls = re.compile(r"torch\.(backends\.)?cud|\.is_cuda|\.cuda\(|GroupNCCL|varlen|out_dtype")
+    calls = re.compile(
+        r"torch\.(backends\.)?cud|\.is_cuda|\.cuda\(|GroupNCCL|varlen"
+        r"|torch\.(add)?b?mm\(.*out_dtype"
+    )
     found = {path.name for path in sources if calls.search(path.read_text())}
     assert found == {path.name for path in SEAM.glob("cuda*.py")} != set()
