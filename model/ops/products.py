@@ -11,7 +11,8 @@ from torch import Tensor
 _ONEDNN_FROM = 1 << 22
 # oneDNN cannot add in place, so a gradient is made in bands of rows that stay in the cache.
 _BAND_ROWS = 256
-_ZEN_5 = 26  # the "cpu family" of AMD's Zen 5 in /proc/cpuinfo
+# From Zen 5 on, AVX-512 doubles the speed. That pays for the copies that oneDNN needs.
+_ZEN_5 = 26
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -25,7 +26,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def project_into(output: Tensor, x: Tensor, weight: Tensor) -> None:
-    if _suits_onednn(x, weight) and _has_full_width():
+    if _suits_onednn(x, weight) and _amd_family() >= _ZEN_5:
         output.copy_(project(x, weight))
     else:
         torch.mm(x, weight.T, out=output)
@@ -33,7 +34,7 @@ def project_into(output: Tensor, x: Tensor, weight: Tensor) -> None:
 
 def add_product(total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
     """total += output_gradᵀ · inputs, summed in fp32 whatever the factors' precision."""
-    if _suits_onednn(inputs, total) and _has_full_width():
+    if _suits_onednn(inputs, total) and _amd_family() >= _ZEN_5:
         bands = zip(total.split(_BAND_ROWS), output_grad.T.split(_BAND_ROWS), strict=True)
         for band, band_grad in bands:
             band.add_(project(band_grad, inputs.T))
@@ -50,12 +51,13 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and bool(torch.backends.mkldnn.enabled)
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and _amd_family() > 0
     )
 
 
 @cache
-def _has_full_width() -> bool:
-    """From Zen 5 on, AVX-512 doubles the speed. That pays for the copies that oneDNN needs."""
+def _amd_family() -> int:
+    """The processor's generation, or 0 if it is not AMD's."""
     facts = Path("/proc/cpuinfo")
     found = facts.exists() and re.search(r"AuthenticAMD\ncpu family\s*: (\d+)", facts.read_text())
-    return bool(found and int(found[1]) >= _ZEN_5)
+    return int(found[1]) if found else 0

@@ -88,7 +88,7 @@ def test_cudas_choice_of_kernels_gives_the_portable_gradients(masked):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 def test_the_products_by_onednn_equal_the_plain_ones(monkeypatch):
     monkeypatch.setattr(products, "_suits_onednn", lambda x, weight: True)
-    monkeypatch.setattr(products, "_has_full_width", lambda: True)
+    monkeypatch.setattr(products, "_amd_family", lambda: products._ZEN_5)
     x, weight, grad = random(9, 7), random(300, 7, seed=1), random(9, 300, seed=2)
     total, output = weight.clone(), torch.empty(9, 300)
     products.add_product(total, grad, x)
