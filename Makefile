@@ -49,3 +49,4 @@ bench: setup
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.experts --runs tenfold
+	$(BIN)/python -m benchmarks.chat
