@@ -8,8 +8,9 @@ from typing import Any
 
 from conf.errors import UserError
 
-_BOUNDS = {
+BOUNDS = {
     "minimum": (operator.ge, "at least"),
+    "maximum": (operator.le, "at most"),
     "above": (operator.gt, "more than"),
     "below": (operator.lt, "less than"),
 }
@@ -53,7 +54,7 @@ def _wanted(value: Any, field: Field[Any]) -> str | None:
         return "more than an empty text"
     if (choices := field.metadata.get("choices")) and value not in choices:
         return f"one of {', '.join(choices)}"
-    for name, (holds, words) in _BOUNDS.items():
+    for name, (holds, words) in BOUNDS.items():
         if name in field.metadata and not holds(value, field.metadata[name]):
             return f"{words} {field.metadata[name]}"
     return None

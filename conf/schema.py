@@ -8,7 +8,7 @@ from conf.values import Group
 
 
 def key(default: Any, about: str, **limits: Any) -> Any:
-    """A config key. `limits` are `choices`, `minimum`, `above` and `below`; see conf/limits.py.
+    """A config key. `limits` are `choices` and the bounds in conf/limits.py.
 
     Plug-ins can add to the `choices` of a key that is `extensible`.
     """
@@ -161,6 +161,9 @@ class ParallelConfig(Group):
     cp_gbps: float | None = key(None, "Gbit/s of a rank in its cp group, for plans", above=0)
     ep_gbps: float | None = key(None, "Gbit/s of a rank in its ep group, for plans", above=0)
     ep_imbalance: float = key(1.2, "The busiest ep rank's load over the mean, for plans", minimum=1)
+    scored_share: float | None = key(
+        None, "Share of tokens that carry a loss, for plans; unset: the data's", above=0, maximum=1
+    )
     timeout_s: float = key(
         600.0, "Seconds of waiting after which a hung job ends", above=0, below=10**11
     )

@@ -69,6 +69,15 @@ class Corpus:
     def training_tokens(self) -> int:
         return sum(part.tokens for part in self.training)
 
+    @property
+    def scored_share(self) -> float:
+        """The share of the training rows' tokens that carry a loss."""
+        return 1 - sum(
+            part.weight * (1 - part.packing.trained_tokens / part.tokens)
+            for part in self.training
+            if part.packing and part.tokens
+        )
+
     def epochs_in(self, tokens: float) -> dict[str, float]:
         """How many epochs of each source, by label, this many tokens of the blend amount to."""
         weights, sizes = defaultdict[str, float](float), Counter[str]()

@@ -44,6 +44,7 @@ class Setup:
     gpu: str | None = None  # its name in parallel/gpus.py, if it is known
     gpus_per_node: int | None = None  # unset: as that GPU is usually sold
     network_gbps: float | None = None
+    scored_share: float = 1.0
 
     @property
     def grid(self) -> Grid:
@@ -91,6 +92,7 @@ class Setup:
             ep_imbalance=self.ep_imbalance,
             cp=self.cp,
             fp8=self.precision == "fp8",
+            scored_share=self.scored_share,
         )
 
     def reads_samples(self, layout: Layout, stages: Iterable[int]) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import Field
 from pathlib import Path
 from typing import Any
 
-from conf.limits import walk
+from conf.limits import BOUNDS, walk
 from conf.schema import Config
 
 PAGE = Path(__file__).parents[1] / "docs/keys.md"
@@ -24,7 +24,6 @@ that the key is unset. Presets and loaded models replace some of the defaults.
 
 `python -m tools.key_reference` generates this page from `conf/schema.py`, so make changes there.
 """
-_BOUNDS = {"minimum": "at least", "above": "more than", "below": "less than"}
 
 
 def render() -> str:
@@ -41,7 +40,9 @@ def render() -> str:
 def _allowed(field: Field[Any]) -> str:
     limits = field.metadata
     allowed = [f"`{choice}`" for choice in limits.get("choices", ())]
-    allowed += [f"{words} {limits[name]:,}" for name, words in _BOUNDS.items() if name in limits]
+    allowed += [
+        f"{words} {limits[name]:,}" for name, (_, words) in BOUNDS.items() if name in limits
+    ]
     if limits.get("extensible"):
         allowed.append("or one from a plug-in")
     return ", ".join(allowed)

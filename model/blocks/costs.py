@@ -27,6 +27,7 @@ class Workload:
     # The paths of this part's frozen modules, each with the size of its adapter.
     frozen: tuple[tuple[str, int], ...] = ()
     fp8: bool = False  # for the decoder's matrix products
+    scored_share: float = 1.0  # of the tokens, on average; only those get logits
 
     def within(self, name: str) -> "Workload":
         """The workload of the inner part `name`."""

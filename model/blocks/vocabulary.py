@@ -81,10 +81,11 @@ class Logits(_Vocabulary):
         return aligned(math.ceil(self.vocab_size / work.tp))
 
     def effort(self, work: Workload) -> Effort:
-        weights, logits = self.own_rows(work) * self.hidden, work.tokens * self.own_rows(work)
-        chunks = math.ceil(work.tokens / head_chunk_tokens(work.tokens))
+        scored = math.ceil(work.tokens * work.scored_share)
+        weights, logits = self.own_rows(work) * self.hidden, scored * self.own_rows(work)
+        chunks = math.ceil(scored / head_chunk_tokens(work.tokens))
         forward = Load(
-            products=(6 if work.trains else 4) * work.tokens * weights,
+            products=(6 if work.trains else 4) * scored * weights,
             elementwise=4 * logits * (18 if self.cap else 9),
             accumulated=8 * chunks * weights * work.trains,
             operations=7,

@@ -185,3 +185,16 @@ def test_an_untouched_length_fits_the_longest_conversation(model, tmp_path):
     assert sizes("train.global_batch_size=16") == (length, 1, 16)
     assert sizes("model.max_positions=192") == (192, 1, 8)
     assert sizes("train.seq_len=200") == (200, 4, 32)
+
+
+def test_the_layout_is_balanced_for_the_tokens_that_carry_a_loss(model, tmp_path):
+    wide = ["data.tokenizer=" + str(tmp_path / "model"), "model.vocab_size=16384"]
+    own = [*settings(tmp_path)[1:], *wide, "parallel.pp=2", "parallel.layout=auto"]
+    own += ["model.num_layers=8", "parallel.virtual_stages=1", "train.eval_every=0"]
+    job, stated = (
+        resolve_job(load_config([*own, "data.validation_fraction=0", *more], "train"))
+        for more in ([], ["parallel.scored_share=1"])
+    )
+    scored = sum(int((labels != -100).sum()) for _, labels in labelled(tmp_path, RECORDS))
+    assert job.setup.scored_share == pytest.approx(scored / job.corpus.training_tokens, rel=0.05)
+    assert job.plan.layout.stages[-1].count("t") > stated.plan.layout.stages[-1].count("t")

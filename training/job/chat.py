@@ -54,6 +54,8 @@ def chat_keys(job: DataJob, asked: Config, notify: Notify) -> dict[str, Any]:
         if len(packings) < len(parts):
             notify("Beside conversations, data.mask_documents holds for plain text too.")
         keys["data.mask_documents"] = True
+    if job.corpus.scored_share < 1 and asked.parallel.scored_share is None:
+        keys["parallel.scored_share"] = float(f"{job.corpus.scored_share:.2g}")
     return keys
 
 

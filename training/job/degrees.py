@@ -155,6 +155,7 @@ def setup_of(config: Config, architecture: Architecture, ranks_per_gpu: float) -
         gpu=gpu.name if gpu else None,
         gpus_per_node=gpus_per_node(config, parallel.ranks_per_copy * parallel.dp),
         network_gbps=config.cluster.network_gbps,
+        scored_share=parallel.scored_share or 1.0,
     )
 
 
