@@ -35,7 +35,9 @@ class HuggingFaceTokenizer(Tokenizer):
         stated |= _without_blanks(self._settings)
         named = {} if released else add_tokens(backend, files, name)
         self.vocabulary = vocabulary = backend.get_vocab()
-        end = _document_end(name, named.get("eos_token") or stated.get("eos_token"), vocabulary)
+        declared = named.get("eos_token") or stated.get("eos_token")
+        added = [] if released else list(map(str, backend.get_added_tokens_decoder().values()))
+        end = _document_end(name, declared, vocabulary, added)
         if not (released or "eos_token" in named):
             self._settings["eos_token"] = end
             named = add_tokens(backend, files | {SETTINGS: as_json(self._settings)}, name)
@@ -144,11 +146,13 @@ def _without_blanks(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value}
 
 
-def _document_end(name: str, declared: Any, vocabulary: dict[str, int]) -> str:
+def _document_end(name: str, declared: Any, vocabulary: dict[str, int], added: list[str]) -> str:
     if isinstance(declared, dict):
         declared = declared.get("content")
     known = declared if isinstance(declared, str) and declared in vocabulary else None
-    usual = next((token for token in _DOCUMENT_ENDS if token in vocabulary), None)
+    # Added tokens come first: RoBERTa ends with </s>, and has <|endoftext|> as an ordinary word.
+    ends = sorted(_DOCUMENT_ENDS, key=lambda token: token not in added)
+    usual = next((token for token in ends if token in vocabulary), None)
     end = (usual or known) if known in _TURN_ENDS else (known or usual)
     if end is None:
         raise UserError(

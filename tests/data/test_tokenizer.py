@@ -106,6 +106,14 @@ def test_a_document_ends_as_in_pretraining(tmp_path, specials, declared, end):
     assert json.loads(tokenizer.files()["tokenizer_config.json"])["chat_template"] == "{{ x }}"
 
 
+def test_an_ordinary_word_does_not_replace_the_special_end_token(tmp_path):
+    definition = json.loads(train_tokenizer("gpt2", ["</s>", "<|endoftext|>"]).to_str())
+    del definition["added_tokens"][1]
+    (path := tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    tokenizer = load_tokenizer(str(path))
+    assert (tokenizer.eod_id, tokenizer.as_released().eod_id) == (0, 1)
+
+
 def test_what_is_no_tokenizer_is_refused(tmp_path):
     (tmp_path / "broken.json").write_text("{")
     endless = save_tokenizer(tmp_path / "endless", train_tokenizer("gpt2", []))
