@@ -73,7 +73,9 @@ assert [row["step"] for row in run.metrics] == [1, 2, 3, 4]
 @pytest.mark.system
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_run_is_saved_when_its_caller_is_interrupted_or_killed(tmp_path, number):
-    text = f"import pipeloom; pipeloom.train({[*JOB, 'train.steps=1000000', 'run.dir=run']!r})"
+    text = f"""import signal, pipeloom
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+pipeloom.train({[*JOB, "train.steps=1000000", "run.dir=run"]!r})"""
     with subprocess.Popen(script(tmp_path, text), cwd=tmp_path, stderr=subprocess.PIPE) as caller:
         while not metrics(tmp_path / "run"):
             assert caller.poll() is None
