@@ -56,9 +56,9 @@ def damage_note(folder: Path) -> Path:
     return folder.with_name(f"damaged_{folder.name}.txt")
 
 
-def new_scratch(folder: Path) -> Path:
+def new_scratch(folder: Path, make_run_dir: bool = True) -> Path:
     """An empty folder that will become `folder`. Clears what killed saves left behind."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder.parent.mkdir(parents=make_run_dir, exist_ok=True)
     for debris in folder.parent.glob(f"{_SCRATCH}*"):
         shutil.rmtree(debris, ignore_errors=True)
     scratch = _scratch_path(folder)

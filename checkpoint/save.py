@@ -64,7 +64,7 @@ class Saver:
         async_save: bool,
         tokenizer_files: dict[str, bytes],
         keep_every: int = 0,
-        check_folder: Callable[[], None] = lambda: None,
+        check_folder: Callable[[], None] | None = None,
         frozen: Sequence[Piece] = (),
     ) -> None:
         """`check_folder` raises on rank 0 if `run_dir` is no longer this job's folder.
@@ -154,9 +154,11 @@ class Saver:
         return self._all(folder, work if self._rank == 0 else lambda: None)[0]
 
     def _make_room(self, folder: Path, state: RunState) -> str:
-        self._check_folder()
+        if self._check_folder:
+            self._check_folder()
         self.pruner.prune(self.run_dir, state)  # a newer checkpoint may have proved sound by now
-        return folders.new_scratch(folder).name
+        # A job's folder may move right after the check, and must not be made again at its old path.
+        return folders.new_scratch(folder, make_run_dir=not self._check_folder).name
 
     def _write(self, scratch: Path, parts: Sequence[Chunked] | Exception, ranks: int) -> list[Any]:
         """Write this rank's files, and return each one's number and record.

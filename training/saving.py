@@ -36,7 +36,7 @@ class Saving:
             self._settings.async_save,
             job.tokenizer_files,
             self._settings.keep_every,
-            self._folder.check if self._folder else lambda: None,
+            self._folder.check if self._folder else None,
             trainer.frozen_weights(),
         )
         self._last_time, self._last_step = time.monotonic(), trainer.steps_done

@@ -17,7 +17,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from checkpoint import save
+from checkpoint import folders, save
 from conf import progress
 from conf.errors import UserError
 from data.stream import TrainingStream
@@ -235,6 +235,20 @@ def test_a_moved_folder_gets_the_save_and_the_next_job_gets_nothing(cli, start, 
     assert {path: path.read_bytes() for path in (tmp_path / "run").rglob("*.*")} == before
     cli(*train("pp", "run.dir=run.old"))
     runs.assert_identical(tmp_path / "run.old", unbroken("pp"))
+
+
+def move_as_a_save_begins():
+    def move(folder, *_, **__):
+        if folder.name == "step_00000002" and not Path("run.old").exists():
+            Path("run").rename("run.old")
+
+    faults.before(folders, "new_scratch", move)
+
+
+def test_a_folder_that_moves_as_a_save_begins_is_not_made_again(cli, tmp_path):
+    cli(*train("one", "checkpoint.every=1"), setup=move_as_a_save_begins, status=2)
+    assert not (tmp_path / "run").exists()
+    assert saved_steps(tmp_path / "run.old")[-1] >= 2
 
 
 def test_a_deleted_folders_weights_are_saved_beside_it(cli, tmp_path, unbroken):
