@@ -21,7 +21,7 @@ LEVERS = {
     "`offload=true`": ["parallel.offload=true"],
     "`recompute=full`, `offload=true`": ["parallel.recompute=full", "parallel.offload=true"],
 }
-FEW, MANY = 2, 4
+FEW, MANY = 3, 5  # with two, activations are needed again too soon to be offloaded
 
 
 class _CountingStream(CopyStream):
