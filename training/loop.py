@@ -9,7 +9,7 @@ from conf.moves import released_names
 from training.evaluate import UnreadableValidation, validate
 from training.job.job import TrainingJob
 from training.job.plugins import describe_error
-from training.launch.failure import RunFailure
+from training.launch.failure import FolderMoved, RunFailure
 from training.launch.rank import Rank
 from training.recording import Recorder, Reporter
 from training.saving import Saving
@@ -90,6 +90,10 @@ class _Loop:
             self.recorder.hold(unlogged)
         try:
             (self.saving.finish if ends else self.saving.save)()
+        except FolderMoved:
+            if unlogged:  # the step is saved, so a resume would go on without its validation
+                self._validate_and_log(unlogged)
+            raise
         except (UserError, RunFailure):
             if unlogged:
                 self.recorder.log(unlogged)

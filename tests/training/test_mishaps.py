@@ -251,6 +251,13 @@ def test_a_folder_that_moves_as_a_save_begins_is_not_made_again(cli, tmp_path):
     assert saved_steps(tmp_path / "run.old")[-1] >= 2
 
 
+def test_the_step_at_which_a_moved_folder_stops_the_job_is_validated(cli, tmp_path):
+    setup = partial(upset, 3, 0, partial(os.rename, "run", "run.old"))
+    cli(*train("pp", "train.eval_every=1"), setup=setup, status=2)
+    rows = results(tmp_path / "run.old")
+    assert len(rows) >= 3 and all("val_loss" in row for row in rows)
+
+
 def test_a_deleted_folders_weights_are_saved_beside_it(cli, tmp_path, unbroken):
     setup = partial(upset, 3, 0, partial(shutil.rmtree, "run"))
     error = cli(*train("pp"), setup=setup, status=2).stderr
