@@ -6,9 +6,11 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
+from conf.moves import NAMES
 from pipeloom.imports import PACKAGES
 from tests.processes import ROOT
 
@@ -31,6 +33,11 @@ def test_a_released_import_works(module, names):
 )
 def test_a_moved_module_can_be_a_programs_first_import(module):
     subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
+
+
+@pytest.mark.parametrize(("old", "new"), NAMES.items())
+def test_a_changed_name_gives_what_it_has_become(old, new):
+    assert resolve_name(old) is resolve_name(new)
 
 
 def test_an_old_path_gives_the_very_same_class():

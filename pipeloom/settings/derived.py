@@ -24,6 +24,7 @@ _OPEN_VALUES: dict[str, tuple[str | None, ...]] = {
     "parallel.schedule": ("auto",),
     "parallel.dp": (None,),
     "parallel.shard": (None,),
+    "parallel.scored_share": (None,),
     "train.device": ("auto",),
     "train.precision": ("auto",),
 }

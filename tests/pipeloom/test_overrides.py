@@ -79,6 +79,7 @@ def test_text_stays_text(text):
         ("train.steps=many", "train.steps: .*'many'"),
         ("train.steps=1.5", "train.steps: "),
         ("train.steps=0", "train.steps is 0, but must be at least 1"),
+        ("parallel.scored_share=1.5", "must be at most 1"),
         ("optim.lr=nan", "must be a finite number"),
         ("parallel.schedule=zb", "one of 1f1b, gpipe, zero_bubble, zbv, dualpipev, auto"),
         ("+experiment=llama", "no config 'experiment/llama'\n.*llama_pp4"),

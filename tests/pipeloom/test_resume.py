@@ -91,6 +91,12 @@ def test_what_was_chosen_or_edited_stays(saved):
     assert config.optim.lr == load_config(["optim=finetune"], "train").optim.lr
 
 
+@pytest.mark.parametrize(("given", "kept"), [([], None), (["parallel.scored_share=0.3"], 0.3)])
+def test_the_scored_share_follows_the_data_unless_it_was_given(saved, given, kept):
+    folder = saved(*given, settled={"parallel.scored_share": 0.3})
+    assert loaded(folder).config.parallel.scored_share == kept
+
+
 def test_a_launcher_decides_the_copies(saved, monkeypatch):
     folder = saved("parallel.dp=2", "launch.max_restarts=1")
     for name, value in {"RANK": 0, "WORLD_SIZE": 4, "MASTER_ADDR": "a", "MASTER_PORT": 1}.items():
