@@ -36,7 +36,8 @@ class ChatEncoder:
     def __init__(self, template: ChatTemplate) -> None:
         self.template, self.endings = template, Endings(template)
         added = template.tokenizer.added_tokens()
-        self._special = any_of(text for text, special in added.items() if special)
+        special = {text for text, is_special in added.items() if is_special}
+        self._controls = any_of(special | self.endings.turn_tokens())
 
     def encode(self, conversations: Iterable[tuple[str, Conversation]]) -> Iterator[EncodedChat]:
         """Each conversation comes with its file and line, for error messages."""
@@ -57,7 +58,7 @@ class ChatEncoder:
         replies = [conversation.messages[number] for number in conversation.trained]
         written = json.dumps([conversation.messages, conversation.variables], ensure_ascii=False)
         remarks = {
-            "control_text": self._special.search(written),
+            "control_text": self._controls.search(written),
             "dropped_reasoning": rendering.drops_reasoning,
             "empty_reply": any(not (r["content"].strip() or "tool_calls" in r) for r in replies),
         }

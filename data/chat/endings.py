@@ -65,6 +65,11 @@ class Endings:
         vocabulary = self._template.tokenizer.vocabulary
         return [vocabulary[end] for end in dict.fromkeys(ends) if end in self._controls]
 
+    def turn_tokens(self) -> set[str]:
+        """The added tokens that the template writes around turns. Replies may hold `<think>`."""
+        pieces = self._pieces.findall(self._render([_USER, _REPLY, _USER]))
+        return {piece for piece in self._controls.intersection(pieces) if "think" not in piece}
+
     def _around(self, reply: Message, answer: Message) -> tuple[list[str], list[str], list[str]]:
         """What follows a reply before another message, what follows the last, and their prefix."""
         followed, last = self._render([_USER, reply, answer]), self._render([_USER, reply])

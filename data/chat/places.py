@@ -15,6 +15,7 @@ from data.chat.shapes import Conversation, Message
 from data.chat.template import ChatTemplate
 
 _THINKING_ENDS = "</think>"
+_RESULT_OPENS, _RESULT_ENDS = "<tool_response>", "</tool_response>"
 
 
 class TextPlace(NamedTuple):
@@ -50,6 +51,10 @@ class Rendering:
             other = variables | {"tools": [*variables["tools"], variables["tools"][0]]}
             if template.render(self.messages, other) == self.text:
                 raise template.refusal("leaves out the tools")
+        elif (first := self.messages[0]).get("tools"):  # Phi's templates take them there
+            without = {key: value for key, value in first.items() if key != "tools"}
+            if self.render([without, *self.messages[1:]]) == self.text:
+                raise template.refusal("leaves out the tools, which belong beside the messages")
         self.places = sorted(
             (place for number in range(len(self.messages)) for place in self._places_of(number)),
             key=lambda place: place[:3],
@@ -64,11 +69,13 @@ class Rendering:
         which = f"message {number + 1} ({message['role']})"
         reasoning = [message.get("reasoning_content", "")]
         if content.strip() or not (calls or message["role"] == "system"):
-            place = self._find(number, message | {"content": self.mark}, is_call=False)
+            place = self._find(number, message | {"content": self._marked(content)}, is_call=False)
+            opening = ""
             if message["role"] == "assistant" and _THINKING_ENDS in content:
                 thought, _, content = content.rpartition(_THINKING_ENDS)
-                reasoning.append(thought.rpartition("<think>")[2])
-            if not place or not self._has(content):
+                opening, _, thought = thought.rpartition("<think>")
+                reasoning.append(thought)
+            if not (place and self._has(opening) and self._has(content)):
                 raise self.template.refusal(f"{'changes' if place else 'leaves out'} {which}")
             yield place
         for at, call in enumerate(calls):
@@ -81,6 +88,11 @@ class Rendering:
             if all(later["role"] != "assistant" for later in self.messages[number + 1 :]):
                 raise self.template.refusal(f"leaves out the reasoning of {which}")
             self.drops_reasoning = True
+
+    def _marked(self, content: str) -> str:
+        """Qwen3 tells a result from a question by its tags, and renders earlier replies by that."""
+        is_result = content.startswith(_RESULT_OPENS) and content.endswith(_RESULT_ENDS)
+        return f"{_RESULT_OPENS}{self.mark}{_RESULT_ENDS}" if is_result else self.mark
 
     def _find(self, number: int, swapped: Message, is_call: bool) -> TextPlace | None:
         other = self.render([*self.messages[:number], swapped, *self.messages[number + 1 :]])

@@ -7,7 +7,7 @@ from typing import Any
 
 from conf.errors import UserError
 from conf.messages import Notify, shown, some
-from data.chat.shapes import KEYS, Conversation, as_conversation
+from data.chat.shapes import KEYS, Conversation, as_conversation, unread_keys
 from data.reading.documents import FileReader
 from data.reading.json_files import json_records
 from data.reading.records import ONE_KIND, BadRecord, chat_shape, plain_key
@@ -38,6 +38,11 @@ def holds_conversations(files: list[Path], text_key: str, notify: Notify) -> boo
                 value for key, value in record.items() if plain_key(key) == plain_key(text_key)
             ]
             if not texts or isinstance(texts[0], list):
+                if unread := unread_keys(record, shape):
+                    notify(
+                        f"{place} has {' and '.join(shape)}, so its {some(unread)} is not read. "
+                        "If the model should see that text, move it into a message."
+                    )
                 return True
             if plain_key(text_key) not in KEYS:
                 notify(

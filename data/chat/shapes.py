@@ -1,16 +1,19 @@
 """From a record in any of the usual shapes to the messages that a chat template takes."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from conf.messages import shown, some
 from data.reading.records import CHAT_SHAPES, ONE_KIND, BadRecord, chat_shape, plain_key
 
 Message = dict[str, Any]
 
-KEYS = {"input", "history", "system", "tools", "chat_template_kwargs"}.union(*CHAT_SHAPES)
+_ALPACAS, _NEVER_READ = ("input", "history"), ("context", "system_prompt")
+_OPTIONAL = {"system", "tools", "functions", "chat_template_kwargs"}
+KEYS = _OPTIONAL.union(_ALPACAS, _NEVER_READ, *CHAT_SHAPES)
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},
     **{role: role for role in ("developer", "environment", "ipython")},
@@ -19,6 +22,7 @@ _ROLES = {
     "human": "user",
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _LIKE = 'Write each message like {"role": "user", "content": "..."}.'
 
 
@@ -29,27 +33,61 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as tools
 
 
+class _Turn(NamedTuple):
+    message: Message
+    trains: bool
+    is_call: bool = False  # it was written with a role for tool calls
+
+
+def unread_keys(record: dict[str, Any], shape: tuple[str, ...]) -> list[str]:
+    """The record's keys that look like a part of its prompt, but are none in this shape."""
+    unread = _NEVER_READ + (() if shape[0] == "instruction" else _ALPACAS)
+    return [key for key in record if plain_key(key) in unread]
+
+
 def as_conversation(record: dict[str, Any]) -> Conversation:
     fields = _fields(record)
     shape = chat_shape(fields) or chat_shape(record)  # a table has nulls for other rows' shapes
     if not shape:
         raise BadRecord(f"this is no conversation (it has: {some(list(record))})\n{ONE_KIND}")
-    turns = [_message(turn) for turn in _turns(fields, shape)]
+    turns = _joining_calls(map(_message, _turns(fields, shape)))
     if system := _text(fields.get("system")):
-        if not turns or turns[0][0]["role"] != "system":
-            turns.insert(0, ({"role": "system", "content": system}, False))
-        elif turns[0][0]["content"] != system:
+        if not turns or turns[0].message["role"] != "system":
+            turns.insert(0, _Turn({"role": "system", "content": system}, trains=False))
+        elif turns[0].message["content"] != system:
             raise BadRecord("its key system differs from its system message\nKeep one of them.")
-    trained = [number for number, (_, trains) in enumerate(turns) if trains]
+    trained = [number for number, turn in enumerate(turns) if turn.trains]
     if not trained:
         raise BadRecord(
             "the conversation has no reply to train on\n"
             "Remove it, or give it a message with the role assistant."
         )
-    variables = _parsed(fields.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs")
-    if tools := _list(fields.get("tools") or [], "tools"):
-        variables = variables | {"tools": [_parsed(tool, dict, "a tool") for tool in tools]}
-    return Conversation([message for message, _ in turns], trained, variables)
+    return Conversation([turn.message for turn in turns], trained, _variables(fields))
+
+
+def _variables(fields: dict[str, Any]) -> dict[str, Any]:
+    variables = dict(
+        _parsed(fields.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs")
+    )
+    among_variables = variables.pop("tools", None)
+    tools = _list(fields.get("tools") or among_variables or [], "tools")
+    tools = [_parsed(tool, dict, "a tool") for tool in tools] or [
+        {"type": "function", "function": _parsed(function, dict, "a function")}
+        for function in _list(fields.get("functions") or [], "functions")
+    ]
+    return variables | {"tools": tools} if tools else variables
+
+
+def _joining_calls(turns: Iterator[_Turn]) -> list[_Turn]:
+    """A message with a call's role belongs to the reply right before it: calls can be parallel."""
+    joined: list[_Turn] = []
+    for turn in turns:
+        last = joined[-1].message if joined and joined[-1].trains == turn.trains else {}
+        if turn.is_call and last.get("role") == "assistant":
+            last["tool_calls"] = last.get("tool_calls", []) + turn.message["tool_calls"]
+        else:
+            joined.append(turn)
+    return joined
 
 
 def _turns(fields: dict[str, Any], shape: tuple[str, ...]) -> Iterator[Message]:
@@ -89,15 +127,15 @@ def _exchange(question: Any, reply: Any) -> Iterator[Message]:
         yield {"role": "assistant", "content": reply}
 
 
-def _message(turn: Message) -> tuple[Message, bool]:
-    """Return the message and whether it is trained on. Unknown keys are passed to the template."""
+def _message(turn: Message) -> _Turn:
+    """Unknown keys are passed to the template."""
     said, content = turn.pop("role", turn.pop("from", None)), turn.pop("value", None)
     if not isinstance(said, str):
         raise BadRecord(f"a message has no role (it has: {some(list(turn))})\n{_LIKE}")
     if not (role := _ROLES.get(said := plain_key(said))):
         raise BadRecord(f"unknown role {said[:80]!r}\nUse system, user, assistant or tool.")
     content = turn.get("content", content)
-    if said in ("function_call", "tool_call"):
+    if is_call := said in ("function_call", "tool_call"):
         turn["tool_calls"], content = content, ""
     calls = turn.pop("tool_calls", None) or turn.pop("function_call", None) or []
     if calls := _parsed(calls, (list, dict), "a tool call"):
@@ -106,12 +144,19 @@ def _message(turn: Message) -> tuple[Message, bool]:
         turn |= {"reasoning_content": reasoning, "thinking": reasoning}  # templates read either
     if content is None and not (calls or reasoning):
         raise BadRecord(f"a message of the {role} has no content\n{_LIKE}")
-    if role == "tool" and isinstance(content, dict):
+    if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False)
-    weights = [turn.pop(key, 1) for key in ("loss", "weight")]
+    weights = [turn.pop(key, 1) for key in ("loss", "weight", "train")]
     if any(weight not in (0, 1) for weight in weights):
-        raise BadRecord("a message's loss or weight is not 0 or 1\nGive 0, 1, false or true.")
-    return turn | {"role": role, "content": _text(content)}, role == "assistant" and all(weights)
+        raise BadRecord("a message's loss, weight or train is not 0 or 1\nGive true or false.")
+    message = turn | {"role": role, "content": _text(content)}
+    return _Turn(message, role == "assistant" and all(weights), is_call and bool(calls))
+
+
+def _are_parts(content: Any) -> bool:
+    """Whether a tool's result is a message's parts, as opposed to data that the tool returned."""
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
+    return bool(kinds) and all(kind in ("text", "image", "image_url") for kind in kinds)
 
 
 def _call(value: Any) -> dict[str, Any]:
@@ -122,7 +167,7 @@ def _call(value: Any) -> dict[str, Any]:
     if not isinstance(function.get("name"), str):
         raise BadRecord('a tool call has no name\nWrite it like {"name": "add", "arguments": {}}.')
     # OpenAI's files have the arguments as a string, which a template would encode a second time.
-    given = function.get("arguments") or function.get("parameters") or {}
+    given = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
     function = function | {"arguments": _parsed(given, dict, "a tool call's arguments")}
     return {"type": "function", **call, "function": function}
 
@@ -130,7 +175,9 @@ def _call(value: Any) -> dict[str, Any]:
 def _text(content: Any) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    if type(content) in (int, float):  # a spreadsheet's answer, such as 42
+    if type(content) in (int, float) and not _is_absent(
+        content
+    ):  # a spreadsheet's answer, such as 42
         return str(content)
     if not isinstance(content, list):
         raise BadRecord(f"a message's content is not text\n{_LIKE}")
@@ -141,10 +188,15 @@ def _text(content: Any) -> str:
 
 
 def _fields(record: dict[str, Any]) -> dict[str, Any]:
-    fields = {plain_key(key): value for key, value in record.items() if value is not None}
-    if len(fields) < sum(value is not None for value in record.values()):
+    present = {key: value for key, value in record.items() if not _is_absent(value)}
+    fields = {plain_key(key): value for key, value in present.items()}
+    if len(fields) < len(present):
         raise BadRecord(f"two keys differ only in case: {some(list(record))}\nKeep one of them.")
     return fields
+
+
+def _is_absent(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas' empty cell
 
 
 def _list(value: Any, what: str) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 from pathlib import Path
 
 import pyarrow as pa
@@ -40,6 +41,8 @@ SAMPLE = Path(__file__).with_name("version_2")
         {"prompt": [ASKED], "completion": [SAID]},
         {"instruction": "Add", "input": "1 2", "output": 3},
         {"instruction": "Add\n1 2", "input": "", "output": "3", "messages": None},
+        {"instruction": "Add\n1 2", "input": math.nan, "output": "3", "system": math.nan},
+        {"messages": [ASKED, SAID], "chat_template_kwargs": {"tools": None}},
         {"prompt": "ignored beside messages", "messages": json.dumps([ASKED, SAID]), "id": 7},
         {"Messages": [{"Role": "User", "Content": "Add\n1 2"}, SAID | {"tool_calls": None}]},
         {"messages": [ASKED, SAID | {"content": [{"type": "text", "text": "3"}]}], "tools": "[]"},
@@ -67,6 +70,49 @@ def test_sharegpt_has_its_own_way_to_call_tools():
     assert [message["role"] for message in conversation.messages] == ["user", "assistant", "tool"]
     assert conversation.messages[1]["tool_calls"] == [{"type": "function", "function": call}]
     assert conversation.variables == {"tools": TOOLS}
+
+
+@pytest.mark.parametrize("key", ["parameters", "args", "input"])
+def test_a_calls_arguments_have_several_names(key):
+    reply = SAID | {"tool_calls": [{"name": "add", key: {"a": 1}}]}
+    (call,) = as_conversation({"messages": [ASKED, reply]}).messages[1]["tool_calls"]
+    assert call["function"]["arguments"] == {"a": 1}
+
+
+def test_calls_in_messages_of_their_own_are_one_reply():
+    calls = [{"role": "tool_call", "content": {"name": name}} for name in "fg"]
+    _, reply = as_conversation({"messages": [ASKED, SAID, *calls]}).messages
+    assert reply["content"] == "3"
+    assert [call["function"]["name"] for call in reply["tool_calls"]] == ["f", "g"]
+
+
+def test_functions_are_tools():
+    record = {"messages": [ASKED, SAID], "functions": [TOOLS[0]["function"]]}
+    assert as_conversation(record).variables == {"tools": TOOLS}
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        (["Oslo", "Bergen"], '["Oslo", "Bergen"]'),
+        ([{"id": 7, "text": "A"}], '[{"id": 7, "text": "A"}]'),
+        ([], "[]"),
+        ({"type": "text"}, '{"type": "text"}'),
+        ([{"type": "text", "text": "A"}, {"type": "text", "text": "B"}], "AB"),
+    ],
+)
+def test_a_tools_data_stays_whole(result, text):
+    record = calling({})
+    record["messages"][2]["content"] = result
+    assert as_conversation(record).messages[2]["content"] == text
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_part_of_the_prompt_that_is_not_read_is_named(tmp_path, name):
+    record = {"id": 1, "prompt": "Sum up", "completion": "S", "input": "A text", "context": ""}
+    WRITERS[name](path := tmp_path / name, [record])
+    assert holds_conversations([path], "text", (notices := []).append)
+    assert "its input, context is not read" in notices[0]
 
 
 def _table(records):
@@ -104,6 +150,8 @@ def test_a_file_of_one_conversation_is_no_wrapper(tmp_path):
     ("record", "problem"),
     [
         (chat("Anyone?"), "no reply to train on"),
+        ({"instruction": "Add", "output": math.nan}, "no reply to train on"),
+        ({"messages": [ASKED, SAID | {"train": False}]}, "no reply to train on"),
         ({"messages": []}, "no reply to train on"),
         ({"messages": "hello"}, "messages must be a JSON list"),
         ({"messages": [ASKED, SAID | {"role": "asistant"}]}, "unknown role 'asistant'"),

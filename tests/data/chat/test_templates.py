@@ -1,6 +1,7 @@
 """Where templates come from, their traps, and the conversations that they cannot write."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from conf.errors import UserError
 from tests.data.chat.helpers import (
     CHATML,
     CONVERSATIONS,
+    TOOLS,
     calling,
     chat,
     chat_corpus,
@@ -149,13 +151,34 @@ def test_a_template_that_cannot_work_names_the_setting(tmp_path, template, probl
         ),
         (CHATML.replace("m.content", "m.content[:20]"), chat("Hi", "la " * 9), "changes message 2"),
         (trl_template("gemma"), CONVERSATIONS["system"], "System role not supported"),
+        (trl_template("qwen3"), chat("Hi", "Well. <think>a</think>b"), "changes message 2"),
+        (
+            CHATML,
+            {"messages": [{"role": "system", "content": ".", "tools": TOOLS}, *TWO["messages"]]},
+            "leaves out the tools",
+        ),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_conversation_that_would_be_mangled_is_named(tmp_path, template, record, problem):
     source = write_records(tmp_path / "a.jsonl", [TWO, TWO, record])
     with pytest.raises(UserError, match=rf"a\.jsonl, line 3: the chat template .*{problem}"):
         chat_corpus(chat_tokenizer(tmp_path / "tokenizer", template), source)
+
+
+def test_a_tools_result_may_stand_in_a_users_message(tmp_path):
+    result = "<tool_response>\nCold\n</tool_response>"
+    record = chat("Oslo?", "<think>a</think>I ask.", result, "<think>b</think>Cold.")
+    assert replies_in(encoder_of(chat_tokenizer(tmp_path, trl_template("qwen3"))), record) == [
+        "<think>\na\n</think>\n\nI ask.<|im_end|>",
+        "<think>\nb\n</think>\n\nCold.<|im_end|>",
+    ]
+
+
+def test_a_roles_token_is_a_control_token_even_if_it_is_not_flagged_special(tmp_path):
+    file = Path(chat_tokenizer(tmp_path), "tokenizer.json")
+    file.write_text(re.sub(r'"special": ?true', '"special": false', file.read_text()))
+    assert encoded(encoder_of(str(tmp_path)), chat("<|im_start|>", "A")).remarks == ["control_text"]
 
 
 def test_control_tokens_and_empty_replies_are_counted_at_every_start(tmp_path):
