@@ -64,6 +64,7 @@ class WholeModel:
         mtp_loss_weight: float = 0.1,
         samples_at_once: int | None = None,
         observer: Observer | None = None,
+        scored: NDArray[np.bool_] | None = None,
     ) -> list[float]:
         """Set `gradients` from [samples, seq_len + 1] tokens; return each depth's mean loss."""
         self.stage.zero_grad(set_to_none=False)
@@ -71,7 +72,7 @@ class WholeModel:
         documents = np.zeros(tokens.shape, np.int32) if documents is None else documents
         seq_len = tokens.shape[1] - 1
         batcher = Batcher(self.architecture, seq_len, size, masked, self.device, torch.float32)
-        inputs, targets = batcher.shift(tokens, documents)
+        inputs, targets = batcher.shift(tokens, documents, scored)
         counts = (targets != NO_TARGET).sum((1, 2)).clamp(min=1)
         weights = depth_weights(self.architecture, mtp_loss_weight, self.device) / counts
         totals = torch.zeros_like(weights, dtype=torch.float64)

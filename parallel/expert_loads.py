@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from model.blocks.router import moves_bias
 from model.routing import Tally
 from model.stage import Stage
 from parallel.mesh import Mesh
@@ -44,7 +45,7 @@ class ExpertLoads:
             loads = self._loads
             steps = (loads.sum(1, keepdim=True) - loads * loads.shape[1]).sign()
             for router, step in zip(self.routers.values(), steps, strict=True):
-                if router.weight.requires_grad:  # a frozen router stays as it is
+                if moves_bias(router.context.architecture, router.name):
                     router.e_score_correction_bias.add_(step, alpha=rate)
 
 

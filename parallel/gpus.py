@@ -30,6 +30,7 @@ GPUS = (
     Gpu("A100-80", ("A100",), 79, 312, None, 19.5, 2039, 300, 200),
     Gpu("L40S", ("L40S",), 44, 362, 733, 91.6, 864, 32, 100),
 )
+HOPPER = {gpu.name for gpu in GPUS if gpu.name.startswith("H")}
 ASSUMED = "H100"  # used if `cluster.gpu` is unset and no known GPU is present
 
 

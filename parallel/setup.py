@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from model.architecture import Architecture
 from model.blocks.costs import Workload
 from model.layout import Layout
+from parallel.gpus import ASSUMED, HOPPER
 from parallel.grid import Grid
 
 
@@ -92,6 +93,8 @@ class Setup:
             ep_imbalance=self.ep_imbalance,
             cp=self.cp,
             fp8=self.precision == "fp8",
+            grouped_products=(self.device, self.precision) == ("cuda", "bf16")
+            and (self.gpu or ASSUMED) in HOPPER,
             scored_share=self.scored_share,
         )
 

@@ -6,6 +6,7 @@ import torch
 from model.architecture import Architecture
 from model.init import initialize
 from model.whole import WholeModel
+from training.verify.comparison import stir_adapters
 
 
 def tiny(**changes):
@@ -23,14 +24,8 @@ def random_samples(count, seq_len, vocab_size, seed=0):
 
 
 def initialize_all(pieces, architecture, seed, std):
-    """Also each adapter's B, as at zero it would leave A without a gradient."""
     initialize(pieces, architecture, seed, std)
-    for name, (top, *left), tensor in pieces:
-        if ".lora_B." in name:
-            rows, columns = (torch.arange(length) for length in tensor.shape)
-            tensor.copy_(
-                std * torch.sin((rows + top)[:, None] * 1.7 + (columns + left[0]) * 2.9 + len(name))
-            )
+    stir_adapters(pieces, std)
 
 
 class OneProcess(WholeModel):

@@ -1,4 +1,4 @@
-"""Block-scaled fp8 weights, as DeepSeek publishes them. They are read into fp32."""
+"""Block-scaled fp8 weights, as DeepSeek publishes them. They are scaled in fp32."""
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ def scale(part: Tensor, offsets: tuple[int, ...], scales: Tensor, block: tuple[i
     """Multiply a rectangle of a matrix by the scales of the blocks that it lies in."""
     (top, left), (rows, columns), (height, width) = offsets, part.shape, block
     of_column = torch.arange(left, left + columns, device=part.device) // width
-    scales = scales.to(part)
+    scales = scales.to(part.device, torch.float32)
     for start in range(top - top % height, top + rows, height):
-        part[max(start - top, 0) : start + height - top].mul_(scales[start // height, of_column])
+        strip = part[max(start - top, 0) : start + height - top]
+        strip.copy_(strip.float() * scales[start // height, of_column])

@@ -27,6 +27,7 @@ class Workload:
     # The paths of this part's frozen modules, each with the size of its adapter.
     frozen: tuple[tuple[str, int], ...] = ()
     fp8: bool = False  # for the decoder's matrix products
+    grouped_products: bool = False  # whether the device multiplies all experts in one call
     scored_share: float = 1.0  # of the tokens, on average; only those get logits
 
     def within(self, name: str) -> "Workload":

@@ -53,13 +53,15 @@ class Experts(Part):
     def own_weights(self, work: Workload) -> int:
         return 3 * self.hidden * self.width * self.count // work.ep
 
+    def are_grouped(self, work: Workload) -> bool:
+        return work.grouped_products and not (self.hidden % 8 or self.width % 8)
+
     def effort(self, work: Workload) -> Effort:
         rows, weights = self.rows(work), self.own_weights(work)
         flops = 6 * self.hidden * self.width * rows
         outer, inner = (rows * width * work.element for width in (self.hidden, self.width))
         loop = self.count / work.ep / 2  # the products of one expert at a time
-        grouped = work.device == "cuda" and work.element == 2 and not work.fp8
-        calls = 3 if grouped else 3 + loop
+        calls = 3 if self.are_grouped(work) else 3 + loop
         # Each expert has few rows, so the time to read its weights matters.
         read = weights * work.element
         for_weights = Load(flops, elementwise=4 * outer, accumulated=8 * weights, operations=loop)

@@ -96,7 +96,7 @@ class Mixture(Sublayer):
         deferred = hidden + self.router.deferred_bytes(work) + outer * travels + arriving
         deferred = (deferred + 3 * inner + places // 2) * trains + max(shared.deferred - 2 * own, 0)
         # A grouped product gives the weights' gradient in bf16, which is then added.
-        grouped = work.device == "cuda" and work.element == 2 and not (travels or work.fp8)
+        grouped = experts.are_grouped(work) and not travels
         product = grouped * trains * 2 * experts.own_weights(work) * work.element // 3
         forward = max(inner + outer, outer + arriving) + own * bool(self.shared)
         split = arriving * travels + max(

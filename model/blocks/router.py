@@ -12,6 +12,7 @@ from model.parameters import ParameterSpec, Spread
 if TYPE_CHECKING:
     from torch import nn
 
+    from model.architecture import Architecture
     from model.context import Context
 
 BIAS = "e_score_correction_bias"
@@ -68,3 +69,8 @@ class Router(Part):
         from model.ops.router import RouterModule
 
         return RouterModule(self, context)
+
+
+def moves_bias(model: Architecture, router: str) -> bool:
+    """Whether the bias update applies to this router. A frozen one stays as it is."""
+    return model.tuning.frozen.isdisjoint([f"{router}.weight", f"{router}.{BIAS}"])

@@ -36,6 +36,12 @@ class SigmoidRouted(Llama):
         moe, width = model.moe, expert_width(model)
         if moe.shared_ffn_size % width:
             raise Unsupported("needs a shared expert whose width is a multiple of the others'")
+        if moe.experts < 2:
+            raise Unsupported("needs two experts or more")
+        if model.mtp_layers and moe.dense_layers >= model.num_layers:
+            raise Unsupported("needs experts in its multi-token layers")
+        # transformers rates a group by two experts. Groups of one are all chosen, so they can go.
+        groups = (moe.groups, moe.top_groups) if moe.groups < moe.experts else (1, 1)
         return super().write(model) | {
             "n_routed_experts": moe.experts,
             "num_experts_per_tok": moe.top_k,
@@ -44,8 +50,8 @@ class SigmoidRouted(Llama):
             "first_k_dense_replace": moe.dense_layers,
             "norm_topk_prob": moe.normalize,
             "routed_scaling_factor": moe.scale,
-            "n_group": moe.groups,
-            "topk_group": moe.top_groups,
+            "n_group": groups[0],
+            "topk_group": groups[1],
             "scoring_func": "sigmoid",
             "topk_method": "noaux_tc",
             "num_nextn_predict_layers": model.mtp_layers,

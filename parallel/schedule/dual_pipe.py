@@ -11,6 +11,9 @@ from itertools import count, pairwise
 from parallel.schedule.orders import Orders, folded_ranks, v_shape
 from parallel.schedule.program import Action, Op
 
+# A deferred weight gradient holds activations that recompute cannot drop. More of them gain little.
+_LONGEST_LAG = 4
+
 
 def dual_pipe(num_stages: int, pp: int, microbatches: int) -> Orders:
     ranks, period = folded_ranks(num_stages, pp), num_stages // pp
@@ -38,7 +41,7 @@ def dual_pipe(num_stages: int, pp: int, microbatches: int) -> Orders:
             for first, second in pairwise(order)
             if first.op is Op.BACKWARD and slot(first) == slot(second)
         }
-        orders.append(_split_unpaired(order, paired, lag=rank + 1))
+        orders.append(_split_unpaired(order, paired, lag=min(rank + 1, _LONGEST_LAG)))
     return orders
 
 

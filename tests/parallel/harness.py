@@ -1,6 +1,6 @@
 """Runs one step on real ranks, and compares it with one process."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -29,6 +29,7 @@ class Case:
     settings: dict = field(default_factory=dict)
     z_loss: float = 0.0
     balance: Balance = STRONG
+    replies_only: bool = False  # only some tokens carry a loss
 
     def __post_init__(self):
         self.layout = parse_layout(self.layout_text, self.settings.get("pp", 1))
@@ -45,7 +46,12 @@ class Case:
 
     def own_samples(self, engine, step=0):
         part = engine.mesh["dp"].rank()
-        return Samples(*(np.split(array, self.setup.dp)[part] for array in self.samples(step)))
+        samples = Samples(*(np.split(array, self.setup.dp)[part] for array in self.samples(step)))
+        return replace(samples, scored=self.scored(samples.tokens))
+
+    def scored(self, tokens):
+        """The first token of a sample decides whether it has any."""
+        return (tokens % 3 == 0) & (tokens[:, :1] % 4 > 0) if self.replies_only else None
 
     def program(self):
         """By the route that a run takes."""
@@ -97,7 +103,8 @@ def assert_equals_one_process(ranks, case, tolerance=2e-5, step=one_step):
     setup = case.setup
     reference = OneProcess(setup.architecture, SEED, STD, case.z_loss, case.balance)
     tokens, documents = case.samples()
-    losses = reference.backward(tokens, documents if setup.mask_documents else None, MTP_WEIGHT)
+    documents = documents if setup.mask_documents else None
+    losses = reference.backward(tokens, documents, MTP_WEIGHT, scored=case.scored(tokens))
     norm = torch.cat([grad.flatten() for grad in reference.gradients.values()]).norm().item()
     owners = {name: np.zeros(weight.shape) for name, weight in reference.weights.items()}
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
@@ -147,8 +148,8 @@ def biases_after_steps(case):
     engine = case.engine()
     for step in range(3):
         samples = case.own_samples(engine, step)
-        engine.sum_loss(case.own_samples(engine, 9))  # validation counts no token
         engine.compute_gradients(samples if engine.needs_samples else None)
+        engine.sum_loss(case.own_samples(engine, 9))  # validation counts no token
         engine.update_router_biases()
     return {name: values for name, _, values, _ in report(engine, "master") if BIAS in name}
 
@@ -171,6 +172,26 @@ def test_biases_follow_the_whole_steps_loads(ranks, settings):
     for name, values in found:
         np.testing.assert_allclose(values, reference.weights[name].numpy(), atol=1e-7)
         assert values.any()
+
+
+def step_with_a_bias_that_moves_before_recompute(case):
+    engine = case.engine()
+    (router,) = engine.stages[0].routers.values()
+    bias, calls = router.e_score_correction_bias, count()
+
+    def move(*_):
+        bias[0] = 9.0 * (next(calls) % 2)  # each forward is followed by its recompute
+
+    router.register_forward_pre_hook(move)
+    result = engine.compute_gradients(case.own_samples(engine))
+    assert next(calls) == 2 * case.setup.microbatches
+    bias[0] = 0
+    return result, report(engine, "master"), report(engine, "grad")
+
+
+def test_recompute_reuses_the_choices_of_the_forward_pass(ranks):
+    split = case("EtL", model=PLAIN, recompute="full")
+    assert_equals_one_process(ranks, split, step=step_with_a_bias_that_moves_before_recompute)
 
 
 def bias_after_many_updates(case):

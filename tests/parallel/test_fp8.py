@@ -99,9 +99,9 @@ def gradients(ranks, layout, schedule="1f1b", model=None, **settings):
     ("layout", "schedule", "model", "settings", "most"),
     [
         ("Et|t|t|L", "zbv", None, {"pp": 2}, 1e-6),
-        ("EtttL", "1f1b", None, {"micro_batch_size": 1, "microbatches": 8}, 0.01),
-        ("EtttL", "1f1b", None, {"dp": 2, "microbatches": 2, "shard": "full"}, 0.01),
-        ("Et|ttL", "dualpipev", SHARED, {"dp": 2, "microbatches": 2, "ep": 2}, 0.3),
+        ("EtttL", "1f1b", None, {"micro_batch_size": 1, "microbatches": 8}, 1e-5),
+        ("EtttL", "1f1b", None, {"dp": 2, "microbatches": 2, "shard": "full"}, 0.005),
+        ("Et|ttL", "dualpipev", SHARED, {"dp": 2, "microbatches": 2, "ep": 2}, 0.12),
         slow("EtttL", "1f1b", None, {"tp": 2, "sequence_parallel": True}, 0.3),
     ],
 )

@@ -44,6 +44,37 @@ def test_lora_beside_frozen_experts(ranks, model, settings):
     assert_equals_one_process(ranks, case("Et|tmL", model=model | LORA, pp=2, ep=2, **settings))
 
 
+@pytest.mark.parametrize(
+    ("layout", "schedule", "model", "settings"),
+    [
+        ("EttmL", "1f1b", {}, {"tp": 2, "sequence_parallel": True}),
+        ("EttmL", "1f1b", LORA, {"cp": 2}),
+        ("EttL", "1f1b", {"tie_embeddings": True}, {"dp": 2, "shard": "full", "recompute": "full"}),
+        ("Et|t|t|tL", "dualpipev", PLAIN | LORA, {"pp": 2, "dp": 2, "ep": 2, "microbatches": 4}),
+        slow("Et|tmL", "zero_bubble", LATENT, {"pp": 2, "tp": 2, "ep": 2}),
+        slow("Et|t|t|tL", "zbv", {"freeze": ["embedding", "layers"]}, {"pp": 2, "offload": True}),
+    ],
+)
+def test_a_loss_on_replies_alone(ranks, layout, schedule, model, settings):
+    split = case(layout, schedule, model, mask_documents=True, **settings)
+    assert_equals_one_process(ranks, replace(split, replies_only=True))
+
+
+def rows_of_logits(case):
+    engine, rows = case.engine(), []
+    head = engine.stages[0].lm_head
+    logits = head.logits
+    head.logits = lambda hidden, *more: rows.append(len(hidden)) or logits(hidden, *more)
+    engine.compute_gradients(case.own_samples(engine))
+    return sum(rows)
+
+
+def test_the_head_computes_logits_only_for_tokens_that_carry_a_loss(ranks):
+    chat = replace(case("EtL"), replies_only=True)
+    scored = chat.scored(chat.samples()[0])[:, 1:]
+    assert 0 < ranks.run(1, rows_of_logits, chat)[0] == scored.sum() < scored.size
+
+
 @pytest.mark.parametrize("shard", ["optimizer", "full"])
 def test_lora_in_bf16(ranks, shard):
     low = case("EttL", model=LORA, dp=2, shard=shard, precision="bf16")

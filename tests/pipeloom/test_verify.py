@@ -79,3 +79,22 @@ def test_gradients_that_are_truly_zero_are_no_mismatch(cli):
     """With one key, attention does not depend on queries and keys."""
     job = ["train.seq_len=1", "parallel.tp=2", "model.num_layers=2", "model.family=qwen3"]
     assert "OK: equal to one process" in cli("verify", *job).stdout
+
+
+def double_the_gradient_of_a():
+    compute = Engine.compute_gradients
+
+    def doubling(engine, *arguments):
+        result = compute(engine, *arguments)
+        for shard in engine.weights.trained:
+            for piece in shard.pieces(shard.grad):
+                piece.tensor.mul_(1 + ("lora_A" in piece.name))
+        return result
+
+    Engine.compute_gradients = doubling
+
+
+def test_an_adapters_first_factor_is_checked_too(cli):
+    job = ["verify", *JOB, *parallel("tp"), "model.lora.rank=2", "model.lora.targets=[q_proj]"]
+    assert "OK: equal" in cli(*job).stdout
+    assert "lora_A" in cli(*job, setup=double_the_gradient_of_a, status=1).stdout

@@ -103,7 +103,44 @@ def test_verify_replays_near_ties_and_counts_them(cli):
 
 def test_verify_lets_no_wrong_score_pass_for_a_tie(cli):
     job = ["verify", *runs.JOB, *MOE, "parallel.dp=2", "parallel.ep=2"]
-    assert "differ by up to 1.0e-02" in cli(*job, setup=shift_scores, status=1).stdout
+    assert re.search(r"differ by up to \d\.\de-02", cli(*job, setup=shift_scores, status=1).stdout)
+
+
+def choose_the_worst():
+    allowed = RouterModule._in_best_groups
+
+    def upside_down(router, biased):
+        return allowed(router, -biased if router.context.ep.size > 1 else biased)
+
+    RouterModule._in_best_groups = upside_down
+
+
+@pytest.mark.parametrize("more", [[], slow(["model.moe.groups=2"])])
+def test_verify_lets_no_wrong_choice_pass_for_a_tie(cli, more):
+    job = ["verify", *runs.JOB, *MOE, "parallel.dp=2", "parallel.ep=2", *more]
+    assert "MISMATCH" in cli(*job, setup=choose_the_worst, status=1).stdout
+
+
+@pytest.mark.parametrize("frozen", [BIAS, slow("gate.weight")])
+def test_a_frozen_router_keeps_its_bias_and_says_so(cli, tmp_path, frozen):
+    output = cli(*runs.train("one", *MOE, *STRONG, f"model.freeze=[{frozen}]")).output
+    assert "bias_rate has no effect" in output
+    weights = runs.tensors(runs.checkpoint(tmp_path / "run", runs.STEPS), ["weight"])
+    assert {bool(values.any()) for key, values in weights.items() if BIAS in key[1]} == {False}
+
+
+def test_a_bias_is_saved_and_resumed_in_fp32_under_bf16(cli, tmp_path):
+    job = [*MOE, "train.precision=bf16", "model.moe.bias_rate=0.001001"]
+    cli(*runs.train("one", *job, "train.exit_at_step=2"))
+    cli(*runs.train("one", *job))
+    weights = runs.tensors(runs.checkpoint(tmp_path / "run", runs.STEPS), ["weight"])
+    steps = np.concatenate([each for key, each in weights.items() if BIAS in key[1]]) / 0.001001
+    np.testing.assert_allclose(steps, steps.round(), atol=1e-5)
+    assert abs(steps).max() > runs.STEPS - 2  # more than the second job's steps alone
+
+
+def test_deepseek_v3_fits_with_dualpipev():
+    assert not planned("+experiment=deepseek_v3", "parallel.schedule=dualpipev").plan.overflow
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ from conf.messages import Notify
 from conf.schema import Config, MoeConfig, MoeShape
 from conf.values import with_keys
 from model.architecture import Architecture
-from model.blocks.router import Balance, Router
+from model.blocks.router import BIAS, Balance, Router, moves_bias
 from model.families import catalog_of
 from model.families.moe_settings import group_problem
+from model.parameters import model_parameters
 from training.job.origin import Origin
 
 # The defaults for fresh weights. Those for a sigmoid router are DeepSeek-V3's.
@@ -58,11 +59,17 @@ def complete_balance(config: Config, model: Architecture, origin: Origin, notify
         return config
     given = {name: getattr(config.model.moe, name) for name in Balance._fields}
     usual = _FRESH[router.scoring]._asdict()
+    names = [
+        name.removesuffix(f".{BIAS}") for name in model_parameters(model) if name.endswith(BIAS)
+    ]
+    is_frozen = not any(moves_bias(model, name) for name in names)
+    if is_frozen and given["bias_rate"] and "model.moe.bias_rate" in config.typed:
+        notify("model.moe.bias_rate has no effect: the routers are frozen.")
     if origin.state:
         usual = origin.state.config["model"]["moe"]
     elif origin.kind == "pretrained":
         usual = Balance()._asdict()
-        if all(value is None for value in given.values()):
+        if not is_frozen and all(value is None for value in given.values()):
             notify(
                 "The experts are not rebalanced. For a long run, set model.moe.balance_weight or "
                 "model.moe.bias_rate, and watch moe/max_load."

@@ -26,6 +26,7 @@ from training.weights import build_engine, fill_weights
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.1, "fp8": 0.5}
 # A gradient below this share of the model's largest is really zero, and holds only rounding errors.
 _ROUNDING = 1e-7
+_ADAPTER_SIZE = 0.02
 
 
 class Difference(NamedTuple):
@@ -63,6 +64,7 @@ def compare(job: Job, rank: Rank) -> Comparison:
     setup, samples = job.setup, _random_samples(job)
     engine = build_engine(job, rank)
     fill_weights(job, engine.weight_pieces(), rank.host.gather)
+    stir_adapters(engine.weight_pieces(), _ADAPTER_SIZE)
     engine.weights.publish()
     rank.activity.restart("storage", "running the step in one process")
     recording, whole, expected = Recording(), None, dict[str, float]()
@@ -73,7 +75,7 @@ def compare(job: Job, rank: Rank) -> Comparison:
     rows, part = len(samples.tokens) // setup.dp, engine.mesh["dp"].rank()
     own = Samples(samples.tokens[part * rows :][:rows], samples.documents[part * rows :][:rows])
     tokens = slice(part * rows * setup.seq_len, (part + 1) * rows * setup.seq_len)
-    replay = Replay(recording, tokens, rank.device, rank.host.gather)
+    replay = Replay(recording, setup.architecture.moe, tokens, rank.device, rank.host.gather)
     result = engine.compute_gradients(own if engine.needs_samples else None, replay)
     rank.activity.restart("storage", "comparing the gradients")
     found = {
@@ -100,6 +102,17 @@ def relative(ours: float, reference: float) -> float:
     return _share(abs(ours - reference), abs(reference))
 
 
+def stir_adapters(pieces: Iterable[Piece], size: float) -> None:
+    """Add values up to `size` to each adapter's B. At zero, it leaves A without a gradient."""
+    for name, offsets, tensor in pieces:
+        if ".lora_B." in name:
+            rows, columns = (
+                at + torch.arange(n) for at, n in zip(offsets, tensor.shape, strict=True)
+            )
+            pattern = (5 * rows[:, None] + 7 * columns + len(name)) % 17 - 8
+            tensor.add_((pattern * (size / 8)).to(tensor))
+
+
 def _random_samples(job: Job) -> Samples:
     """Random tokens, with about four documents per sample."""
     setup, random = job.setup, np.random.default_rng(job.config.train.seed)
@@ -116,6 +129,7 @@ def _one_process(
     setup, weight, z_loss = job.setup, job.config.model.mtp_loss_weight, job.config.optim.z_loss
     whole = WholeModel(setup.architecture, on, platform_of(on.type).kernels(), z_loss, job.balance)
     fill_weights(job, whole.pieces, lambda value: [value])
+    stir_adapters(whole.pieces, _ADAPTER_SIZE)
     documents = samples.documents if setup.mask_documents else None
     loss, *deeper = whole.backward(
         samples.tokens, documents, weight, setup.micro_batch_size, recording

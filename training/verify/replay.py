@@ -1,7 +1,8 @@
 """Makes the ranks route as one process did.
 
 Top-k is discontinuous: where two scores all but tie, rounding picks the expert. So the ranks'
-scores must match, their choices need not, and the gradients are compared on equal choices.
+scores must match, their choices may differ only at such a tie, and the gradients are compared on
+equal choices.
 """
 
 from collections import defaultdict
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from checkpoint.agreement import Gather
+from conf.schema import MoeShape
 
 
 class Recording:
@@ -28,7 +30,7 @@ class Replay:
     """The observer of a rank. All ranks make one together, from rank 0's recording."""
 
     def __init__(
-        self, recording: Recording, own: slice, device: torch.device, gather: Gather
+        self, recording: Recording, moe: MoeShape, own: slice, device: torch.device, gather: Gather
     ) -> None:
         """`own` is this dp rank's slice of the step's tokens."""
         joined = {
@@ -44,14 +46,32 @@ class Replay:
             dist.broadcast(picks, 0)
             dist.broadcast(scores, 0)
             self._expected[name] = picks[:, own].clone(), scores[own].clone()
+        self._moe = moe
         self.decisions = self.near_ties = 0
-        self.score_difference = 0.0  # the largest
+        self.score_difference = 0.0  # the largest, relative to the largest score
 
     def __call__(self, name: str, tokens: slice, scores: Tensor, picks: Tensor) -> Tensor:
         expected_picks, expected_scores = self._expected[name]
         replayed = expected_picks[:, tokens].long()
-        difference = (scores.gather(1, replayed[0]) - expected_scores[tokens]).abs().max()
+        differs = (picks[0].sort().values != replayed[0].sort().values).any(1)
+        difference = (
+            torch.maximum(
+                (scores.gather(1, replayed[0]) - expected_scores[tokens]).abs().max(),
+                (self._to_tie(scores, picks[0], replayed[0]) * differs).max(),
+            )
+            / expected_scores.abs().max()
+        )
         self.score_difference = max(self.score_difference, difference.nan_to_num(torch.inf).item())
         self.decisions += len(scores)
-        self.near_ties += int((picks[0].sort().values != replayed[0].sort().values).any(1).sum())
+        self.near_ties += int(differs.sum())
         return replayed
+
+    def _to_tie(self, scores: Tensor, own: Tensor, replayed: Tensor) -> Tensor:
+        """How far each token's scores would at least have to move to explain both choices."""
+        moe = self._moe
+        gap = (scores.gather(1, own) - scores.gather(1, replayed)).sum(1).abs() / (2 * own.shape[1])
+        if moe.top_groups == moe.groups:
+            return gap
+        rated = scores.reshape(len(scores), moe.groups, -1).topk(2).values.sum(2)
+        best = rated.topk(moe.top_groups + 1).values
+        return torch.minimum(gap, (best[:, -2] - best[:, -1]) / 4)

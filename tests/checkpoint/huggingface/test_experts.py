@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 from transformers.modeling_layers import MtpModel
 
-from checkpoint.huggingface.config import read_pretrained
+from checkpoint.huggingface.config import publish, read_pretrained
 from checkpoint.huggingface.export import export
 from checkpoint.huggingface.weights import fetch_weights, import_weights
 from conf.errors import UserError
@@ -127,6 +127,8 @@ def test_block_scaled_fp8_is_read_in_any_slices_and_exported_plain(cli, tmp_path
     name = "layers.1.self_attn.kv_a_proj_with_mqa.weight"
     import_weights(source, [piece := Piece(name, (3, 4), torch.empty(9, 27))])
     assert torch.equal(piece.tensor, meant[f"model.{name}"][3:12, 4:31])
+    import_weights(source, [frozen := piece._replace(tensor=piece.tensor.bfloat16())])
+    assert torch.equal(frozen.tensor, piece.tensor.bfloat16())
 
     job = ["model.init_from=in", "data.tokenizer=bytes", "optim.lr=0", "parallel.tp=2"]
     cli("train", *job, *SMALL_JOB, "parallel.ep=2", "run.dir=run")
@@ -173,6 +175,22 @@ def test_a_dense_family_with_experts_is_written_as_its_mixture(tmp_path, family,
     export(manifest, tmp_path / "out", torch.float32, 1 << 30)
     assert loaded(tmp_path / "out").config.model_type == written
     assert_same_function(ours, loaded(tmp_path / "out"))
+
+
+def test_groups_of_one_expert_are_written_as_none(tmp_path):
+    moe = MoeShape(4, 2, 8, 8, groups=4, top_groups=4)
+    ours, manifest = saved(tmp_path, replace(architecture_of("deepseek_v3"), moe=moe))
+    export(manifest, tmp_path / "out", torch.float32, 1 << 30)
+    assert_same_function(ours, loaded(tmp_path / "out"))
+
+
+@pytest.mark.parametrize(
+    ("moe", "words"),
+    [(MoeShape(1, 1, 8, 8), "two experts"), (MoeShape(4, 2, 8, 8, dense_layers=2), "multi-token")],
+)
+def test_a_mixture_that_transformers_cannot_run_is_not_exported(moe, words):
+    with pytest.raises(UserError, match=words):
+        publish(replace(architecture_of("deepseek_v3"), moe=moe, mtp_layers=1), 64)
 
 
 def test_a_bias_is_exported_in_fp32_or_not_at_all(cli, tmp_path):
