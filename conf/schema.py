@@ -309,3 +309,4 @@ class Config(Group):
 
     # Not a key: the keys that stood on the command line, which nothing may quietly overrule.
     typed = frozenset[str]()
+    in_files = frozenset[str]()  # likewise, the keys that a config file sets

@@ -78,6 +78,11 @@ class Corpus:
             if part.packing and part.tokens
         )
 
+    def tokens_read(self, state: dict[str, Any] | None) -> int:
+        """What a stream's `state` has read of these sources, as opposed to earlier ones."""
+        positions = Progress.from_json(state).positions if state else {}
+        return sum(positions[part.key].tokens for part in self.training if part.key in positions)
+
     def epochs_in(self, tokens: float) -> dict[str, float]:
         """How many epochs of each source, by label, this many tokens of the blend amount to."""
         weights, sizes = defaultdict[str, float](float), Counter[str]()
@@ -163,8 +168,12 @@ def open_corpus(
             if head.end < head.source.contents.tokens:
                 validation.append(replace(head, start=head.end, end=head.source.contents.tokens))
     if chat_lengths:
-        parts = [*validation, *(head for group in heads for head in group if need_training)]
-        seq_len = fitting_length(parts, *chat_lengths) or seq_len
+        parts = [head for group in heads for head in group] if need_training else validation
+        # A resumed run must see the same rows.
+        before = [
+            saved.positions[part.key].seq_len for part in parts if part.key in saved.positions
+        ]
+        seq_len = max(before, default=0) or fitting_length(parts, *chat_lengths) or seq_len
     if need_training:
         heads = [[packed(head, seq_len, live) for head in group] for group in heads]
         weights = [weight for _, weight in entries] or [None]
@@ -204,10 +213,14 @@ def _end_id(parts: list[Portion], tokenizer: Tokenizer, notify: Notify) -> int |
 def _check_validation(corpus: Corpus, notify: Notify) -> None:
     if corpus.validation_tokens < 2:
         longer = "train.seq_len or " if any(part.packing for part in corpus.validation) else ""
+        more = f"Raise {longer}data.validation_fraction"
+        if corpus.training and all(
+            p.source.chat and p.source.contents.documents == 1 for p in corpus.training
+        ):
+            more = "Add a second conversation"
         raise UserError(
             f"there is nothing to validate on ({counted(corpus.validation_tokens, 'token')})\n"
-            f"Raise {longer}data.validation_fraction, give data.validation, "
-            "or set train.eval_every=0."
+            f"{more}, give data.validation, or set train.eval_every=0."
         )
     ends = {part.key: part.end for part in corpus.training}
     if seen := [p.source.name for p in corpus.validation if p.start < ends.get(p.key, 0)]:

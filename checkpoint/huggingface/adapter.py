@@ -43,6 +43,11 @@ def export_adapter(manifest: Manifest, out: Path, dtype: torch.dtype) -> Exporte
             "This adapter may not fit any published model: the run began from other weights, or "
             "changed RoPE or the vocabulary. Without --adapter, the export is complete."
         )
+    if keys["data"].get("chat_template"):
+        notices.append(
+            "peft takes the stop tokens from the base model. For those of the run's chat template, "
+            "load the adapter's generation_config.json too."
+        )
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

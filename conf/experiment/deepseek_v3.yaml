@@ -11,7 +11,6 @@ parallel:
   layout: Et*3|(tt|)*29,m|L
   shard: optimizer
   recompute: full
-  memory_limit_gib: 76
 
 train:
   device: cuda

@@ -11,7 +11,6 @@ parallel:
   sequence_parallel: true
   layout: Et*5|t*6|(t*5|)*13t*4L
   shard: optimizer
-  memory_limit_gib: 76
 
 train:
   device: cuda

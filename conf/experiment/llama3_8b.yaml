@@ -10,7 +10,6 @@ parallel:
   layout: Et*8|t*9|t*9|t*6L  # the head costs about two layers
   shard: optimizer
   recompute: selective  # without it, the first rank's activations do not fit
-  memory_limit_gib: 76
 
 train:
   device: cuda

@@ -10,7 +10,6 @@ parallel:
   ep: 8
   layout: Et*13|t*13|t*13|t*9L
   shard: optimizer
-  memory_limit_gib: 76
 
 train:
   device: cuda

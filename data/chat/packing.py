@@ -41,7 +41,7 @@ class Packing:
         members = _members(self.conversations, number, len(self.pile_rows))
         members = members[permutation(len(members), f"{key} conversations")]
         kept, _, _ = _measure(file, members, self.seq_len + 1)
-        rows = _best_fit(kept, self.seq_len + 1)
+        rows = best_fit(kept, self.seq_len + 1)
         return [members[rows[row]] for row in permutation(len(rows), f"{key} rows")]
 
 
@@ -55,7 +55,7 @@ def plan_packing(
     pile_rows, totals, longest = [], np.zeros(4, np.int64), 0
     for number in range(piles):
         kept, trained, whole = _measure(file, _members(conversations, number, piles), size)
-        pile_rows.append(len(_best_fit(kept, size)))
+        pile_rows.append(len(best_fit(kept, size)))
         totals += [
             kept.sum(),
             trained.sum(),
@@ -89,7 +89,7 @@ def _measure(file: TokenFile, members: Numbers, size: int) -> tuple[Numbers, Num
     return np.minimum(whole, size) * (trained > 0), trained, whole
 
 
-def _best_fit(lengths: Numbers, size: int) -> list[list[int]]:
+def best_fit(lengths: Numbers, size: int) -> list[list[int]]:
     """Best-fit decreasing: the longest first, each into the fullest row that has room for it."""
     rows: list[list[int]] = []
     rooms: list[tuple[int, int]] = []  # each row's free tokens and number, sorted

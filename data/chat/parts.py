@@ -8,23 +8,42 @@ import numpy as np
 from conf.errors import UserError
 from conf.messages import Notify, counted, shown
 from conf.progress import progress
-from data.chat.packing import plan_packing
+from data.chat.packing import best_fit, plan_packing
+from data.indexed import Numbers
 from data.parts import Portion
 
 _ROW_STEP = 64  # tokens
 _AT_ONCE = 2**20  # conversations
+_FULL, _TRIED = 0.97, 4096  # rows grow until this many conversations fill this share of them
+_FEWEST_ROWS = 256  # but a small data set needs its steps more than full rows
 
 
 def fitting_length(parts: list[Portion], least: int, most: int) -> int | None:
-    """A seq_len for the longest conversation, within the bounds. None for plain text."""
-    longest = 0
+    """A seq_len that holds the longest conversation and packs well. None for plain text."""
+    longest, tokens, tried = 0, 0, []
     for source in {part.key: part.source for part in parts if part.source.chat}.values():
         file, count = source.open(), source.contents.documents
+        tokens += source.contents.tokens
         for first in range(0, count, _AT_ONCE):
-            starts = file.starts(np.arange(first, min(first + _AT_ONCE, count) + 1))
-            longest = max(longest, int(np.diff(starts).max()))
-    rounded = math.ceil((longest - 1) / _ROW_STEP) * _ROW_STEP
-    return min(max(rounded, least), most) if longest else None
+            lengths = np.diff(file.starts(np.arange(first, min(first + _AT_ONCE, count) + 1)))
+            longest = max(longest, int(lengths.max()))
+            tried.append(_evenly_picked(lengths))
+    if not longest:
+        return None
+    seq_len = min(max(math.ceil((longest - 1) / _ROW_STEP) * _ROW_STEP, least), most)
+    lengths = _evenly_picked(np.concatenate(tried))
+    while seq_len < min(most, tokens / (2 * _FEWEST_ROWS)) and _fill(lengths, seq_len) < _FULL:
+        seq_len = min(2 * seq_len, most)
+    return seq_len
+
+
+def _evenly_picked(lengths: Numbers) -> Numbers:
+    return lengths[:: math.ceil(len(lengths) / _TRIED)].copy()
+
+
+def _fill(lengths: Numbers, seq_len: int) -> float:
+    size = seq_len + 1
+    return float(lengths.sum()) / (len(best_fit(lengths, size)) * size)
 
 
 def packed(part: Portion, seq_len: int, live: Notify) -> Portion:

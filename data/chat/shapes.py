@@ -167,7 +167,7 @@ def _call(value: Any) -> dict[str, Any]:
     if not isinstance(function.get("name"), str):
         raise BadRecord('a tool call has no name\nWrite it like {"name": "add", "arguments": {}}.')
     # OpenAI's files have the arguments as a string, which a template would encode a second time.
-    given = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
+    given: Any = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
     function = function | {"arguments": _parsed(given, dict, "a tool call's arguments")}
     return {"type": "function", **call, "function": function}
 

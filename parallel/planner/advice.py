@@ -79,7 +79,7 @@ def _remedies(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> Itera
     """Yield the settings that save memory, those that cost the least speed first."""
     model, stages = CostModel(setup), len(plan.layout.stages)
     in_flight, usual = (model.in_flight(each, stages) for each in (schedule, find_schedule("1f1b")))
-    if in_flight and usual and sum(in_flight) > sum(usual):
+    if schedule.splits_backward or (in_flight and usual and sum(in_flight) > sum(usual)):
         yield _Remedy("parallel.schedule=1f1b", {"schedule": "1f1b"})
     split = next(balanced_splits(model, schedule, stages, limit))
     layout = layout_of(split, setup.architecture)

@@ -97,6 +97,7 @@ def _doctor(asked: _Asked, job: Job, rank: "Rank") -> int:
 
 
 def _report(findings: "Findings", precision: str) -> list[str]:
+    precision = "bf16" if precision == "fp8" else precision  # as the planner scales from bf16
     lines = [", ".join(f"{name} {number}" for name, number in findings.ranks[0].versions.items())]
     for number, rank in enumerate(findings.ranks):
         lines.append(

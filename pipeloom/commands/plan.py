@@ -23,8 +23,10 @@ from pipeloom.printing.runners_up import why_it_lost
 from pipeloom.printing.timeline import svg_timeline
 from pipeloom.settings.commands import override, shell_line
 from pipeloom.settings.overrides import Request, load_requests
+from training.job.chat_batch import has_conversations
 from training.job.cluster import adopt_cluster
 from training.job.devices import limit_is_assumed
+from training.job.recipe import is_untouched
 from training.job.resolve import Job, plan_job
 from training.job.search import chosen_keys
 
@@ -45,10 +47,10 @@ def main(arguments: list[str]) -> int:
         with console.capture() as text:
             console.print(report(job.setup, job.plan, width, _outlook(job), job.runners_up))
         print(*(line.rstrip() for line in text.get().splitlines()), sep="\n")
-        if request.config.parallel.search:
+        if request.config.parallel.search and not job.plan.overflow:
             print("\nTo train by this plan:")
             print(shell_line(["pipeloom", "train", *_pinned(job, request)]))
-    print_notices(job)
+    print_notices(job.noting(*_left_to_the_data(job.config)))
     return 0
 
 
@@ -64,6 +66,19 @@ def print_notices(job: Job) -> None:
         print(notice, file=sys.stderr)
     if job.plan.overflow:
         print(f"warning: {job.plan.overflow}{_other_machine(job.config)}", file=sys.stderr)
+
+
+def _left_to_the_data(config: Config) -> list[str]:
+    """A plan prepares no data, so it lacks what a run takes from there."""
+    notices = []
+    if config.train.epochs:
+        notices.append("For the whole run's time and cost, give train.tokens, not train.epochs.")
+    if is_untouched(config, "seq_len") and has_conversations(config.data):
+        notices.append(
+            f"This plan is for train.seq_len={config.train.seq_len}, but the run will fit that to "
+            "its conversations. Give the length that `pipeloom preview` prints."
+        )
+    return notices
 
 
 def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:

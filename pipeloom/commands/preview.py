@@ -19,12 +19,11 @@ def main(arguments: list[str]) -> int:
     asked = load_config(overrides, "preview")
     job = with_data(plan_job(asked), asked, training=True)
     train, origin = job.config.train, job.origin
-    state = None if origin.new_tokenizer else origin.goes_on_from(job.config)
     tokenizer = full_tokenizer(tokenizer_from(job.tokenizer_files, origin.tokenizer))
     console = Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
     console.print(f"Trained tokens stand between {OPENS} and {CLOSES}.")
     # The order does not depend on the batch size, so a batch of one will do.
-    position = state.data if state else None
+    position = origin.data_state(job.config)
     stream = TrainingStream(job.corpus, train.seq_len, 1, train.seed, 0, 1, position)
     with closing(stream):
         for number in range(1, count + 1):

@@ -23,6 +23,7 @@ from pipeloom.settings.overrides import Request, load_config, load_requests
 from training import run_folder
 from training.job.job import Job, TrainingJob
 from training.job.origin import differences
+from training.job.recipe import length_key
 from training.job.resolve import resolve_job
 from training.tracking.labels import drop_run_id
 
@@ -130,6 +131,6 @@ def run_on_rank(
     display.notify(f"Results: {job.run_dir}")
     if ending.checkpoint:
         display.notify(f"Checkpoint: {ending.checkpoint}")
-    more = " (with a higher train.steps)" if ending.step >= steps else ""
+    more = f" (with a higher {length_key(job.config)})" if ending.step >= steps else ""
     display.notify(f"To resume{more}: {command(job.run_dir)}")
     return 0

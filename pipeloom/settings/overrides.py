@@ -3,8 +3,9 @@
 import argparse
 import re
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, nullcontext
+from contextlib import chdir, contextmanager, nullcontext, redirect_stderr
 from dataclasses import asdict
+from io import StringIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from omegaconf.errors import (
 )
 
 from conf.errors import UserError
-from conf.limits import check_limits, flatten
+from conf.limits import check_limits
 from conf.messages import shown
 from conf.schema import Config
 from pipeloom.settings.guesses import unknown_key
@@ -30,6 +31,7 @@ from pipeloom.settings.hydra_keys import check_override
 from pipeloom.settings.keys import KEY_TYPES, is_option, is_section
 from pipeloom.settings.options import parse_options
 from pipeloom.settings.own_configs import OwnConfigs, search_path
+from pipeloom.settings.stated import OWN, keys_in_files
 from pipeloom.settings.sweeps import Setting, combinations
 from pipeloom.settings.usage import GROUPS
 from training.job.search import search_key
@@ -57,11 +59,12 @@ def load_requests(arguments: list[str], command: str) -> list[Request]:
     flags += [f"--config-name={name}"] if name else []
     requests = []
     for job in combinations(settings, options.multirun, folder):
-        config = _compose([setting.for_hydra() for setting in job], folder, name)
+        config, own_keys = _compose([setting.for_hydra() for setting in job], folder, name)
         config.typed = frozenset(setting.key for setting in job)
         check_limits(config)
-        if folder and "parallel" in config.typed:
-            config.parallel.search = _unset_in_own_files(config)
+        if "parallel" in config.typed:  # the user's own files fix a setting, and a preset does not
+            search = config.parallel.search
+            config.parallel.search = [each for each in search if search_key(each) not in own_keys]
         words = [*flags, *map(str, job)]
         if config.train.exit_at_step and "train.exit_at_step" not in config.typed:
             # Repeat the key as an override, so that the resume command can unset it.
@@ -83,17 +86,10 @@ def apply_overrides(base: Config, overrides: list[str], options: argparse.Namesp
     # `base` has no defaults list, so Hydra needs a + before each group.
     settings = [s._replace(sign="+") if s.key in GROUPS else s for s in map(_split, overrides)]
     (job,) = combinations(settings, False, options.config_dir)
-    config = _compose([setting.for_hydra() for setting in job], options.config_dir, None, base)
+    config, _ = _compose([setting.for_hydra() for setting in job], options.config_dir, None, base)
     config.typed = frozenset(setting.key for setting in job)
     check_limits(config)
     return config
-
-
-def _unset_in_own_files(config: Config) -> list[str]:
-    """The names to search: those whose keys the user's own config files leave at their defaults."""
-    values, defaults = (flatten(asdict(each)) for each in (config, Config()))
-    keys = {name: search_key(name) for name in config.parallel.search}
-    return [name for name, key in keys.items() if values[key] == defaults[key]]
 
 
 def _split(override: str) -> Setting:
@@ -118,23 +114,26 @@ def _split(override: str) -> Setting:
 
 def _compose(
     overrides: list[str], folder: str | None, name: str | None, base: Config | None = None
-) -> Config:
+) -> tuple[Config, set[str]]:
+    """The config, and the keys that the user's own files set."""
     ConfigStore.instance().store("schema", Config)
     with _explained(), initialize_config_module("conf", version_base="1.3"):
         if folder:
             overrides = [f"hydra.searchpath=['{search_path(folder)}']", *overrides]
         if folder and name:  # stored under another name, as Hydra would find our config.yaml first
             own = OwnConfigs("user", search_path(folder)).load_config(name)
-            ConfigStore.instance().store("own", own.config)
-            name = "own"
+            ConfigStore.instance().store(name := OWN, own.config)
         if base:
-            ConfigStore.instance().store(name := "own", escaped(asdict(base)))
+            ConfigStore.instance().store(name := OWN, escaped(asdict(base)))
         # Hydra puts the working folder into its own config, where a stray ${ is an error.
         with chdir("/") if "${" in str(Path.cwd()) else nullcontext():
             composed = compose(name or "config", overrides)
+            with redirect_stderr(StringIO()):  # the files' notices have been printed already
+                built_in, own_keys = keys_in_files(name or "config", overrides, folder)
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed))
     assert isinstance(config, Config)
-    return config
+    config.in_files = frozenset(built_in | own_keys)
+    return config, own_keys
 
 
 @contextmanager

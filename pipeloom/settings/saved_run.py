@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,6 +71,11 @@ def load_run(name: str, options: argparse.Namespace, command: str) -> SavedRun:
         notices.append(
             f"The run was on {nodes} nodes. To use several again, give each launch.nnodes, "
             "launch.node_rank and launch.rendezvous."
+        )
+    cluster = {f"cluster.{name}": value for name, value in asdict(saved.cluster).items() if value}
+    if dropped := [override(key, cluster[key]) for key in cluster if key not in config.typed]:
+        notices += [f"The run had {' '.join(dropped)}. Give that again if it still holds."] * (
+            command == "resume"
         )
     target = config.run.dir if "run.dir" in config.typed else None
     own = {"run.dir": str(Path(target).expanduser().absolute() if target else run_dir)}

@@ -5,10 +5,13 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from conf.errors import UserError
+from parallel.planner.auto import rounds
+from parallel.planner.auto.space import DEGREES
 from pipeloom.settings.overrides import load_config
 from tests.marks import slow
 from tests.pipeloom import test_plan
@@ -45,6 +48,58 @@ def test_the_printed_overrides_give_the_same_plan_without_a_search(plan):
     again = json.loads(plan(*found["overrides"], "--json").out)
     assert found.pop("runners_up") and not again.pop("runners_up")
     assert again == found
+
+
+def test_a_runner_up_may_overtake_the_winner(plan, monkeypatch):
+    finished = rounds._Search._finished
+    expected = json.loads(plan(*SEARCH, "--json").out)
+
+    def slowed(search, surveyed):
+        setup, own = entry = finished(search, surveyed)
+        is_winner = all(getattr(setup, name) == expected[name] for name in DEGREES)
+        return entry._replace(plan=replace(own, step_seconds=9.0)) if is_winner else entry
+
+    monkeypatch.setattr(rounds._Search, "_finished", slowed)
+    found = json.loads(plan(*SEARCH, "--json").out)
+    times = [each["step_time_s"] for each in found["runners_up"]]
+    assert found["step_time_s"] <= min(times) and times.count(9.0) == 1
+
+
+def test_a_given_layout_and_number_of_virtual_stages_decide_pp(plan):
+    job = [*SEARCH, "parallel.layout=E|t|t|L", "parallel.virtual_stages=2"]
+    assert json.loads(plan(*job, "--json").out)["pp"] == 2
+
+
+def test_the_users_own_file_fixes_a_setting_and_the_preset_that_it_extends_does_not(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/a.yaml").write_text("defaults: [llama3_8b, _self_]\nparallel: {tp: 1}")
+    config = load_config([f"--config-dir={tmp_path}", "+experiment=a", "parallel=auto"], "plan")
+    assert set(load_config(["parallel=auto"], "plan").parallel.search) - {"tp"} == set(
+        config.parallel.search
+    )
+
+
+def test_a_search_in_which_nothing_fits_shows_the_closest_plan(plan, tmp_path):
+    job = ["cluster.gpus=2", "parallel=auto", "model=llama3_70b", "train.global_batch_size=2"]
+    printed = plan(*job, "--timeline", "step.svg")
+    assert printed.out.startswith("DOES NOT FIT") and "To train" not in printed.out
+    assert "no plan fits on 2" in printed.err
+    assert "does not fit" in (tmp_path / "step.svg").read_text()
+
+
+def test_a_preset_takes_the_memory_of_the_clusters_gpu(plan):
+    job = ["+experiment=llama3_8b", "cluster.gpu=A100-40"]
+    assert plan(*job).out.startswith("DOES NOT FIT")
+    assert "exceeds the 39 GiB" in plan(*job, "parallel.memory_limit_gib=76").err
+
+
+def test_a_plan_says_what_it_cannot_know(plan, monkeypatch):
+    notices = plan("data.sources=[pipeloom:sign_off.jsonl]", "train.epochs=1").err
+    assert "give train.tokens" in notices and "pipeloom preview" in notices
+    launch = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 8, "LOCAL_WORLD_SIZE": 4}
+    for name, value in {**launch, "MASTER_ADDR": "localhost", "MASTER_PORT": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    assert "set cluster.gpus_per_node=4" in plan("train.device=cuda").err
 
 
 def test_fresh_processes_come_to_the_same_answer():
@@ -89,10 +144,11 @@ def test_the_search_finds_the_recompute_that_makes_room_for_a_better_layout(plan
         ("cluster.gpus=12 cluster.gpus_per_node=8", "whole nodes.*\nSet cluster.gpus=8"),
         ("cluster.gpu=A100-80 train.precision=fp8", "fp8 cannot run on A100-80"),
         ("cluster.gpus=8 train.device=cpu", "no effect with train.device=cpu"),
-        ("cluster.gpus=8 parallel.pp=3 parallel.dp=1", "8"),
+        ("cluster.gpus=8 parallel.pp=3 parallel.dp=1", "cluster.gpus=8 is not"),
+        ("cluster.gpus=16 cluster.gpus_per_node=8 launch.nnodes=4", "is not launch.nnodes=4"),
+        ("cluster.gpus=4 parallel=auto parallel.pp=3", "some of parallel.pp=3 to the search.$"),
         ("cluster.gpu=H100 parallel=auto", "Set cluster.gpus"),
         ("cluster.gpus=7 parallel=auto parallel.pp=1", "no way to use 7 ranks"),
-        ("cluster.gpus=8 parallel=auto model=llama3_70b", "GiB"),
     ],
 )
 def test_a_cluster_that_cannot_work_is_refused(plan, overrides, words):
@@ -120,7 +176,7 @@ def test_a_launch_that_does_not_match_the_cluster_is_refused(monkeypatch, gpus, 
 
 
 @pytest.mark.parametrize("later", ["parallel.tp=2", slow("parallel.cp=2")])
-def test_a_resume_searches_again_and_goes_on_alike(cli, tmp_path, unbroken, later):
+def test_a_searched_run_goes_on_alike_in_another_shape(cli, tmp_path, unbroken, later):
     job = [word for word in runs.JOB if not word.startswith("train.micro_batch_size")]
     cli("train", *job, "parallel=auto", "run.dir=run", f"train.exit_at_step={runs.HALF}")
     assert later.removeprefix("parallel.") in cli("resume", "run", later).output

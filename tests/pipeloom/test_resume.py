@@ -97,6 +97,14 @@ def test_the_scored_share_follows_the_data_unless_it_was_given(saved, given, kep
     assert loaded(folder).config.parallel.scored_share == kept
 
 
+def test_a_search_is_repeated_and_the_old_cluster_is_named(saved):
+    cluster = ["cluster.gpus=2", "cluster.network_gbps=25"]
+    found = loaded(saved("parallel=auto", "model.num_layers=2", *cluster), "cluster.gpus=4")
+    assert plan_job(found.config).setup.world_size == 4
+    assert any("had cluster.network_gbps=25" in notice for notice in found.notices)
+    assert {"pp", "tp", "recompute", "layout"} <= set(found.config.parallel.search)
+
+
 def test_a_launcher_decides_the_copies(saved, monkeypatch):
     folder = saved("parallel.dp=2", "launch.max_restarts=1")
     for name, value in {"RANK": 0, "WORLD_SIZE": 4, "MASTER_ADDR": "a", "MASTER_PORT": 1}.items():

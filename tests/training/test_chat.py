@@ -1,6 +1,7 @@
 """Whole jobs on conversations: a step against transformers, the commands, and the export."""
 
 import json
+import math
 from contextlib import closing
 
 import numpy as np
@@ -184,7 +185,32 @@ def test_an_untouched_length_fits_the_longest_conversation(model, tmp_path):
     assert longest - 1 <= length < longest + 63 and length % 64 == 0 and batch == [1, 8]
     assert sizes("train.global_batch_size=16") == (length, 1, 16)
     assert sizes("model.max_positions=192") == (192, 1, 8)
-    assert sizes("train.seq_len=200") == (200, 4, 32)
+    assert sizes("train.seq_len=200") == (200, 1, 8)
+    assert sizes("train.global_batch_size=2", "parallel.dp=2") == (length, 1, 2)
+    fresh = ["model.init_from=null", f"data.tokenizer={tmp_path}/model"]
+    assert sizes(*fresh) == (length, 1, 8)
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    (tmp_path / "mine/experiment/a.yaml").write_text("train: {global_batch_size: 32}")
+    assert sizes(f"--config-dir={tmp_path}/mine", "+experiment=a") == (length, 1, 32)
+    checked_only = ["data.sources=[]", f"data.validation=[{tmp_path}/chats.jsonl]"]
+    train = resolve_job(
+        load_config([*own, *checked_only, "train.eval_every=0"], "train")
+    ).config.train
+    assert (train.seq_len, train.global_batch_size) == (64, 32)
+
+
+def test_epochs_and_rows_follow_a_new_source(cli, model, tmp_path):
+    own = [word for word in settings(tmp_path) if not word.startswith("train.seq_len")]
+    output = cli("train", *own, "train.epochs=8", "run.dir=run").output
+    assert "higher train.epochs" in output and "optim=finetune" in output
+    longer = [chat("Count", f"{number} so" * 90) for number in range(41)]
+    own += [f"data.sources=[{write_records(tmp_path / 'longer.jsonl', longer)}]"]
+    job = resolve_job(
+        load_config([*own, "train.epochs=1", f"checkpoint.load={tmp_path}/run"], "train")
+    )
+    packing = job.corpus.training[0].packing
+    assert job.config.train.steps - job.origin.state.step == math.ceil(packing.rows / 8)
+    assert packing.seq_len > 128 and not packing.cut
 
 
 def test_the_layout_is_balanced_for_the_tokens_that_carry_a_loss(model, tmp_path):

@@ -22,17 +22,16 @@ from training.job.job import DataJob, Job
 from training.job.recipe import is_untouched
 
 _SHORTEST_ROW, _LONGEST_ROW = 128, 4096
-_BATCH = {"micro_batch_size": 1, "global_batch_size": 8}
 
 
 def chat_lengths(job: Job) -> tuple[int, int] | None:
     """The bounds within which conversations choose `train.seq_len`. None if it is set."""
     if not is_untouched(job.config, "seq_len"):
         return None
-    if state := job.origin.goes_on_from(job.config):  # a resumed run must see the same rows
-        saved = state.config["train"]["seq_len"]
-        return None if saved == job.config.train.seq_len else (saved, saved)
-    return _SHORTEST_ROW, min(job.config.model.max_positions or _LONGEST_ROW, _LONGEST_ROW)
+    context = job.config.model.max_positions or _LONGEST_ROW
+    if job.origin.kind != "pretrained" and context == job.config.train.seq_len:
+        context = _LONGEST_ROW  # the model has no context of its own, and took the default length
+    return _SHORTEST_ROW, min(context, _LONGEST_ROW)
 
 
 def chat_keys(job: DataJob, asked: Config, notify: Notify) -> dict[str, Any]:
@@ -41,10 +40,8 @@ def chat_keys(job: DataJob, asked: Config, notify: Notify) -> dict[str, Any]:
     packings = [part.packing for part in parts if part.packing]
     keys: dict[str, Any] = {}
     if packings and packings[0].seq_len != asked.train.seq_len:
-        sizes = {name: size for name, size in _BATCH.items() if is_untouched(asked, name)}
-        keys = {f"train.{name}": n for name, n in {"seq_len": packings[0].seq_len, **sizes}.items()}
-        chosen = " ".join(f"{key}={value}" for key, value in keys.items())
-        notify(f"For conversations, the defaults are {chosen}.")
+        keys["train.seq_len"] = packings[0].seq_len
+        notify(f"For these conversations, the default is train.seq_len={packings[0].seq_len}.")
     if packings and not asked.data.mask_documents:
         if "data.mask_documents" in asked.typed:
             raise UserError(

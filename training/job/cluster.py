@@ -8,6 +8,8 @@ from conf.messages import counted
 from conf.schema import Config
 from conf.values import with_keys
 from parallel.gpus import GPUS, Gpu, gpu_named, gpu_reported_as
+from parallel.planner.hardware import gpu_of
+from parallel.setup import Setup
 from training.job import machine
 from training.job.placement import Placement
 from training.job.recipe import is_untouched
@@ -37,6 +39,11 @@ def adopt_cluster(config: Config) -> Config:
             f"cluster.gpus={gpus} does not fill whole nodes of cluster.gpus_per_node={each}\n"
             f"Set cluster.gpus={gpus // each * each}, or change cluster.gpus_per_node."
         )
+    if gpus and each and (nodes := config.launch.nnodes) > 1 and gpus != nodes * each:
+        raise UserError(
+            f"cluster.gpus={gpus} is not launch.nnodes={nodes} × cluster.gpus_per_node={each}\n"
+            "Correct one of them."
+        )
     device = "cuda" if config.train.device == "auto" else config.train.device
     return with_keys(config, {"train.device": device, "cluster.gpu": gpu and gpu.name})
 
@@ -50,6 +57,22 @@ def batch_notices(config: Config) -> list[str]:
     ]
     notice = f"The default of {' and '.join(unset)} suits a toy model. Set your own for a cluster."
     return [notice] if unset and config.cluster.gpus else []
+
+
+def node_notices(setup: Setup, outer: Placement | None) -> list[str]:
+    """Warn if a launcher's nodes have another size than the plan assumes."""
+    if not outer or setup.device == "cpu" or setup.gpus_per_node or not _knows_local_size(outer):
+        return []
+    assumed = min(gpu_of(setup).per_node, setup.world_size)
+    notice = (
+        f"The plan assumes {assumed} GPUs a node, and this node has {outer.local_size} ranks. "
+        f"For its true links, set cluster.gpus_per_node={outer.local_size}."
+    )
+    return [notice] if outer.local_size != assumed else []
+
+
+def _knows_local_size(outer: Placement) -> bool:
+    return outer.launcher != "your launcher" or outer.local_size > 1
 
 
 def known_gpu(config: Config) -> Gpu | None:
@@ -86,7 +109,7 @@ def check_cluster(config: Config, outer: Placement | None) -> None:
         )
     ranks = config.parallel.ranks_per_copy * (config.parallel.dp or 1)
     local = outer.local_size if outer else ranks // nodes
-    if outer and outer.launcher == "your launcher" and local == 1:  # its local size is unknown
+    if outer and not _knows_local_size(outer):
         return
     wanted = min(cluster.gpus_per_node or (local if outer else here), ranks)
     if local > wanted and not outer and cluster.gpus:

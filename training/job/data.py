@@ -19,8 +19,7 @@ def open_data(job: Job, training: bool) -> DataJob:
     notices: list[str] = []
     tokenizer, files, anew = choose_tokens(config, origin, notices.append, saves=training)
     origin = replace(origin, new_tokenizer=anew)
-    going_on = None if origin.new_tokenizer else origin.goes_on_from(config)
-    resumed = going_on.data if going_on else None
+    resumed = origin.data_state(config)
     corpus = open_corpus(
         config.data,
         tokenizer,

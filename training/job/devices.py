@@ -161,6 +161,16 @@ def device_notices(config: Config, setup: Setup, plan: Plan) -> list[str]:
         )
     elif config.parallel.share_gpus and setup.device == "cpu":
         notices.append("parallel.share_gpus has no effect: the ranks run on the CPU.")
+    if plan.program.paired and not plan.program.pairs(0):
+        notices.append(
+            f"With so few micro-batches, {plan.schedule} pairs no passes on the first rank. Lower "
+            "train.micro_batch_size or parallel.pp."
+        )
+    given = (config.parallel.memory_limit_gib or 0) * GIB
+    if (gpu := known_gpu(config)) and given > gpu.memory_gib * GIB:
+        notices.append(
+            f"parallel.memory_limit_gib exceeds the {gpu.memory_gib} GiB of one {gpu.name}."
+        )
     if setup.offload and not any(plan.offloaded):
         notices.append("parallel.offload has no effect: each backward closely follows its forward.")
     if setup.device == "cuda" and setup.precision != "fp32" and (odd := _unaligned_matrix(setup)):

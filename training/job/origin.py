@@ -41,6 +41,11 @@ class Origin:
         """The state that a run continues, unless it takes only weights."""
         return self.state if self.kind == "resume" or not config.checkpoint.weights_only else None
 
+    def data_state(self, config: Config) -> dict[str, Any] | None:
+        """The position in the data that a run goes on from."""
+        state = None if self.new_tokenizer else self.goes_on_from(config)
+        return state.data if state else None
+
 
 def find_origin(config: Config, catalog: Catalog | None = None, leads: bool = True) -> Origin:
     """A run's own checkpoints come first, so that the command that began it also resumes it.

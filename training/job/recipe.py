@@ -12,9 +12,14 @@ _LENGTHS = ("steps", "epochs", "tokens")
 
 
 def is_untouched(config: Config, name: str) -> bool:
-    """Whether this key of `train` has its default, and not because that was typed."""
+    """Whether this key of `train` has its default, and not because that value was given."""
     is_default = getattr(config.train, name) == getattr(TrainConfig, name)
-    return is_default and f"train.{name}" not in config.typed
+    return is_default and f"train.{name}" not in config.typed | config.in_files
+
+
+def length_key(config: Config) -> str:
+    """The key that says how long the run is."""
+    return f"train.{next(name for name in _LENGTHS[::-1] if getattr(config.train, name))}"
 
 
 def choose_length(config: Config) -> Config:
@@ -29,13 +34,16 @@ def choose_length(config: Config) -> Config:
     return with_keys(config, {f"train.{name}": None for name in _LENGTHS[1:] if name not in given})
 
 
-def complete_recipe(config: Config, origin: Origin, data_tokens: int = 0) -> Config:
-    """Fill in the steps and the learning-rate schedule. `data_tokens` is one epoch's tokens."""
+def complete_recipe(config: Config, origin: Origin, per_epoch: int = 0, read: int = 0) -> Config:
+    """Fill in the steps and the learning-rate schedule.
+
+    The sources have `per_epoch` tokens, and the run has `read` tokens of them so far.
+    """
     _check(config)
     train, optim, state = config.train, config.optim, origin.goes_on_from(config)
     done, steps = state.step if state else 0, train.steps
-    if tokens := train.tokens or (train.epochs or 0) * data_tokens:
-        left = tokens - (state.tokens if state else 0)
+    if tokens := train.tokens or (train.epochs or 0) * per_epoch:
+        left = tokens - (state.tokens if state and train.tokens else read)
         steps = max(done + math.ceil(left / (train.global_batch_size * train.seq_len)), 1)
     # A resumed run keeps its warm-up. Otherwise, lengthening the run could put it back in warm-up.
     saved = state.config["optim"] if state else {}

@@ -19,7 +19,8 @@ from parallel.setup import Setup
 from training import run_folder
 from training.job.adoption import adopt_architecture, check_architecture
 from training.job.architecture import build_architecture, complete_model
-from training.job.cluster import adopt_cluster, batch_notices, check_cluster
+from training.job.chat_batch import adopt_chat_batch
+from training.job.cluster import adopt_cluster, batch_notices, check_cluster, node_notices
 from training.job.data import epoch_notices, job_tokenizer, open_data
 from training.job.degrees import build_setup, check_launch, choose_ranks
 from training.job.devices import (
@@ -36,7 +37,7 @@ from training.job.job import DataJob, Job, TrainingJob
 from training.job.origin import Origin, find_origin
 from training.job.placement import Placement, adopt_pod, outer_placement
 from training.job.plugins import Plugins, load_plugins
-from training.job.recipe import choose_length, complete_recipe
+from training.job.recipe import choose_length, complete_recipe, length_key
 from training.job.search import search_job, searched
 from training.job.tuning import complete_tuning
 from training.tracking.labels import check_labels
@@ -62,7 +63,7 @@ def plan_job(config: Config) -> Job:
     config = complete_balance(config, architecture, origin, notices.append)
     config = complete_tuning(config, architecture, origin, notices.append)
     select_parameters(architecture, config.optim.no_decay, "optim.no_decay")
-    config = choose_length(config)
+    config = choose_length(adopt_chat_batch(config, notices.append))
     if not config.train.epochs:  # epochs become steps only once the data is open
         config = complete_recipe(config, origin)
     notices += _idle_settings(asked, architecture, origin, outer) + batch_notices(config)
@@ -77,7 +78,7 @@ def plan_job(config: Config) -> Job:
     setup = build_setup(config, architecture, ranks_per_gpu(config, outer))
     plan = found[0].plan if found else _plan(config, setup, layout, outer, plugins)
     chosen = {"parallel.layout": str(plan.layout), "parallel.schedule": plan.schedule}
-    notices += device_notices(config, setup, plan)
+    notices += device_notices(config, setup, plan) + node_notices(setup, outer)
     config, others = with_keys(config, chosen), tuple(found[1:])
     return Job(config, setup, plan, origin, outer, notices, runners_up=others, plugins=plugins)
 
@@ -119,8 +120,11 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
         run_folder.check_usable(run_dir)
     job = _fitting(with_data(job, asked, training=True)).noting(*_export_notices(job))
     if config.train.epochs:
-        tokens = job.corpus.training_tokens
-        job = replace(job, config=complete_recipe(job.config, job.origin, tokens))
+        tokens, read = (
+            job.corpus.training_tokens,
+            job.corpus.tokens_read(job.origin.data_state(job.config)),
+        )
+        job = replace(job, config=complete_recipe(job.config, job.origin, tokens, read))
         _check_steps(job.config, job.origin)
     job = job.noting(*epoch_notices(job))
     check_host_memory(job.setup, job.plan, local_ranks(job.config, job.outer))
@@ -231,11 +235,12 @@ def _check_steps(config: Config, origin: Origin) -> None:
                 "Lower it, or raise train.steps."
             )
     whole = origin.kind == "checkpoint" and not config.checkpoint.weights_only
-    key = "exit_at_step" if train.exit_at_step else "steps"
-    if whole and origin.state and origin.state.step >= (last := getattr(train, key)):
+    if whole and origin.state and origin.state.step >= (train.exit_at_step or train.steps):
+        key = "train.exit_at_step" if train.exit_at_step else length_key(config)
+        given = f"{key}={getattr(train, key.removeprefix('train.'))}"
         raise UserError(
-            f"checkpoint.load is at step {origin.state.step}, so train.{key}={last} leaves nothing "
-            "to do\nRaise it, or set checkpoint.weights_only=true to count from 0."
+            f"checkpoint.load is at step {origin.state.step}, so {given} leaves nothing to do"
+            "\nRaise it, or set checkpoint.weights_only=true to count from 0."
         )
 
 

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from conf.errors import UserError
+from conf.limits import flatten
 from conf.messages import Notify, counted
 from conf.schema import Config
 from conf.values import with_keys
 from model.architecture import Architecture
 from parallel.cores import core_count
-from parallel.planner import NothingFits, Plan
+from parallel.planner import Plan
 from parallel.planner.advice import explain_closest
 from parallel.planner.auto import SETTINGS, Entry, Space, search_everything
+from parallel.planner.auto.space import DEGREES
 from parallel.planner.plan import LayoutChoice
 from parallel.schedule import Schedule
 from parallel.setup import Setup
@@ -24,6 +26,7 @@ from training.job.devices import choose_precision, memory_limit_bytes, ranks_per
 from training.job.placement import Placement, pods_ranks
 
 _FACTORS = ("pp", "dp", "cp", "tp")  # their product is the number of ranks
+_ALL = (*SETTINGS, "schedule", "layout", "virtual_stages")
 
 
 def search_key(name: str) -> str:
@@ -55,6 +58,8 @@ def search_job(
     if parallel.fsdp.modules or parallel.fsdp.min_params:
         config = with_keys(config, {"parallel.shard": "full"} if "shard" in free else {})
         free.discard("shard")
+    if "parallel" in config.typed and (kept := [n for n in _ALL if n not in parallel.search]):
+        notify(f"parallel=auto keeps what your config files set: {', '.join(kept)}.")
     device = config.train.device
     device = ("cuda" if visible_gpus(device) else "cpu") if device == "auto" else device
     keys: dict[str, Any] = {"train.device": device, "parallel.search": []}
@@ -71,10 +76,10 @@ def search_job(
             break
         refusals += space.refusals
     else:
-        raise _no_split(config, counts[0], refusals)
+        raise _no_split(config, free, counts[0], refusals)
     setup, plan = entries[0]
     if plan.memory_limit is not None and plan.peak_bytes > plan.memory_limit:
-        raise NothingFits(explain_closest(setup, plan))
+        entries[0] = Entry(setup, replace(plan, overflow=explain_closest(setup, plan)))
     if ranks < counts[0]:
         notify(f"Using {ranks} of {counts[0]} ranks: the model and the batch cannot be split more.")
     return with_keys(config, chosen_keys(setup, plan)), entries
@@ -123,13 +128,21 @@ def _space(
     )
 
 
-def _no_split(config: Config, ranks: int, refusals: list[UserError]) -> UserError:
+def _no_split(config: Config, free: set[str], ranks: int, refusals: list[UserError]) -> UserError:
     start = f"parallel=auto finds no way to use {counted(ranks, 'rank')}"
     if refusals:
         return UserError(f"{start}; for one, {refusals[0]}")
+    values, batch = flatten(asdict(config)), config.train.global_batch_size
+    keys = [
+        search_key(name)
+        for name in (*DEGREES, "micro_batch_size", "layout", "virtual_stages")
+        if name not in free
+    ]
+    fixed = " ".join(f"{key}={values[key]}" for key in keys if values[key] is not None)
+    ways = [f"leave some of {fixed} to the search"] * bool(fixed)
+    ways += [f"set train.global_batch_size to a multiple of {ranks}"] * bool(batch % ranks)
     return UserError(
         f"{start}: they must be pp × dp × cp × tp, where dp × train.micro_batch_size divides "
-        f"train.global_batch_size={config.train.global_batch_size}, and cp × tp the heads\n"
-        f"Set train.global_batch_size to a multiple of {ranks}, fix fewer settings, or change the "
-        "number of ranks."
+        f"train.global_batch_size={batch}, and cp × tp the heads\n"
+        f"{', or '.join(['Change the number of ranks', *ways])}."
     )

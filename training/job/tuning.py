@@ -15,6 +15,14 @@ def complete_tuning(config: Config, model: Architecture, origin: Origin, notify:
     if not model.lora.rank:
         for key in (key for key in ("alpha", "targets") if getattr(model.lora, key)):
             raise UserError(f"model.lora.{key} has no effect without LoRA\nSet model.lora.rank.")
+    has_no_rate = (
+        config.optim.lr == OptimConfig.lr and "optim.lr" not in config.typed | config.in_files
+    )
+    if has_no_rate and origin.kind == "pretrained" and not model.lora.rank:
+        notify(
+            f"The default optim.lr={OptimConfig.lr:g} suits fresh weights, and can ruin trained "
+            "ones. Set optim.lr, or optim=finetune."
+        )
     if not model.tuning.frozen:
         return config
     table = model_parameters(model)
@@ -30,7 +38,7 @@ def complete_tuning(config: Config, model: Architecture, origin: Origin, notify:
     ]
     if untrained:
         notify(f"Note that frozen weights keep their random start, such as {untrained[0]}.")
-    if model.lora.rank and "optim.lr" not in config.typed and config.optim.lr == OptimConfig.lr:
+    if model.lora.rank and has_no_rate:
         notify(f"LoRA's learning rate is {_LORA_RATE:g}, unless you set optim.lr.")
         return with_keys(config, {"optim.lr": _LORA_RATE})
     return config

@@ -72,10 +72,9 @@ class _Search:
         for each in surveyed[1:_FINALISTS]:  # the full plan may not fit although its survey did
             if _excess(winner) and not each.score.excess:
                 winner = min(winner, self._finished(each), key=_standing)
-        for each, outline in zip(places, others, strict=True):  # transfers may slow the winner
-            if _standing(outline) < _standing(winner) and each.setup != winner.setup:
-                others.append(winner)
-                winner = min(winner, self._finished(each), key=_standing)
+        for place, each in enumerate(places):  # transfers may slow the winner
+            if _standing(others[place]) < _standing(winner) and each.setup != winner.setup:
+                winner, others[place] = sorted([winner, self._finished(each)], key=_standing)
         by_setup = {id(each.setup): each for each in others if each.setup is not winner.setup}
         return [
             winner,

@@ -48,6 +48,8 @@ class Space:
         stages = len(self.layout.stages) if isinstance(self.layout, Layout) else 0
         parts = divisors(self.ranks)
         depths = [pp for pp in self._options("pp", parts) if stages % pp == 0]
+        if stages and self.virtual_stages:
+            depths = [pp for pp in depths if pp * self.virtual_stages == stages]
         widths = [n for n in parts if model.num_heads % n == 0]
         for pp, cp, tp in product(depths, self._options("cp", widths), self._options("tp", widths)):
             dp, left_over = divmod(self.ranks, pp * cp * tp)

@@ -9,7 +9,11 @@ import pytest
 
 from conf.errors import UserError
 from data.chat import packing
+from data.chat.parts import fitting_length, packed
 from data.indexed import TokenFile, scan
+from data.parts import Portion
+from data.prepare import Record, writing
+from data.sources import Source
 from data.stream import TrainingStream
 from data.validation import choose_rows, validation_batches
 from tests.data.chat.helpers import (
@@ -147,3 +151,17 @@ def test_validation_reads_whole_conversations_that_are_never_trained(
     assert rows["text.jsonl"] and not documents(rows["text.jsonl"]) & whole(tokenizer, RECORDS)
     assert not documents(read(corpus, 100)[0]) & held_out
     assert [len(stretch.rows) for stretch in choose_rows(corpus, SEQ_LEN, limit=1)] == [1, 1]
+
+
+@pytest.mark.parametrize(("count", "is_full"), [(8000, True), (60, False)])
+def test_chosen_rows_grow_until_they_are_full_unless_the_data_is_small(tmp_path, count, is_full):
+    lengths = np.random.default_rng(0).lognormal(5, 0.15, count).astype(int)
+    prefix = tmp_path / "chats"
+    with writing(prefix, Record("bytes", "", documents=count), 256, "chats") as writer:
+        for length in lengths.tolist():
+            writer.add_in_sequences([1] * length, [9, length - 9])
+    source = Source("chats", prefix, scan(prefix), chat=True)
+    part = Portion(source, 0, source.contents.tokens)
+    seq_len = fitting_length([part], 128, 4096)
+    rows = packed(part, seq_len, print).packing.rows
+    assert (lengths.sum() / (rows * (seq_len + 1)) >= 0.97) == is_full == (seq_len > 256)
