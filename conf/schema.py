@@ -310,3 +310,8 @@ class Config(Group):
     # Not a key: the keys that stood on the command line, which nothing may quietly overrule.
     typed = frozenset[str]()
     in_files = frozenset[str]()  # likewise, the keys that a config file sets
+    pinned = frozenset[str]()  # of those, the ones that a search must keep
+
+    def states(self, key: str) -> bool:
+        """Whether the key was given, even if with its default value."""
+        return key in self.typed or key in self.in_files

@@ -25,6 +25,7 @@ from data.tokenizing.tokenizer import Tokenizer
 _VERSION = 1  # raise it when the same files would give other tokens
 
 Item = TypeVar("Item")
+_CHAT_RULES = 2  # raise it when a conversation gets other tokens or another mask
 
 
 class Cache:
@@ -57,7 +58,7 @@ class Cache:
     def prepare_chats(self, name: str, files: list[Path], key: str, encoder: ChatEncoder) -> Path:
         stamps, identity = _stamps(files), self._identity(files, key)
         reader, template = ConversationReader(files, key), encoder.template
-        prefix = self._prefix([identity, template.fingerprint], template.tokenizer)
+        prefix = self._prefix([identity, template.fingerprint, _CHAT_RULES], template.tokenizer)
         conversations = self._unchanged(reader, name, files, stamps)
         write = partial(prepare_conversations, conversations, encoder, prefix, name)
         return self._once(prefix, name, write, _share_read(reader, files))

@@ -167,13 +167,11 @@ def open_corpus(
         for head in (head for group in heads for head in group):
             if head.end < head.source.contents.tokens:
                 validation.append(replace(head, start=head.end, end=head.source.contents.tokens))
-    if chat_lengths:
-        parts = [head for group in heads for head in group] if need_training else validation
+    used = [head for group in heads for head in group] if need_training else validation
+    if chat_lengths and any(part.source.chat for part in used):
         # A resumed run must see the same rows.
-        before = [
-            saved.positions[part.key].seq_len for part in parts if part.key in saved.positions
-        ]
-        seq_len = max(before, default=0) or fitting_length(parts, *chat_lengths) or seq_len
+        before = [saved.positions[part.key].seq_len for part in used if part.key in saved.positions]
+        seq_len = max(before, default=0) or fitting_length([*used, *validation], *chat_lengths)
     if need_training:
         heads = [[packed(head, seq_len, live) for head in group] for group in heads]
         weights = [weight for _, weight in entries] or [None]
@@ -212,9 +210,10 @@ def _end_id(parts: list[Portion], tokenizer: Tokenizer, notify: Notify) -> int |
 
 def _check_validation(corpus: Corpus, notify: Notify) -> None:
     if corpus.validation_tokens < 2:
-        longer = "train.seq_len or " if any(part.packing for part in corpus.validation) else ""
-        more = f"Raise {longer}data.validation_fraction"
-        if corpus.training and all(
+        more = "Raise data.validation_fraction"
+        if longest := max((p.packing.longest for p in corpus.validation if p.packing), default=0):
+            more = f"Set train.seq_len={longest - 1}, which fits the conversations"
+        elif corpus.training and all(
             p.source.chat and p.source.contents.documents == 1 for p in corpus.training
         ):
             more = "Add a second conversation"

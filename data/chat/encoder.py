@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,9 @@ from data.chat.endings import Endings, any_of
 from data.chat.places import Rendering
 from data.chat.reader import named
 from data.chat.replies import Span, trained_spans
-from data.chat.shapes import Conversation
+from data.chat.shapes import Conversation, with_joined_calls
 from data.chat.template import ChatTemplate
-from data.reading.records import as_document
+from data.reading.records import BadRecord, as_document
 
 _BATCH_CHARACTERS = 2**19
 
@@ -52,6 +53,9 @@ class ChatEncoder:
         yield from self._tokenize(batch)
 
     def _render(self, place: str, conversation: Conversation) -> _Rendered:
+        if conversation.calls:
+            with suppress(BadRecord):  # some templates want each call in a turn of its own
+                return self._render(place, with_joined_calls(conversation))
         rendering = Rendering(self.template, conversation)
         text, spans = trained_spans(rendering, self.endings)
         as_document(text)  # refuses text that no tokenizer accepts

@@ -18,8 +18,8 @@ _FULL, _TRIED = 0.97, 4096  # rows grow until this many conversations fill this 
 _FEWEST_ROWS = 256  # but a small data set needs its steps more than full rows
 
 
-def fitting_length(parts: list[Portion], least: int, most: int) -> int | None:
-    """A seq_len that holds the longest conversation and packs well. None for plain text."""
+def fitting_length(parts: list[Portion], least: int, most: int) -> int:
+    """A seq_len that holds the parts' longest conversation and packs well."""
     longest, tokens, tried = 0, 0, []
     for source in {part.key: part.source for part in parts if part.source.chat}.values():
         file, count = source.open(), source.contents.documents
@@ -28,8 +28,6 @@ def fitting_length(parts: list[Portion], least: int, most: int) -> int | None:
             lengths = np.diff(file.starts(np.arange(first, min(first + _AT_ONCE, count) + 1)))
             longest = max(longest, int(lengths.max()))
             tried.append(_evenly_picked(lengths))
-    if not longest:
-        return None
     seq_len = min(max(math.ceil((longest - 1) / _ROW_STEP) * _ROW_STEP, least), most)
     lengths = _evenly_picked(np.concatenate(tried))
     while seq_len < min(most, tokens / (2 * _FEWEST_ROWS)) and _fill(lengths, seq_len) < _FULL:

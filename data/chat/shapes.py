@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ _ROLES = {
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
+_BARE_CALL = {"role", "content", "tool_calls"}
+_PARTS = ("text", "input_text", "output_text", "image", "image_url")
 _LIKE = 'Write each message like {"role": "user", "content": "..."}.'
 
 
@@ -31,12 +34,13 @@ class Conversation:
     messages: list[Message]  # each has a role, and a string as its content
     trained: list[int]  # the numbers of the replies to train on
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as tools
+    calls: tuple[int, ...] = ()  # the numbers of the messages that are only a tool call
 
 
 class _Turn(NamedTuple):
     message: Message
     trains: bool
-    is_call: bool = False  # it was written with a role for tool calls
+    is_call: bool = False  # it has a role for tool calls, and nothing but the call
 
 
 def unread_keys(record: dict[str, Any], shape: tuple[str, ...]) -> list[str]:
@@ -50,7 +54,7 @@ def as_conversation(record: dict[str, Any]) -> Conversation:
     shape = chat_shape(fields) or chat_shape(record)  # a table has nulls for other rows' shapes
     if not shape:
         raise BadRecord(f"this is no conversation (it has: {some(list(record))})\n{ONE_KIND}")
-    turns = _joining_calls(map(_message, _turns(fields, shape)))
+    turns = list(map(_message, _turns(fields, shape)))
     if system := _text(fields.get("system")):
         if not turns or turns[0].message["role"] != "system":
             turns.insert(0, _Turn({"role": "system", "content": system}, trains=False))
@@ -62,7 +66,8 @@ def as_conversation(record: dict[str, Any]) -> Conversation:
             "the conversation has no reply to train on\n"
             "Remove it, or give it a message with the role assistant."
         )
-    return Conversation([turn.message for turn in turns], trained, _variables(fields))
+    calls = tuple(number for number, turn in enumerate(turns) if turn.is_call)
+    return Conversation([turn.message for turn in turns], trained, _variables(fields), calls)
 
 
 def _variables(fields: dict[str, Any]) -> dict[str, Any]:
@@ -71,23 +76,32 @@ def _variables(fields: dict[str, Any]) -> dict[str, Any]:
     )
     among_variables = variables.pop("tools", None)
     tools = _list(fields.get("tools") or among_variables or [], "tools")
-    tools = [_parsed(tool, dict, "a tool") for tool in tools] or [
-        {"type": "function", "function": _parsed(function, dict, "a function")}
-        for function in _list(fields.get("functions") or [], "functions")
-    ]
+    tools = [_parsed(tool, dict, "a tool") for tool in tools] or _as_tools(fields.get("functions"))
     return variables | {"tools": tools} if tools else variables
 
 
-def _joining_calls(turns: Iterator[_Turn]) -> list[_Turn]:
-    """A message with a call's role belongs to the reply right before it: calls can be parallel."""
-    joined: list[_Turn] = []
-    for turn in turns:
-        last = joined[-1].message if joined and joined[-1].trains == turn.trains else {}
-        if turn.is_call and last.get("role") == "assistant":
-            last["tool_calls"] = last.get("tool_calls", []) + turn.message["tool_calls"]
+def _as_tools(functions: Any) -> list[dict[str, Any]]:
+    """OpenAI's older key. A column of that name that holds no schemas means something else."""
+    with suppress(BadRecord):
+        schemas = [_parsed(each, dict, "a function") for each in _list(functions, "functions")]
+        return [s if "function" in s else {"type": "function", "function": s} for s in schemas]
+    return []
+
+
+def with_joined_calls(conversation: Conversation) -> Conversation:
+    """Each message that is only a call joins the reply right before it: calls can be parallel."""
+    messages: list[Message] = []
+    trained: list[int] = []
+    for number, message in enumerate(conversation.messages):
+        trains = number in conversation.trained
+        follows = messages and messages[-1]["role"] == "assistant"
+        if number in conversation.calls and follows and trains == (len(messages) - 1 in trained):
+            calls = messages[-1].get("tool_calls", []) + message["tool_calls"]
+            messages[-1] = messages[-1] | {"tool_calls": calls}
         else:
-            joined.append(turn)
-    return joined
+            trained += [len(messages)] * trains
+            messages.append(message)
+    return Conversation(messages, trained, conversation.variables)
 
 
 def _turns(fields: dict[str, Any], shape: tuple[str, ...]) -> Iterator[Message]:
@@ -150,13 +164,15 @@ def _message(turn: Message) -> _Turn:
     if any(weight not in (0, 1) for weight in weights):
         raise BadRecord("a message's loss, weight or train is not 0 or 1\nGive true or false.")
     message = turn | {"role": role, "content": _text(content)}
-    return _Turn(message, role == "assistant" and all(weights), is_call and bool(calls))
+    return _Turn(
+        message, role == "assistant" and all(weights), is_call and set(message) == _BARE_CALL
+    )
 
 
 def _are_parts(content: Any) -> bool:
     """Whether a tool's result is a message's parts, as opposed to data that the tool returned."""
     kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
-    return bool(kinds) and all(kind in ("text", "image", "image_url") for kind in kinds)
+    return bool(kinds) and all(kind in _PARTS for kind in kinds)
 
 
 def _call(value: Any) -> dict[str, Any]:
@@ -175,9 +191,8 @@ def _call(value: Any) -> dict[str, Any]:
 def _text(content: Any) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    if type(content) in (int, float) and not _is_absent(
-        content
-    ):  # a spreadsheet's answer, such as 42
+    # A spreadsheet's answer may be a number.
+    if type(content) in (int, float) and not _is_absent(content):
         return str(content)
     if not isinstance(content, list):
         raise BadRecord(f"a message's content is not text\n{_LIKE}")

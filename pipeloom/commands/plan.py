@@ -50,6 +50,8 @@ def main(arguments: list[str]) -> int:
         if request.config.parallel.search and not job.plan.overflow:
             print("\nTo train by this plan:")
             print(shell_line(["pipeloom", "train", *_pinned(job, request)]))
+    if request.config.parallel.search and job.plan.overflow:
+        raise UserError(f"{job.plan.overflow}{_other_machine(job.config)}")
     print_notices(job.noting(*_left_to_the_data(job.config)))
     return 0
 

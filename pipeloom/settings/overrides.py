@@ -34,7 +34,6 @@ from pipeloom.settings.own_configs import OwnConfigs, search_path
 from pipeloom.settings.stated import OWN, keys_in_files
 from pipeloom.settings.sweeps import Setting, combinations
 from pipeloom.settings.usage import GROUPS
-from training.job.search import search_key
 from training.saved_config import as_yaml, escaped
 
 _OVERRIDE = re.compile(r"(?P<sign>\+{0,2})(?P<key>[\w./@-]+)=(?P<value>.*)", re.DOTALL)
@@ -59,12 +58,9 @@ def load_requests(arguments: list[str], command: str) -> list[Request]:
     flags += [f"--config-name={name}"] if name else []
     requests = []
     for job in combinations(settings, options.multirun, folder):
-        config, own_keys = _compose([setting.for_hydra() for setting in job], folder, name)
+        config = _compose([setting.for_hydra() for setting in job], folder, name)
         config.typed = frozenset(setting.key for setting in job)
         check_limits(config)
-        if "parallel" in config.typed:  # the user's own files fix a setting, and a preset does not
-            search = config.parallel.search
-            config.parallel.search = [each for each in search if search_key(each) not in own_keys]
         words = [*flags, *map(str, job)]
         if config.train.exit_at_step and "train.exit_at_step" not in config.typed:
             # Repeat the key as an override, so that the resume command can unset it.
@@ -86,7 +82,7 @@ def apply_overrides(base: Config, overrides: list[str], options: argparse.Namesp
     # `base` has no defaults list, so Hydra needs a + before each group.
     settings = [s._replace(sign="+") if s.key in GROUPS else s for s in map(_split, overrides)]
     (job,) = combinations(settings, False, options.config_dir)
-    config, _ = _compose([setting.for_hydra() for setting in job], options.config_dir, None, base)
+    config = _compose([setting.for_hydra() for setting in job], options.config_dir, None, base)
     config.typed = frozenset(setting.key for setting in job)
     check_limits(config)
     return config
@@ -114,26 +110,27 @@ def _split(override: str) -> Setting:
 
 def _compose(
     overrides: list[str], folder: str | None, name: str | None, base: Config | None = None
-) -> tuple[Config, set[str]]:
-    """The config, and the keys that the user's own files set."""
+) -> Config:
     ConfigStore.instance().store("schema", Config)
     with _explained(), initialize_config_module("conf", version_base="1.3"):
         if folder:
             overrides = [f"hydra.searchpath=['{search_path(folder)}']", *overrides]
         if folder and name:  # stored under another name, as Hydra would find our config.yaml first
-            own = OwnConfigs("user", search_path(folder)).load_config(name)
-            ConfigStore.instance().store(name := OWN, own.config)
+            main = OwnConfigs("user", search_path(folder)).load_config(name)
+            ConfigStore.instance().store(name := OWN, main.config)
         if base:
             ConfigStore.instance().store(name := OWN, escaped(asdict(base)))
         # Hydra puts the working folder into its own config, where a stray ${ is an error.
         with chdir("/") if "${" in str(Path.cwd()) else nullcontext():
             composed = compose(name or "config", overrides)
             with redirect_stderr(StringIO()):  # the files' notices have been printed already
-                built_in, own_keys = keys_in_files(name or "config", overrides, folder)
+                built_in, own = keys_in_files(name or "config", overrides, folder)
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed))
     assert isinstance(config, Config)
-    config.in_files = frozenset(built_in | own_keys)
-    return config, own_keys
+    config.in_files = frozenset(built_in | own)
+    if "parallel.search" not in own:  # the user's own files fix a setting, and a preset does not
+        config.pinned = frozenset(key for key, value in own.items() if value not in (None, "auto"))
+    return config
 
 
 @contextmanager

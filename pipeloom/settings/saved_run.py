@@ -73,10 +73,9 @@ def load_run(name: str, options: argparse.Namespace, command: str) -> SavedRun:
             "launch.node_rank and launch.rendezvous."
         )
     cluster = {f"cluster.{name}": value for name, value in asdict(saved.cluster).items() if value}
-    if dropped := [override(key, cluster[key]) for key in cluster if key not in config.typed]:
-        notices += [f"The run had {' '.join(dropped)}. Give that again if it still holds."] * (
-            command == "resume"
-        )
+    dropped = [override(key, value) for key, value in cluster.items() if key not in config.typed]
+    if dropped and command == "resume":
+        notices.append(f"The run had {' '.join(dropped)}. Give that again if it still holds.")
     target = config.run.dir if "run.dir" in config.typed else None
     own = {"run.dir": str(Path(target).expanduser().absolute() if target else run_dir)}
     return SavedRun(run_dir, checkpoint, with_keys(config, own), folder, notices)

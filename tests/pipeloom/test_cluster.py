@@ -19,6 +19,7 @@ from tests.training import runs
 from training.job import machine
 from training.job.cluster import check_cluster
 from training.job.resolve import plan_job
+from training.job.search import searched
 
 plan, unbroken = test_plan.plan, runs.unbroken
 
@@ -70,20 +71,28 @@ def test_a_given_layout_and_number_of_virtual_stages_decide_pp(plan):
     assert json.loads(plan(*job, "--json").out)["pp"] == 2
 
 
-def test_the_users_own_file_fixes_a_setting_and_the_preset_that_it_extends_does_not(tmp_path):
+@pytest.mark.parametrize(
+    ("text", "typed", "kept"),
+    [
+        ("defaults: [llama3_8b, _self_]\nparallel: {tp: 1, dp: null}", "parallel=auto", {"tp"}),
+        ("defaults: [/parallel: auto, _self_]\nparallel: {pp: 2, layout: auto}", "", {"pp"}),
+        ("parallel: {tp: 1, search: [tp]}", "", set()),
+        ("parallel: {tp: 1}", "parallel.search=[tp]", set()),
+    ],
+)
+def test_the_users_own_file_fixes_a_setting_and_a_preset_does_not(tmp_path, text, typed, kept):
     (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment/a.yaml").write_text("defaults: [llama3_8b, _self_]\nparallel: {tp: 1}")
-    config = load_config([f"--config-dir={tmp_path}", "+experiment=a", "parallel=auto"], "plan")
-    assert set(load_config(["parallel=auto"], "plan").parallel.search) - {"tp"} == set(
-        config.parallel.search
-    )
+    (tmp_path / "experiment/a.yaml").write_text(text)
+    config = load_config([f"--config-dir={tmp_path}", "+experiment=a", *typed.split()], "plan")
+    assert searched(config) and set(config.parallel.search) - set(searched(config)) == kept
 
 
-def test_a_search_in_which_nothing_fits_shows_the_closest_plan(plan, tmp_path):
+def test_a_search_in_which_nothing_fits_shows_the_closest_plan(plan, tmp_path, capsys):
     job = ["cluster.gpus=2", "parallel=auto", "model=llama3_70b", "train.global_batch_size=2"]
-    printed = plan(*job, "--timeline", "step.svg")
-    assert printed.out.startswith("DOES NOT FIT") and "To train" not in printed.out
-    assert "no plan fits on 2" in printed.err
+    with pytest.raises(UserError, match="no plan fits on 2"):
+        plan(*job, "--timeline", "step.svg")
+    report = capsys.readouterr().out
+    assert report.startswith("DOES NOT FIT") and "To train" not in report
     assert "does not fit" in (tmp_path / "step.svg").read_text()
 
 

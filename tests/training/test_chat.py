@@ -192,6 +192,8 @@ def test_an_untouched_length_fits_the_longest_conversation(model, tmp_path):
     (tmp_path / "mine/experiment").mkdir(parents=True)
     (tmp_path / "mine/experiment/a.yaml").write_text("train: {global_batch_size: 32}")
     assert sizes(f"--config-dir={tmp_path}/mine", "+experiment=a") == (length, 1, 32)
+    short = [f"data.sources=[{write_records(tmp_path / 'short.jsonl', RECORDS)}]"]
+    assert sizes(*short, f"data.validation=[{tmp_path}/chats.jsonl]")[0] == length
     checked_only = ["data.sources=[]", f"data.validation=[{tmp_path}/chats.jsonl]"]
     train = resolve_job(
         load_config([*own, *checked_only, "train.eval_every=0"], "train")

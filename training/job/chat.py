@@ -29,7 +29,8 @@ def chat_lengths(job: Job) -> tuple[int, int] | None:
     if not is_untouched(job.config, "seq_len"):
         return None
     context = job.config.model.max_positions or _LONGEST_ROW
-    if job.origin.kind != "pretrained" and context == job.config.train.seq_len:
+    is_given = job.origin.kind == "pretrained" or job.config.states("model.max_positions")
+    if not is_given and context == job.config.train.seq_len:
         context = _LONGEST_ROW  # the model has no context of its own, and took the default length
     return _SHORTEST_ROW, min(context, _LONGEST_ROW)
 

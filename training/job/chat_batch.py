@@ -7,17 +7,19 @@ from conf.messages import Notify, shown, silent
 from conf.progress import progress
 from conf.schema import Config, DataConfig
 from conf.values import with_keys
+from training.job.origin import Origin
 from training.job.recipe import is_untouched
 
 _BATCH = {"micro_batch_size": 1, "global_batch_size": 8}
 
 
-def adopt_chat_batch(config: Config, notify: Notify) -> Config:
+def adopt_chat_batch(config: Config, origin: Origin, notify: Notify) -> Config:
     """This comes before the first plan, which checks the batch against the ranks."""
-    keys = {f"train.{name}": size for name, size in _BATCH.items() if is_untouched(config, name)}
+    sizes = origin.state.config["train"] if origin.state and origin.kind == "resume" else _BATCH
+    keys = {f"train.{name}": sizes[name] for name in _BATCH if is_untouched(config, name)}
     if not (keys and has_conversations(config.data)):
         return config
-    notify(f"For conversations, the default is {' '.join(f'{k}={n}' for k, n in keys.items())}.")
+    notify(f"For conversations, this run takes {' '.join(f'{k}={n}' for k, n in keys.items())}.")
     return with_keys(config, keys)
 
 

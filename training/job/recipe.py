@@ -14,7 +14,7 @@ _LENGTHS = ("steps", "epochs", "tokens")
 def is_untouched(config: Config, name: str) -> bool:
     """Whether this key of `train` has its default, and not because that value was given."""
     is_default = getattr(config.train, name) == getattr(TrainConfig, name)
-    return is_default and f"train.{name}" not in config.typed | config.in_files
+    return is_default and not config.states(f"train.{name}") and "train" not in config.typed
 
 
 def length_key(config: Config) -> str:

@@ -39,7 +39,7 @@ from training.job.placement import Placement, adopt_pod, outer_placement
 from training.job.plugins import Plugins, load_plugins
 from training.job.recipe import choose_length, complete_recipe, length_key
 from training.job.search import search_job, searched
-from training.job.tuning import complete_tuning
+from training.job.tuning import complete_tuning, rate_notices
 from training.tracking.labels import check_labels
 
 __all__ = ["Job", "fetch_origin", "plan_job", "resolve_job"]
@@ -63,7 +63,7 @@ def plan_job(config: Config) -> Job:
     config = complete_balance(config, architecture, origin, notices.append)
     config = complete_tuning(config, architecture, origin, notices.append)
     select_parameters(architecture, config.optim.no_decay, "optim.no_decay")
-    config = choose_length(adopt_chat_batch(config, notices.append))
+    config = choose_length(adopt_chat_batch(config, origin, notices.append))
     if not config.train.epochs:  # epochs become steps only once the data is open
         config = complete_recipe(config, origin)
     notices += _idle_settings(asked, architecture, origin, outer) + batch_notices(config)
@@ -118,7 +118,8 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
     run_dir = Path(config.run.dir or new_dir or run_folder.new_name()).expanduser().absolute()
     if config.launch.node_rank == 0 and not job.outer:
         run_folder.check_usable(run_dir)
-    job = _fitting(with_data(job, asked, training=True)).noting(*_export_notices(job))
+    job = _fitting(with_data(job, asked, training=True))
+    job = job.noting(*_export_notices(job), *rate_notices(job.config, job.origin))
     if config.train.epochs:
         tokens, read = (
             job.corpus.training_tokens,

@@ -26,7 +26,6 @@ from training.job.devices import choose_precision, memory_limit_bytes, ranks_per
 from training.job.placement import Placement, pods_ranks
 
 _FACTORS = ("pp", "dp", "cp", "tp")  # their product is the number of ranks
-_ALL = (*SETTINGS, "schedule", "layout", "virtual_stages")
 
 
 def search_key(name: str) -> str:
@@ -35,7 +34,8 @@ def search_key(name: str) -> str:
 
 
 def searched(config: Config) -> list[str]:
-    return [name for name in config.parallel.search if search_key(name) not in config.typed]
+    fixed = config.typed if "parallel.search" in config.typed else config.typed | config.pinned
+    return [name for name in config.parallel.search if search_key(name) not in fixed]
 
 
 def chosen_keys(setup: Setup, plan: Plan) -> dict[str, Any]:
@@ -55,11 +55,11 @@ def search_job(
     """The config with the winner's settings, and the winner with its runners-up."""
     parallel, free = config.parallel, set(searched(config))
     free |= {name for name in ("dp", "shard") if getattr(parallel, name) is None}
+    if kept := [n for n in parallel.search if n not in free and search_key(n) not in config.typed]:
+        notify(f"parallel=auto keeps what your config files set: {', '.join(kept)}.")
     if parallel.fsdp.modules or parallel.fsdp.min_params:
         config = with_keys(config, {"parallel.shard": "full"} if "shard" in free else {})
         free.discard("shard")
-    if "parallel" in config.typed and (kept := [n for n in _ALL if n not in parallel.search]):
-        notify(f"parallel=auto keeps what your config files set: {', '.join(kept)}.")
     device = config.train.device
     device = ("cuda" if visible_gpus(device) else "cpu") if device == "auto" else device
     keys: dict[str, Any] = {"train.device": device, "parallel.search": []}

@@ -15,14 +15,6 @@ def complete_tuning(config: Config, model: Architecture, origin: Origin, notify:
     if not model.lora.rank:
         for key in (key for key in ("alpha", "targets") if getattr(model.lora, key)):
             raise UserError(f"model.lora.{key} has no effect without LoRA\nSet model.lora.rank.")
-    has_no_rate = (
-        config.optim.lr == OptimConfig.lr and "optim.lr" not in config.typed | config.in_files
-    )
-    if has_no_rate and origin.kind == "pretrained" and not model.lora.rank:
-        notify(
-            f"The default optim.lr={OptimConfig.lr:g} suits fresh weights, and can ruin trained "
-            "ones. Set optim.lr, or optim=finetune."
-        )
     if not model.tuning.frozen:
         return config
     table = model_parameters(model)
@@ -38,7 +30,19 @@ def complete_tuning(config: Config, model: Architecture, origin: Origin, notify:
     ]
     if untrained:
         notify(f"Note that frozen weights keep their random start, such as {untrained[0]}.")
-    if model.lora.rank and has_no_rate:
+    if model.lora.rank and _has_no_rate(config):
         notify(f"LoRA's learning rate is {_LORA_RATE:g}, unless you set optim.lr.")
         return with_keys(config, {"optim.lr": _LORA_RATE})
     return config
+
+
+def rate_notices(config: Config, origin: Origin) -> list[str]:
+    notice = (
+        f"The default optim.lr={OptimConfig.lr:g} suits fresh weights, and can ruin trained ones. "
+        "Set optim.lr, or optim=finetune."
+    )
+    return [notice] if origin.kind == "pretrained" and _has_no_rate(config) else []
+
+
+def _has_no_rate(config: Config) -> bool:
+    return config.optim.lr == OptimConfig.lr and not config.states("optim.lr")

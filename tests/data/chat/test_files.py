@@ -21,8 +21,11 @@ from tests.data.chat.helpers import (
     chat,
     chat_corpus,
     chat_tokenizer,
+    encoder_of,
+    replies_in,
     sums,
     trained_texts,
+    trl_template,
     write_records,
 )
 from tests.data.helpers import BYTES
@@ -43,6 +46,7 @@ SAMPLE = Path(__file__).with_name("version_2")
         {"instruction": "Add\n1 2", "input": "", "output": "3", "messages": None},
         {"instruction": "Add\n1 2", "input": math.nan, "output": "3", "system": math.nan},
         {"messages": [ASKED, SAID], "chat_template_kwargs": {"tools": None}},
+        {"messages": [ASKED, SAID], "functions": ["parse", "main"]},
         {"prompt": "ignored beside messages", "messages": json.dumps([ASKED, SAID]), "id": 7},
         {"Messages": [{"Role": "User", "Content": "Add\n1 2"}, SAID | {"tool_calls": None}]},
         {"messages": [ASKED, SAID | {"content": [{"type": "text", "text": "3"}]}], "tools": "[]"},
@@ -79,15 +83,23 @@ def test_a_calls_arguments_have_several_names(key):
     assert call["function"]["arguments"] == {"a": 1}
 
 
-def test_calls_in_messages_of_their_own_are_one_reply():
-    calls = [{"role": "tool_call", "content": {"name": name}} for name in "fg"]
-    _, reply = as_conversation({"messages": [ASKED, SAID, *calls]}).messages
-    assert reply["content"] == "3"
-    assert [call["function"]["name"] for call in reply["tool_calls"]] == ["f", "g"]
+@pytest.mark.parametrize(
+    ("template", "more", "turns"),
+    [("qwen2_5", {}, 1), ("llama3_1", {}, 3), ("qwen3", {"reasoning": "And g."}, 2)],
+)
+def test_calls_in_messages_of_their_own_join_a_reply_if_nothing_is_lost(
+    tmp_path, template, more, turns
+):
+    first, second = ({"role": "tool_call", "content": {"name": name}} for name in ("one", "two"))
+    encoder = encoder_of(chat_tokenizer(tmp_path, trl_template(template)))
+    replies = replies_in(encoder, {"messages": [ASKED, SAID, first, second | more]})
+    assert len(replies) == turns
+    assert all(text in "".join(replies) for text in ("3", "one", "two", *more.values()))
 
 
-def test_functions_are_tools():
-    record = {"messages": [ASKED, SAID], "functions": [TOOLS[0]["function"]]}
+@pytest.mark.parametrize("functions", [[TOOLS[0]["function"]], json.dumps(TOOLS)])
+def test_functions_are_tools(functions):
+    record = {"messages": [ASKED, SAID], "functions": functions}
     assert as_conversation(record).variables == {"tools": TOOLS}
 
 
