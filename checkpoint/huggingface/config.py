@@ -45,8 +45,7 @@ def read_pretrained(
             f"it has no {CONFIG}",
             "Give a Hugging Face model. To start from a Pipeloom checkpoint, set checkpoint.load.",
         )
-    families = (catalog or Catalog()).families.values()
-    by_type = {kind: family for family in families for kind in family.classes}
+    by_type = (catalog or Catalog()).by_model_type()
     if (kind := document.get("model_type")) not in list(by_type):
         raise repository.error(
             f"in its {CONFIG}, model_type is {kind!r}; supported are {', '.join(by_type)}",
@@ -163,7 +162,8 @@ def _written(family: Family, architecture: Architecture, max_positions: int) -> 
     ours = _exported(architecture, family)
     config: dict[str, Any] = family.write(ours) | {"max_position_embeddings": max_positions}
     config = {"architectures": [family.classes[config["model_type"]]], **config}
-    theirs = _parse(config, family, architecture.catalog).architecture
+    reader = catalog_of(architecture).by_model_type()[config["model_type"]]
+    theirs = _parse(config, reader, architecture.catalog).architecture
     if theirs.specs != ours.specs:
         kept = flatten(theirs.to_dict()) | {"family": ours.family}
         given = {key: value for key, value in flatten(ours.to_dict()).items() if value is not None}

@@ -12,6 +12,7 @@ _ABOUT = re.compile(  # perhaps with a language, as in README_zh-CN.md
     r"(readme|licen[cs]e|changelog|citation)([-_.][a-z]{2}){0,2}(\.(md|rst|txt|cff))?", re.I
 )
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "croissant.json")
+_MANIFESTS = ("package.json", "package-lock.json", "tsconfig.json", "composer.json")  # of code
 # The words and their separators are those by which the Hugging Face Hub finds splits.
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -24,7 +25,7 @@ _NUMBERED = re.compile(r"-\d{5}-of-\d{5}")
 
 def descriptions(files: list[Path]) -> set[Path]:
     """The files that describe the data set, and the leftovers of the `datasets` library."""
-    found = {file for file in files if file.name in _METADATA}
+    found = {file for file in files if file.name in _METADATA + _MANIFESTS}
     for folder in {file.parent for file in files if file_format(file) == "arrow"}:
         found |= _not_saved(folder, [file for file in files if file.parent == folder])
     about = {file for file in files if is_about(file)}

@@ -31,6 +31,13 @@ class Catalog:
     families: dict[str, Family] = field(default_factory=lambda: {f.name: f for f in FAMILIES})
     parts: dict[str, type[Sublayer]] = field(default_factory=dict)  # only plug-ins add these
 
+    def by_model_type(self) -> dict[str, Family]:
+        """The first family to list a type owns it, so a plug-in that inherits one takes nothing."""
+        owners: dict[str, Family] = {}
+        for family in self.families.values():
+            owners |= {kind: family for kind in family.classes if kind not in owners}
+        return owners
+
     def missing(self, model: Architecture) -> list[str]:
         """The settings that name something that this catalog lacks, as `model.key=value`."""
         known = {"family": [*self.families], "attention": [*self.parts], "mlp": [*self.parts]}

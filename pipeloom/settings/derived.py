@@ -18,7 +18,7 @@ from training.job.placement import outer_placement
 from training.job.search import search_key, searched
 
 _NOTE = ".started.json"
-# The optimizer's derived keys are left out: deriving them again would make the learning rate jump.
+# The warm-up and the lowest rate are left out: deriving them again would make the rate jump.
 _OPEN_VALUES: dict[str, tuple[str | None, ...]] = {
     "parallel.layout": ("even", "auto"),
     "parallel.schedule": ("auto",),
@@ -27,6 +27,7 @@ _OPEN_VALUES: dict[str, tuple[str | None, ...]] = {
     "parallel.scored_share": (None,),
     "train.device": ("auto",),
     "train.precision": ("auto",),
+    "optim.decay_steps": (None,),
 }
 _ONE_MACHINE = {"launch.nnodes": 1, "launch.node_rank": 0, "launch.rendezvous": None}
 _NO_CLUSTER = {f"cluster.{field.name}": None for field in fields(ClusterConfig)}
@@ -93,6 +94,8 @@ def give_way(config: Config, base: Config, noted: bool) -> Config:
         dropped["parallel.layout"] = "even"
     if "parallel.layout" in changed and parallel.layout not in ("even", "auto"):
         dropped["parallel.virtual_stages"] = None
+    if "optim.decay_style" in changed:  # each style counts these steps in its own way
+        dropped["optim.decay_steps"] = None
     if parallel.tp == 1:
         dropped["parallel.sequence_parallel"] = False
     if parallel.shard != "full":

@@ -81,7 +81,7 @@ def steps_of(corpus, steps, state=None):
             "dataset_dict.json train/state.json train/dataset_info.json train/stale.arrow "
             "test/data-0.arrow test/state.json test/dataset_info.json",
         ),
-        ("d/**", "README.md a.py lib/b.cpp tests/test_a.py train.py", "lib/a.pyc"),
+        ("d/**", "README.md a.py lib/b.cpp tests/test_a.py train.py", "lib/a.pyc package.json"),
         ("d/**/*", "a.py lib/b.rs", "lib/logo.png"),
     ],
 )

@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+from transformers import LlamaConfig
 
+from checkpoint.huggingface.config import publish
 from conf.errors import UserError
 from pipeloom.settings.overrides import load_config
 from tests.marks import slow
@@ -121,3 +123,25 @@ plugin = Plugin(callbacks=[lambda metrics: metrics["absent"], note])
     output = cli(*train("pp", "plugins=[model.py]")).output
     assert "failed at step 1: KeyError" in output and output.count("callback failed") == 1
     assert (tmp_path / "seen").read_text() == (tmp_path / "run/metrics.jsonl").read_text()
+
+
+def test_a_family_that_inherits_a_model_type_neither_reads_it_nor_passes_for_it(tmp_path):
+    code = """
+from dataclasses import replace
+class Scaled(Llama):
+    name = "scaled"
+    def embedding(self, model):
+        return replace(super().embedding(model), scale=2.0)
+plugin = Plugin(families=[Scaled()])
+"""
+    (tmp_path / "mine.py").write_text(HEAD + code)
+    LlamaConfig(
+        hidden_size=16,
+        num_attention_heads=2,
+        num_hidden_layers=1,
+        architectures=["LlamaForCausalLM"],
+    ).save_pretrained(tmp_path)
+    plugins = f"plugins=[{tmp_path}/mine.py]"
+    assert planned(plugins, f"model.init_from={tmp_path}").config.model.family == "llama"
+    with pytest.raises(UserError, match="cannot be exported"):
+        publish(planned(plugins, "model.family=scaled").setup.architecture, 64)

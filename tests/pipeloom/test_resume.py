@@ -105,6 +105,19 @@ def test_a_search_is_repeated_and_the_old_cluster_is_named(saved):
     assert {"pp", "tp", "recompute", "layout"} <= set(found.config.parallel.search)
 
 
+def test_a_wsd_runs_decay_is_not_taken_for_another_styles(saved):
+    folder = saved("optim.decay_style=wsd", "optim.decay_steps=7")
+    assert loaded(folder).config.optim.decay_steps == 7
+    assert loaded(folder, "optim.decay_style=cosine").config.optim.decay_steps is None
+    copied = load_config([f"--config-path={folder}", "optim.decay_style=cosine"], "train")
+    assert "optim.decay_steps=7" in plan_job(copied).notices[-1]
+
+
+def test_a_derived_decay_follows_a_new_length(saved):
+    config = loaded(saved("optim.decay_style=wsd"), "train.steps=500").config
+    assert plan_job(config).config.optim.decay_steps == 50
+
+
 def test_a_launcher_decides_the_copies(saved, monkeypatch):
     folder = saved("parallel.dp=2", "launch.max_restarts=1")
     for name, value in {"RANK": 0, "WORLD_SIZE": 4, "MASTER_ADDR": "a", "MASTER_PORT": 1}.items():

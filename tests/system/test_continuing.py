@@ -23,10 +23,7 @@ LONG = [
     "optim.warmup_steps=1", "checkpoint.keep_every=2", "data.validation=[held_out.txt]",
     "train.device=cpu",
 ]  # fmt: skip
-COOL = [
-    "train.steps=4", "optim.decay_steps=2",
-    "checkpoint.load=outputs/long/checkpoints/step_00000002",
-]  # fmt: skip
+COOL = ["train.steps=4", "optim.decay_steps=2"]
 
 
 def scaled_down(command, overrides):
@@ -44,20 +41,21 @@ def test_smollm2_gets_twice_its_context_a_cool_down_and_an_export(start, tmp_pat
         assert finished.status == 0, finished.output
         return finished.stdout
 
-    for folder, source in ("books", "docs/architecture.md"), ("code", "training/loop.py"):
+    for folder, source in ("books", "docs/architecture.md"), ("papers", "docs/data.md"):
         (tmp_path / folder).mkdir()
         shutil.copy(ROOT / source, tmp_path / folder / "text.txt")
     (tmp_path / "held_out.txt").write_text(HELD_OUT)
     train, branch, compare, export = pipeloom_commands(ROOT / "docs/continuing.md")
 
     assert "model.rope.theta" in run(*scaled_down(train, LONG))
+    branch = [word.replace("step_00001000", "step_00000002") for word in branch]
     assert "jumps" not in run(*scaled_down(branch, COOL))
     long, cool = (metrics_of(tmp_path / "outputs" / name) for name in ("long", "cool"))
     assert [row["lr"] for row in long.values()] == pytest.approx([1e-4, 1e-4, 1e-4, 1e-5])
     assert [row["lr"] for row in cool.values()] == pytest.approx([5.5e-5, 1e-5])
     assert cool[3]["loss"] == long[3]["loss"]  # the same weights and samples
     assert cool[4]["loss"] != long[4]["loss"]
-    assert cool[4]["epochs/books"] > 0 and cool[4]["epochs/code"] > 0
+    assert cool[4]["epochs/books"] > 0 and cool[4]["epochs/papers"] > 0
 
     table = [line.split() for line in run(*compare).splitlines()]
     assert ["optim.decay_steps", "1", "2"] in table

@@ -9,6 +9,7 @@ import pytest
 from conf.errors import UserError
 from conf.megatron import import_megatron
 from pipeloom.settings.overrides import load_config
+from tests.data.helpers import save_tokenizer, train_tokenizer
 from tests.training.jobs import metrics
 from tests.training.runs import checkpoint, results, train
 from training.job.resolve import plan_job, resolve_job
@@ -111,7 +112,18 @@ def test_epochs_are_counted_announced_and_logged_for_each_source(cli, tmp_path):
 def test_settings_without_effect_get_a_notice(cli, tmp_path):
     cli(*train("one", "train.steps=2"))
     load = [f"checkpoint.load={tmp_path}/run", f"run.dir={tmp_path}/new"]
-    idle = ["train.trace_step=1", "model.max_positions=4"]
+    idle = ["train.trace_step=1", "model.max_positions=4", "model.rope.kind=yarn"]
     notices = " ".join(resolve_job(load_config(train("one", *load, *idle)[1:], "train")).notices)
-    for key in ("train.trace_step", "model.max_positions", "model.init_std"):
+    for key in ("train.trace_step", "model.max_positions", "model.init_std", "model.rope.kind"):
         assert f"{key} has no effect" in notices
+
+
+def test_a_tokenizer_with_more_ids_than_the_model_has_rows_gets_a_notice(tmp_path):
+    tokenizer = train_tokenizer("gpt2", ["<|endoftext|>"])
+    rows = tokenizer.get_vocab_size()
+    tokenizer.add_special_tokens(["<tool>"])
+    folder = save_tokenizer(tmp_path / "tokenizer", tokenizer, eos_token="<|endoftext|>")
+    job = resolve_job(
+        load_config([f"data.tokenizer={folder}", f"model.vocab_size={rows}"], "train")
+    )
+    assert any(f"set model.vocab_size={rows + 1}" in notice for notice in job.notices)

@@ -79,7 +79,20 @@ def _check(config: Config) -> None:
         "wsd_shape": "optim.wsd_shape" in config.typed and optim.decay_style != "wsd",
     }
     for key in filter(idle.get, idle):
+        unset = "set optim.decay_steps=null" if key == "decay_steps" else f"remove optim.{key}"
         raise UserError(
             f"optim.{key} has no effect with optim.decay_style={optim.decay_style}\n"
-            f"Set optim.decay_style=wsd, or leave optim.{key} unset."
+            f"Set optim.decay_style=wsd, or {unset}."
         )
+
+
+def decay_notices(config: Config) -> list[str]:
+    """A file's decay_steps may be meant for another style, as those of a saved WSD run are."""
+    optim, typed = config.optim, config.typed
+    is_inherited = "optim.decay_style" in typed and "optim.decay_steps" not in typed
+    if not (is_inherited and optim.decay_steps and optim.decay_style != "wsd"):
+        return []
+    return [
+        f"With the config's optim.decay_steps={optim.decay_steps}, the rate is at its lowest that "
+        "many steps after the warm-up. Set it to null to decay up to the last step."
+    ]

@@ -37,7 +37,7 @@ from training.job.job import DataJob, Job, TrainingJob
 from training.job.origin import Origin, find_origin
 from training.job.placement import Placement, adopt_pod, outer_placement
 from training.job.plugins import Plugins, load_plugins
-from training.job.recipe import choose_length, complete_recipe, length_key
+from training.job.recipe import choose_length, complete_recipe, decay_notices, length_key
 from training.job.search import search_job, searched
 from training.job.tuning import complete_tuning, rate_notices
 from training.tracking.labels import check_labels
@@ -67,6 +67,7 @@ def plan_job(config: Config) -> Job:
     if not config.train.epochs:  # epochs become steps only once the data is open
         config = complete_recipe(config, origin)
     notices += _idle_settings(asked, architecture, origin, outer) + batch_notices(config)
+    notices += decay_notices(config)
 
     found: list[Entry] = []
     if config.parallel.search:
@@ -182,6 +183,10 @@ def _idle_settings(
         and "the weights are loaded",
         "model.max_positions": (model.max_positions or train.seq_len) < train.seq_len
         and f"an export states train.seq_len={train.seq_len}, which is longer",
+        "model.rope.kind": model.rope.kind != "default"
+        and asked.states("model.rope.kind")
+        and (architecture.rope.factor, architecture.rope.attention_factor) == (1, None)
+        and "model.rope.factor is 1",
         "launch.rendezvous": asked.launch.rendezvous
         and asked.launch.nnodes == 1
         and not outer
