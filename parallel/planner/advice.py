@@ -1,6 +1,6 @@
 """Explains a plan that is over the memory limit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from parallel.schedule import Schedule
 from parallel.schedule.schedules import find_schedule
 from parallel.setup import Setup
 from parallel.weights.fsdp_units import choose_units
+
+LimitOf = Callable[[Setup], int | None]  # FSDP lowers a default limit by its own reserve
 
 
 class _Remedy(NamedTuple):
@@ -26,16 +28,25 @@ def format_bytes(size: float) -> str:
     return f"{size / 2**10:.1f} KiB"
 
 
-def explain_overflow(setup: Setup, plan: Plan, limit: int, schedule: Schedule | None = None) -> str:
+def explain_overflow(
+    setup: Setup,
+    plan: Plan,
+    limit: int,
+    schedule: Schedule | None = None,
+    limit_of: LimitOf | None = None,
+) -> str:
     """Say which rank is over the limit and what would help. Pass `schedule` if it is a plug-in."""
-    way_out = _way_out(setup, plan, find_schedule(schedule or plan.schedule), limit)
+    way_out = _way_out(setup, plan, find_schedule(schedule or plan.schedule), limit, limit_of)
     rank = max(range(setup.pp), key=lambda rank: plan.memory[rank].peak)
     memory = plan.memory[rank]
+    reserve = "; unset, it leaves out a reserve for FSDP's largest unit" * (
+        setup.shard == "full" and setup.device != "cpu"
+    )
     kinds = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in memory._asdict().items())
     return (
         f"pipeline rank {rank} needs about {format_bytes(memory.peak)}, which is "
         f"{format_bytes(memory.peak - limit)} over the limit of {format_bytes(limit)} "
-        f"(parallel.memory_limit_gib)\n"
+        f"(parallel.memory_limit_gib{reserve})\n"
         f"  {plan.layout} with {plan.schedule}: {kinds}\n{way_out}"
     )
 
@@ -51,20 +62,23 @@ def explain_closest(setup: Setup, plan: Plan) -> str:
     )
 
 
-def _way_out(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> str:
+def _way_out(
+    setup: Setup, plan: Plan, schedule: Schedule, limit: int, limit_of: LimitOf | None
+) -> str:
     """Suggest only what the planner has found to fit: each remedy alone, then in combination."""
     remedies = list(_remedies(setup, plan, schedule, limit))
     trials = [[remedy] for remedy in remedies]
     trials += [remedies[:count] for count in range(2, len(remedies) + 1)]
     lowest, start = plan.peak_bytes, ""
     for trial in trials:
-        peak = _peak(setup, plan, schedule, limit, trial)
-        if peak <= limit:
+        peak, own_limit = _tried(setup, plan, schedule, limit_of or (lambda _: limit), trial)
+        if peak <= own_limit:
             return f"It fits with {_settings(trial)}."
         if peak < 0.95 * lowest:
             lowest, start = peak, f"With {_settings(trial)} it still needs {format_bytes(peak)}. "
+    experts = "parallel.ep, " * bool(setup.architecture.specs.routed_blocks)
     return (
-        f"{start}Spread the model over more ranks: raise parallel.pp or parallel.tp, "
+        f"{start}Spread the model over more ranks: raise {experts}parallel.pp or parallel.tp, "
         "or raise parallel.dp with parallel.shard=full. parallel=auto tries them all."
     )
 
@@ -79,8 +93,11 @@ def _remedies(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> Itera
     """Yield the settings that save memory, those that cost the least speed first."""
     model, stages = CostModel(setup), len(plan.layout.stages)
     in_flight, usual = (model.in_flight(each, stages) for each in (schedule, find_schedule("1f1b")))
+    # 1f1b would get fewer stages from parallel.layout=even than this schedule does.
+    same_stages = f" parallel.virtual_stages={stages // setup.pp}" * (schedule.fewest_stages > 1)
+    to_1f1b = f"parallel.schedule=1f1b{same_stages}"
     if schedule.splits_backward or (in_flight and usual and sum(in_flight) > sum(usual)):
-        yield _Remedy("parallel.schedule=1f1b", {"schedule": "1f1b"})
+        yield _Remedy(to_1f1b, {"schedule": "1f1b"})
     split = next(balanced_splits(model, schedule, stages, limit))
     layout = layout_of(split, setup.architecture)
     if estimate(model.price(layout, schedule), limit, frugal=False).peak_bytes <= limit:
@@ -99,7 +116,7 @@ def _remedies(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> Itera
         yield _Remedy("train.micro_batch_size=1", {"micro_batch_size": 1, "microbatches": count})
     # Deferred weight gradients hold most of what recompute would save.
     whole = {"schedule": "1f1b"} if schedule.splits_backward else {}
-    also = " parallel.schedule=1f1b" if whole else ""
+    also = f" {to_1f1b}" if whole else ""
     if setup.recompute != "full":
         yield _Remedy("parallel.recompute=full" + also, {"recompute": "full", **whole})
     if setup.device != "cpu" and not setup.offload:
@@ -109,8 +126,12 @@ def _remedies(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> Itera
         yield _Remedy("parallel.shard=full" + also, {"shard": "full", "fsdp_units": units, **whole})
 
 
-def _peak(setup: Setup, plan: Plan, schedule: Schedule, limit: int, remedies: list[_Remedy]) -> int:
+def _tried(
+    setup: Setup, plan: Plan, schedule: Schedule, limit_of: LimitOf, remedies: list[_Remedy]
+) -> tuple[int, int]:
+    """The peak with these remedies, and the limit that then holds."""
     changes = {key: value for remedy in remedies for key, value in remedy.changes.items()}
     layout, schedule = changes.pop("layout", plan.layout), changes.pop("schedule", schedule)
-    pipeline = CostModel(replace(setup, **changes)).price(layout, schedule)
-    return estimate(pipeline, limit, frugal=False).peak_bytes
+    setup = replace(setup, **changes)
+    pipeline, limit = CostModel(setup).price(layout, schedule), limit_of(setup) or 0
+    return estimate(pipeline, limit, frugal=False).peak_bytes, limit

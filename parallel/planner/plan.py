@@ -7,7 +7,7 @@ from typing import Literal
 
 from conf.errors import UserError
 from model.layout import Layout, even_layout
-from parallel.planner.advice import explain_overflow
+from parallel.planner.advice import LimitOf, explain_overflow
 from parallel.planner.costs import CostModel, Pipeline
 from parallel.planner.estimate import Plan, estimate, with_time_spent
 from parallel.planner.search import Shapes, choose, search
@@ -36,14 +36,20 @@ def make_plan(
     virtual_stages: int | None,
     memory_limit_bytes: int | None,
     known: Sequence[Schedule] = BUILT_IN,
+    limit_of: LimitOf | None = None,
 ) -> Plan:
-    """The same arguments give the same plan, on any machine. `known` lists the schedules."""
+    """The same arguments give the same plan, on any machine.
+
+    `known` lists the schedules. `limit_of` gives the limit under the settings that advice tries.
+    """
     shapes, model = shapes_of(setup, layout, schedule, virtual_stages, known), CostModel(setup)
     plan = best_plan(model, layout, shapes, memory_limit_bytes)
     if memory_limit_bytes is None or plan.peak_bytes <= memory_limit_bytes:
         return plan
     chosen = find_schedule(plan.schedule, known)
-    plan = replace(plan, overflow=explain_overflow(setup, plan, memory_limit_bytes, chosen))
+    plan = replace(
+        plan, overflow=explain_overflow(setup, plan, memory_limit_bytes, chosen, limit_of)
+    )
     if layout == "auto" or schedule == "auto":
         raise NothingFits(f"no plan fits: in the closest, {plan.overflow}", plan)
     return plan

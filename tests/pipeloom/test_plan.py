@@ -114,6 +114,21 @@ def test_the_advice_for_a_layout_that_does_not_fit_works(plan, schedule, share):
     assert plan(*arguments, *shlex.split(advice[1])).err == ""
 
 
+def test_advice_counts_the_reserve_that_fsdp_would_take(plan):
+    job = ["model=qwen3_30b_a3b", "model.num_layers=4", "cluster.gpu=A100-40", "cluster.gpus=2"]
+    job += ["train.seq_len=4096", "train.global_batch_size=8", "parallel.recompute=selective"]
+    assert plan(*job, "parallel.shard=full").out.startswith("DOES NOT FIT")
+    assert "It fits with parallel.shard=full." not in plan(*job).err
+
+
+def test_advice_to_leave_zbv_keeps_its_stages(plan):
+    job = ["model=llama3_405b", "model.num_layers=3", "cluster.gpus=16", "parallel.pp=2"]
+    job += ["train.seq_len=4096", "train.global_batch_size=8", "train.micro_batch_size=1"]
+    job += ["parallel.schedule=zbv", "parallel.memory_limit_gib=42"]
+    advice = re.search(r"^It fits with (.*)\.$", plan(*job).err, re.MULTILINE)
+    assert plan(*job, *shlex.split(advice[1])).err == ""
+
+
 def test_a_limit_that_comes_from_this_machine_is_named(plan, monkeypatch):
     monkeypatch.setattr(machine, "host_memory_bytes", lambda: 8 * 2**30)
     with pytest.raises(UserError, match=r"(?s)no plan fits.*4\.00 GiB.*from this machine"):

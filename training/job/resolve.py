@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar, overload
 
@@ -87,10 +88,16 @@ def plan_job(config: Config) -> Job:
 def _plan(
     config: Config, setup: Setup, layout: LayoutChoice, outer: Placement | None, plugins: Plugins
 ) -> Plan:
-    limit, parallel = memory_limit_bytes(config, setup, outer), config.parallel
+    limit_of, parallel = partial(memory_limit_bytes, config, outer=outer), config.parallel
     try:
         return make_plan(
-            setup, layout, parallel.schedule, parallel.virtual_stages, limit, plugins.schedules
+            setup,
+            layout,
+            parallel.schedule,
+            parallel.virtual_stages,
+            limit_of(setup),
+            plugins.schedules,
+            limit_of,
         )
     except NothingFits as error:
         if error.closest and limit_is_assumed(config):  # the real GPUs may be larger

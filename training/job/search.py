@@ -138,11 +138,14 @@ def _no_split(config: Config, free: set[str], ranks: int, refusals: list[UserErr
         for name in (*DEGREES, "micro_batch_size", "layout", "virtual_stages")
         if name not in free
     ]
-    fixed = " ".join(f"{key}={values[key]}" for key in keys if values[key] is not None)
+    fixed = " ".join(
+        f"{key}={values[key]}" for key in keys if values[key] not in (None, "auto", "even")
+    )
     ways = [f"leave some of {fixed} to the search"] * bool(fixed)
     ways += [f"set train.global_batch_size to a multiple of {ranks}"] * bool(batch % ranks)
     return UserError(
         f"{start}: they must be pp × dp × cp × tp, where dp × train.micro_batch_size divides "
-        f"train.global_batch_size={batch}, and cp × tp the heads\n"
+        f"train.global_batch_size={batch}, cp × tp divides the heads, and "
+        "each of the pp ranks gets a block\n"
         f"{', or '.join(['Change the number of ranks', *ways])}."
     )
