@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import takewhile
 
 from conf.errors import UserError
-from data.chat.shapes import Message
+from data.chat.messages import Message
 from data.chat.template import ChatTemplate
 from data.reading.records import BadRecord
 

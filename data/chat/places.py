@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
-from data.chat.shapes import Conversation, Message
+from data.chat.messages import Message
+from data.chat.shapes import Conversation
 from data.chat.template import ChatTemplate
 
 _THINKING_ENDS = "</think>"

@@ -10,8 +10,8 @@ from jinja2 import TemplateSyntaxError
 
 from conf.errors import UserError
 from conf.messages import shown
+from data.chat.messages import Message
 from data.chat.sandbox import compile_template
-from data.chat.shapes import Message
 from data.reading.decoding import read_text
 from data.reading.records import BadRecord
 from data.tokenizing.huggingface import HuggingFaceTokenizer

@@ -35,11 +35,8 @@ def open_data(job: Job, training: bool) -> DataJob:
     )
     if training:
         notices += corpus.check_resume(resumed)
-    if (
-        training
-        and config.data.tokenizer
-        and tokenizer.vocab_size > (rows := job.setup.architecture.vocab_size)
-    ):
+    rows = job.setup.architecture.vocab_size
+    if training and config.data.tokenizer and tokenizer.vocab_size > rows:
         notices.append(
             f"The model has {rows:,} rows for the tokenizer's {tokenizer.vocab_size:,} ids, and "
             f"fails on the others. To add them, set model.vocab_size={tokenizer.vocab_size}."
