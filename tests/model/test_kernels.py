@@ -1,5 +1,9 @@
 """Each kernel, eager and as a formula to compile, against autograd on the plain equation."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -105,3 +109,26 @@ def test_a_compiled_kernel_takes_more_kinds_of_argument_than_torch_allows_by_def
         total, product = torch.zeros([2] * dimensions), random(*[2] * dimensions)
         kernels.add_scaled(total, product, torch.tensor(2.0), torch.tensor(4.0))
         assert torch.equal(total, product * 8)
+
+
+COUNT_CACHE_HITS = """
+import torch
+from model.ops.kernels import Kernels
+total, product = torch.zeros(64), torch.arange(64.0)
+Kernels(compiled=True).add_scaled(total, product, torch.tensor(2.0), torch.tensor(4.0))
+assert torch.equal(total, product * 8)
+print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+@pytest.mark.system  # it compiles twice, with an empty cache
+@pytest.mark.skipif(
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="it needs AVX2"
+)
+def test_a_cpu_reuses_only_kernels_that_were_compiled_for_its_vector_width(tmp_path):
+    def cache_hits(capability):
+        own = {"ATEN_CPU_CAPABILITY": capability, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+        command = [sys.executable, "-c", COUNT_CACHE_HITS]
+        return int(subprocess.check_output(command, env=os.environ | own))
+
+    assert [cache_hits(capability) for capability in ("avx2", "default", "avx2")] == [0, 0, 1]

@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 # All layers share a kernel, which is compiled once for each kind of argument. torch raises an error
 # at the ninth kind, and a model with several sorts of norm can have more.
 _MOST_VARIANTS = 256
+_VECTOR_BITS = {"AVX512": 512, "AVX2": 256, "SVE256": 256}
 
 
 class Kernels:
@@ -59,7 +60,9 @@ class Kernels:
         self.add_scaled = kernel(eager.add_scaled, fused.add_scaled)
 
     def compiler_options(self) -> dict[str, Any]:
-        return {}
+        # Stating the width puts it in the key of Inductor's cache. Otherwise a CPU may reuse
+        # loops that were written for another width, and get wrong values without an error.
+        return {"cpp.simdlen": _VECTOR_BITS.get(torch.backends.cpu.get_cpu_capability())}
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return project(x, weight, bias)
