@@ -51,3 +51,4 @@ bench: setup
 	$(BIN)/python -m benchmarks.experts --runs tenfold
 	$(BIN)/python -m benchmarks.chat
 	$(BIN)/python -m benchmarks.hybrid
+	$(BIN)/python -m benchmarks.adapters

@@ -163,7 +163,7 @@ class Saver:
         self._tokenizer_files = tokenizer_files
         self._index_writer = IndexWriter()
         # Frozen pieces never change, so they need no snapshot.
-        parts = cut_into_chunks({"weight": frozen}, CHUNK_BYTES, widens=True)
+        parts = cut_into_chunks({"weight": frozen}, CHUNK_BYTES, frozen=True)
         self._frozen = LinkedFile(partial(write_shard, parts=parts)) if parts else None
         self._carried = LinkedFile(partial(_write_carried, carried)) if carried else None
         self._last_saved: Path | None = None

@@ -47,6 +47,7 @@ class StoredSlice(NamedTuple):
     start: int  # in bytes, from the start of the file
     shape: tuple[int, ...]
     checksums: list[str]  # one for each chunk
+    holds_words: bool = False  # int32, as NF4 is, and not float32
 
 
 class _Header(NamedTuple):
@@ -71,12 +72,12 @@ class Chunked(NamedTuple):
         return Slice(self.kind, self.name, self.box).key
 
 
-def cut_into_chunks(tensors: Tensors, chunk_bytes: int, widens: bool = False) -> list[Chunked]:
-    """`widens` admits narrower floats, which are written as float32."""
+def cut_into_chunks(tensors: Tensors, chunk_bytes: int, frozen: bool = False) -> list[Chunked]:
+    """`frozen` admits NF4's words, and narrower floats, which are written as float32."""
     parts = []
     for kind, pieces in tensors.items():
         for piece in pieces:
-            if piece.tensor.dtype != torch.float32 and not widens:
+            if piece.tensor.dtype != torch.float32 and not frozen:
                 raise TypeError(f"{kind} {piece.name} is {piece.tensor.dtype}, not float32")
             if piece.tensor.numel():
                 chunks = piece.tensor.detach().view(-1).split(chunk_bytes // ELEMENT_BYTES)
@@ -88,13 +89,14 @@ def cut_into_chunks(tensors: Tensors, chunk_bytes: int, widens: bool = False) ->
 
 def write_shard(path: Path, parts: Sequence[Chunked]) -> RankFile:
     chunks = [chunk for part in parts for chunk in part.chunks]
-    header = encode_rank_header({part.key: part.box.shape for part in parts}, len(chunks))
+    words = [part.key for part in parts if not part.chunks[0].is_floating_point()]
+    header = encode_rank_header({part.key: part.box.shape for part in parts}, len(chunks), words)
     table = bytearray()
 
     def contents() -> Iterator[bytes | memoryview]:
         yield header
         for chunk in chunks:
-            content = bytes_of(chunk.cpu().float())
+            content = bytes_of(chunk.cpu().float() if chunk.is_floating_point() else chunk.cpu())
             table.extend(bytes.fromhex(checksum(content)))
             yield content
         yield bytes(table)
@@ -103,9 +105,12 @@ def write_shard(path: Path, parts: Sequence[Chunked]) -> RankFile:
     return RankFile(size, checksum(header), checksum(bytes(table)))
 
 
-def encode_rank_header(shapes: Mapping[str, tuple[int, ...]], chunks: int) -> bytes:
+def encode_rank_header(
+    shapes: Mapping[str, tuple[int, ...]], chunks: int, words: Sequence[str] = ()
+) -> bytes:
     table = {TABLE: (chunks, CHECKSUM_BYTES)}
-    return encode_header({**shapes, **table}, torch.float32, {TABLE: torch.uint8})
+    dtypes = dict.fromkeys(words, torch.int32) | {TABLE: torch.uint8}
+    return encode_header({**shapes, **table}, torch.float32, dtypes)
 
 
 def slices_in(path: Path, record: RankFile) -> list[Slice]:
@@ -163,7 +168,12 @@ def _from_table(
     stored, end = {}, 0
     for key, entry in header.slices.items():
         first, end = end, end + count_chunks(entry["shape"], manifest.chunk_bytes)
-        stored[key] = StoredSlice(header.start(entry), tuple(entry["shape"]), checksums[first:end])
+        stored[key] = StoredSlice(
+            header.start(entry),
+            tuple(entry["shape"]),
+            checksums[first:end],
+            entry["dtype"] == "I32",
+        )
     if end != len(checksums):
         raise ValueError("it has the wrong number of checksums for its slices")
     return stored
@@ -211,6 +221,7 @@ class ShardReader:
         for number, expected in enumerate(stored.checksums):
             first = number * len(self._buffer)
             chunk = self._buffer[: math.prod(stored.shape) - first]
+            chunk = chunk.view(torch.int32) if stored.holds_words else chunk
             copies = _copies(chunk, first, part, pieces)
             if pieces and not copies:
                 continue

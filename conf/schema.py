@@ -88,11 +88,14 @@ class LoraConfig(Group):
     full_mtp_layers: int | None = key(
         None, "The last multi-token layers that train in full; unset: fresh ones", minimum=0
     )
+    gate_up_rank: int | None = key(
+        None, "Rank of an adapter that an expert's gate and up share; 0: one each", minimum=0
+    )
 
 
 @dataclass
 class ModelConfig(Group):
-    init_from: str | None = key(None, "Hugging Face name or folder: weights, shape and tokenizer")
+    init_from: str | None = key(None, "A model or a peft adapter: its Hugging Face name or folder")
     family: str = key(
         "llama",
         "The model's architecture",
@@ -133,6 +136,7 @@ class ModelConfig(Group):
     moe: MoeConfig = field(default_factory=MoeConfig)
     freeze: list[str] = key([], "Parameters that do not train, by name or wildcard")
     lora: LoraConfig = field(default_factory=LoraConfig)
+    quantize: str | None = key(None, "Keep the layers' frozen matrices in 4 bits", choices=("nf4",))
     attention: str | None = key(None, "A plug-in part that replaces attention")
     mlp: str | None = key(None, "A plug-in part that replaces the feed-forward network")
     options: dict[str, Any] = key({}, "Settings of the family or a part: model.options.NAME=VALUE")

@@ -34,6 +34,7 @@ class Architecture:
     attention: str | None = None
     mlp: str | None = None
     options: dict[str, Any] = field(default_factory=dict, hash=False)
+    quantize: str | None = None
 
     @property
     def blocks(self) -> str:
@@ -46,10 +47,10 @@ class Architecture:
 
     @property
     def untuned(self) -> Self:
-        """The same model without adapters, and with nothing frozen."""
-        return (
-            replace(self, freeze=[], lora=LoraConfig()) if self.freeze or self.lora.rank else self
-        )
+        """The same model without adapters, and with nothing frozen or quantized."""
+        if not (self.freeze or self.lora.rank or self.quantize):
+            return self
+        return replace(self, freeze=[], lora=LoraConfig(), quantize=None)
 
     @classmethod
     def key_names(cls) -> list[str]:

@@ -1,7 +1,7 @@
 """The assembled model: the specs that its family gives its blocks, and its parameter table."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from itertools import takewhile
@@ -13,7 +13,7 @@ from model.families import Catalog
 from model.families.family import Family
 from model.families.tensors import Naming, TensorMap
 from model.layout import Block, Layout
-from model.parameters import ParameterSpec
+from model.parameters import NF4_BLOCK, ParameterSpec
 from model.tuning import Tuning, choose_tuning
 from support.errors import UserError
 from support.text import shown, some
@@ -38,7 +38,31 @@ class Model(Architecture):
     def tuning(self) -> Tuning:
         if (base := self.untuned) is self:
             return Tuning()
-        return choose_tuning(self, model_parameters(base), partial(select_parameters, base))
+        fuses = bool(self.lora.targets) and any(at.in_stack for at in base.map_tensors().values())
+        return choose_tuning(self, model_parameters(base), partial(select_parameters, base), fuses)
+
+    @cached_property
+    def all_parameters(self) -> dict[str, ParameterSpec]:
+        """Its table, and the matrices whose place NF4's words have taken in it."""
+        return (model_parameters(self.untuned) if self.quantize else {}) | model_parameters(self)
+
+    @cached_property
+    def spellings(self) -> dict[str, tuple[str, str]]:
+        """Each parameter's own name and its published one, between dots."""
+        published = self.map_tensors()
+        return {
+            name: (f".{name}.", f".{published[name].tensor if name in published else name}.")
+            for name in model_parameters(self)
+        }
+
+    @cached_property
+    def nf4_blocks_across_tp(self) -> dict[str, int]:
+        """The blocks in a row of each quantized matrix whose rows tp cuts."""
+        return {
+            name: spec.shape[1] // NF4_BLOCK
+            for name, spec in self.all_parameters.items()
+            if name in self.tuning.quantized and spec.tp_dim == 1
+        }
 
     def map_tensors(
         self,
@@ -54,8 +78,8 @@ class Model(Architecture):
         return {name: at._replace(tensor=naming.spell(at.tensor)) for name, at in tensors.items()}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the specs, which may hold a plug-in's lambda. A spawned rank rebuilds them."""
-        return {name: value for name, value in vars(self).items() if name != "specs"}
+        """Leave out what is cached, which may hold a plug-in's lambda. A rank makes it again."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
 
 def block_parameters(model: Model, block: Block) -> list[ParameterSpec]:
@@ -95,24 +119,17 @@ def select_parameters(model: Model, patterns: Sequence[str], key: str) -> set[st
 
     Names may be ours or the published ones. `key` is the setting to blame.
     """
-    if not patterns:
-        return set()
-    published = model.map_tensors()
-    spellings = {
-        name: (name, published[name].tensor if name in published else name)
-        for name in model_parameters(model)
-    }
     selected: set[str] = set()
     for pattern in patterns:
         matches = {
             name
-            for name, spelt in spellings.items()
-            if any(fnmatchcase(f".{each}.", f"*.{pattern}.*") for each in spelt)
+            for name, spelt in model.spellings.items()
+            if any(fnmatchcase(each, f"*.{pattern}.*") for each in spelt)
         }
         if not matches:
             raise UserError(
                 f"{key} has {shown(pattern)}, which matches no parameter\n"
-                f"Give a part of a name, or a wildcard, over {some([*spellings], 4)}"
+                f"Give a part of a name, or a wildcard, over {some([*model.spellings], 4)}"
             )
         selected |= matches
     return selected

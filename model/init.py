@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from model.assembled import Model, model_parameters
+from model.assembled import Model
 from model.pieces import Piece
 
 # A matrix is drawn in bands of about this many elements, so that a rank draws only its own.
@@ -15,12 +15,11 @@ _BAND = 1 << 18
 
 
 def initialize(pieces: Iterable[Piece], architecture: Model, seed: int, std: float) -> None:
-    table = model_parameters(architecture)
     # GPT-2's rule: the layers' outputs add up in the residual stream, so each starts smaller.
     stds = {"normal": std, "residual": std / math.sqrt(2 * max(architecture.num_layers, 1))}
 
     def fill(piece: Piece) -> None:
-        spec = table[piece.name]
+        spec = architecture.all_parameters[piece.name]
         if callable(spec.init):
             whole = spec.init(spec.shape, _generator(seed, piece.name, 0))
             piece.tensor.copy_(whole[_slices(*piece.box)])

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 
 EMBEDDING, HEAD = "embedding.weight", "lm_head.weight"
 # A `matrix` or a `bias` belongs to a linear layer or an expert. An `adapter` is added to a frozen
-# matrix. The head is an `embedding` too.
-Role = Literal["matrix", "bias", "embedding", "router", "adapter", "other"]
+# matrix. The head is an `embedding` too. `nf4` is a frozen matrix, packed into int32 words.
+Role = Literal["matrix", "bias", "embedding", "router", "adapter", "nf4", "other"]
+NF4_BLOCK, NF4_WORDS = 64, 9  # a block's values take eight words, and its scale one
 # One of the rules of model/init.py, or a function that draws the whole tensor of a shape.
 Init = (
     Literal["normal", "residual", "fan_in", "ones", "zeros"]
@@ -115,7 +116,7 @@ class ParameterSpec:
     @property
     def linear(self) -> bool:
         """Whether it is the weight or the bias of a linear layer outside the experts."""
-        return self.role in ("matrix", "bias") and not self.expert
+        return self.role in ("matrix", "bias", "nf4") and not self.expert
 
     @property
     def decays(self) -> bool:
@@ -134,6 +135,11 @@ class ParameterSpec:
 
     def numel(self, tp_rank: int = 0, tp: int = 1) -> int:
         return math.prod(self.box(tp_rank, tp).shape)
+
+
+def parameters_in(elements: int, role: Role) -> int:
+    """How many of the model's parameters these stored elements hold."""
+    return elements // NF4_WORDS * NF4_BLOCK if role == "nf4" else elements
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,11 @@ from model.layout import Layout
 from model.microbatch import Microbatch
 from model.ops.context import Context
 from model.ops.linear import Linear
+from model.ops.nf4 import stored_dtype
 from model.ops.router import RouterModule
+from model.ops.weight import WeightModule
 from model.parameters import StoredTensor, stored_tensors
+from model.tuning import unpacked_name
 
 
 class Stage(nn.Module):
@@ -40,7 +43,7 @@ class Stage(nn.Module):
         self.stored_buffers = [stored for stored in tensors if stored.spec.spread.buffer]
         for stored in self.stored:
             self._tune(stored, context)
-            empty = torch.empty(stored.shape, device="meta")
+            empty = torch.empty(stored.shape, dtype=stored_dtype(stored.spec), device="meta")
             self.attach(stored.spec.path, nn.Parameter(empty, stored.spec.spread.trains))
 
     def attach(self, path: str, tensor: Tensor) -> None:
@@ -52,18 +55,22 @@ class Stage(nn.Module):
         setattr(self.get_submodule(module), name, tensor)
 
     def _tune(self, stored: StoredTensor, context: Context) -> None:
-        """Tell a linear layer what model/tuning.py has made of its matrices."""
-        if not stored.spec.linear or len(stored.shape) == 1:
+        """Tell a layer what model/tuning.py has made of its matrices."""
+        spec, tuning = stored.spec, context.tuning
+        if spec.role not in ("matrix", "nf4"):
             return
-        module = stored.spec.path.rpartition(".")[0]
+        module = spec.path.rpartition(".")[0]
         if isinstance(stack := self.get_submodule(module.rpartition(".")[0]), Linear):
             stack.unstack_next()
         layer, start = self.get_submodule(module), 0
-        assert isinstance(layer, Linear)
-        for name, box in stored.boxes:
-            if name in context.tuning.adapted:
+        assert isinstance(layer, WeightModule)
+        experts = spec.expert[1] // context.ep.size if spec.expert else 1
+        for name, box in stored.boxes[: len(stored.boxes) // experts]:
+            if unpacked_name(name) in tuning.adapted:
                 layer.adapted_columns.append(slice(start, start + box.shape[0]))
             start += box.shape[0]
+        if layer.adapted_columns and tuning.shares_a(spec.name):
+            layer.adapted_columns = [slice(0, start)]
 
     def block_of(self, path: str) -> nn.Module:
         """The outermost module around a parameter that `forward` calls."""

@@ -26,3 +26,8 @@ def heads_of_a_rank(heads: int, ranks: int) -> int:
     Key and value heads are repeated until the ranks divide them.
     """
     return heads // math.gcd(heads, ranks)
+
+
+def nf4_band(device: str) -> int:
+    """The values that are dequantized at once: a cache's worth, or enough to fill a GPU."""
+    return 1 << 18 if device == "cpu" else 1 << 24

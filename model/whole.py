@@ -11,6 +11,7 @@ from model.microbatch import Batcher, Loss
 from model.objectives.objective import Objective, Totals
 from model.ops.context import Context
 from model.ops.kernels import Kernels
+from model.ops.nf4 import stored_dtype
 from model.pieces import Piece, cut_into_pieces
 from model.routing import Observer, Routing, Tally
 from model.stage import Stage
@@ -43,7 +44,7 @@ class WholeModel:
         parameters: dict[str, nn.Parameter] = {}
         for stored in [*self.stage.stored, *self.stage.stored_buffers]:
             if (name := stored.spec.name) not in parameters:
-                values = torch.zeros(stored.shape, device=device)
+                values = torch.zeros(stored.shape, dtype=stored_dtype(stored.spec), device=device)
                 weight = parameters[name] = nn.Parameter(values, stored.spec.spread.trains)
                 self.pieces += cut_into_pieces(values.view(-1), 0, stored.boxes)
                 if weight.requires_grad:

@@ -11,6 +11,7 @@ from model.attention_kernels import AttentionKernels, AttentionShape, expected_k
 from model.blocks.costs import Workload
 from model.blocks.part import divisors
 from model.layout import Layout
+from model.parameters import NF4_BLOCK
 from parallel.gpus import ASSUMED, GROUPED_PRODUCTS, gpu_named
 from parallel.grid import Grid
 from parallel.optimizers.adamw import AdamW
@@ -57,6 +58,7 @@ class Setup:
     ep_imbalance: float = 1.0
     cp: int = 1
     gpu: str | None = None  # its name in parallel/gpus.py, if it is known
+    links_unknown: bool = False  # it is some other GPU than the assumed one, or may be
     gpus_per_node: int | None = None  # unset: as that GPU is usually sold
     scored_share: float = 1.0
     speeds: Speeds = field(default_factory=Speeds)
@@ -144,6 +146,7 @@ def check_degrees(setup: Setup) -> None:
     for part in setup.architecture.specs.parts:
         part.check_degrees(work)
     _check_token_shares(setup)
+    _check_nf4(setup)
 
 
 def _check_ep(setup: Setup) -> None:
@@ -178,4 +181,14 @@ def _check_token_shares(setup: Setup) -> None:
             f"a micro-batch's tokens are split by {' and '.join(by)}, but {shares} does not divide "
             f"train.micro_batch_size={setup.micro_batch_size} × train.seq_len={setup.seq_len}\n"
             f"Make train.seq_len a multiple of {shares}."
+        )
+
+
+def _check_nf4(setup: Setup) -> None:
+    cut = setup.architecture.nf4_blocks_across_tp if setup.architecture.quantize else {}
+    if uneven := [name for name, blocks in cut.items() if blocks % setup.tp]:
+        raise UserError(
+            f"parallel.tp={setup.tp} would cut a block of {NF4_BLOCK} values in {uneven[0]}, which "
+            "model.quantize=nf4 scales together\nSet parallel.tp to one of "
+            f"{', '.join(map(str, divisors(math.gcd(*cut.values()))))}."
         )

@@ -1,12 +1,16 @@
 """Tiny models and samples, and the one process that every layout is compared with."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
+from checkpoint.huggingface.weights import PretrainedWeights
 from data.samples import Samples
 from model.assembled import Model
 from model.init import initialize
 from model.objectives.next_token import NextTokenLoss
+from model.ops.nf4 import fill_quantized
 from model.whole import WholeModel
 from training.verify.comparison import perturb_adapters
 
@@ -26,12 +30,18 @@ def random_samples(count, seq_len, vocab_size, seed=0):
 
 
 def initialize_all(pieces, architecture, seed, std):
-    initialize(pieces, architecture, seed, std)
+    fill = partial(initialize, architecture=architecture, seed=seed, std=std)
+    fill(piece for piece in pieces if piece.tensor.is_floating_point())
+    fill_quantized((piece for piece in pieces if not piece.tensor.is_floating_point()), fill)
     perturb_adapters(pieces, std)
     for name, (top, *rest), tensor in pieces:
         if name.endswith(".token_delta"):  # at zero, it would not show in the input's gradient
             rows, columns = top + torch.arange(len(tensor)), rest[0] + torch.arange(tensor.shape[1])
             tensor.add_(((3 * rows[:, None] + columns) % 7 - 3) * std / 3)
+
+
+def import_weights(folder, pieces, catalog=None):
+    PretrainedWeights(folder, catalog).fill(pieces)
 
 
 class OneProcess(WholeModel):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,11 +9,13 @@ from torch import Tensor
 
 from checkpoint.agreement import Gather, together
 from checkpoint.base import Base, weights_fingerprint
-from checkpoint.huggingface.weights import PretrainedWeights, fetch_weights, import_weights
+from checkpoint.huggingface.adapter import import_adapter
+from checkpoint.huggingface.weights import PretrainedWeights, fetch_weights
 from checkpoint.load import load
 from checkpoint.manifest import Manifest, read_manifest_only, tensor_shapes, with_catalog
-from checkpoint.shards import ShardReader
+from checkpoint.shards import ShardReader, Tensors
 from model.init import initialize
+from model.ops.nf4 import fill_quantized
 from model.pieces import Piece, empty_row_blocks
 from parallel.engine import Engine
 from support.errors import UserError
@@ -41,23 +42,43 @@ def fill_weights(job: Job, pieces: list[Piece], gather: Gather) -> None:
 
 def fill_state(job: Job, tensors: dict[str, list[Piece]], gather: Gather) -> None:
     """Load the origin's tensors. Weights that it lacks are initialized; other kinds are left."""
-    origin, folder = job.origin, job.origin.folder
-    shapes = tensor_shapes(origin.architecture) if folder and origin.architecture else {}
-    old = {kind: _by_age(pieces, shapes)[0] for kind, pieces in tensors.items()}
-    new = _by_age(tensors["weight"], shapes)[1]
-    initialize(new, job.setup.architecture, job.config.train.seed, job.config.model.init_std)
-    if not folder:
-        return
-    read: Callable[[list[Piece]], None]
-    if origin.kind == "pretrained":
-        read = partial(import_weights, folder, catalog=job.plugins.catalog)
-        together(gather, lambda: read(old["weight"]))
-    else:
-        load(folder, old, gather)
-        reader = ShardReader(read_manifest_only(folder))
-        read = lambda pieces: reader.fill({"weight": pieces})  # noqa: E731
-    added_rows = [piece for piece in new if piece.name in shapes]
-    together(gather, lambda: _center(added_rows, shapes, read, job.config.model.init_std))
+    together(gather, lambda: _Filler(job).fill_all(tensors))
+
+
+class _Filler:
+    """Makes any part of any tensor on this rank alone, and the same on all ranks."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, origin = job, job.origin
+        self._shapes: dict[str, tuple[int, ...]] = {}  # of the tensors in the origin's folder
+        self._read: Callable[[Tensors], None] = lambda tensors: None
+        if origin.folder and origin.architecture and origin.kind == "pretrained":
+            weights = PretrainedWeights(origin.folder, job.plugins.catalog)
+            self._shapes = tensor_shapes(origin.architecture.untuned)
+            self._read = lambda tensors: weights.fill(tensors["weight"])
+        elif origin.folder:
+            manifest = read_manifest_only(origin.folder)
+            self._shapes, self._read = manifest.shapes, ShardReader(manifest).fill
+
+    def fill_all(self, tensors: dict[str, list[Piece]]) -> None:
+        for kind in tensors.keys() - {"weight"}:
+            self._read({kind: _by_age(tensors[kind], self._shapes)[0]})
+        self._fill(tensors["weight"])
+        if adapter := self._job.origin.adapter:
+            import_adapter(adapter, tensors["weight"], self._fill)
+
+    def _fill(self, pieces: list[Piece]) -> None:
+        config, (old, new) = self._job.config, _by_age(pieces, self._shapes)
+        self._read_weights(old)
+        model, std = self._job.setup.architecture, config.model.init_std
+        packed = {piece.name for piece in new if model.all_parameters[piece.name].role == "nf4"}
+        fill_quantized((piece for piece in new if piece.name in packed), self._fill)
+        initialize((p for p in new if p.name not in packed), model, config.train.seed, std)
+        added_rows = [piece for piece in new if piece.name in self._shapes]
+        _center(added_rows, self._shapes, self._read_weights, std)
+
+    def _read_weights(self, pieces: list[Piece]) -> None:
+        self._read({"weight": pieces})
 
 
 def identify_base(job: Job, rank: Rank) -> Base | None:

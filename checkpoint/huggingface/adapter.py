@@ -1,10 +1,12 @@
-"""LoRA's adapter alone, as peft loads it."""
+"""LoRA's adapter alone, to peft's files and from them."""
 
 import json
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save
 
 from checkpoint.base import Base
@@ -12,17 +14,41 @@ from checkpoint.huggingface.carried import SOURCE_CONFIG
 from checkpoint.huggingface.config import has_same_layers
 from checkpoint.huggingface.destination import write_folder
 from checkpoint.huggingface.export import Exported, export_settings
+from checkpoint.huggingface.peft_format import (
+    WEIGHTS,
+    PeftAdapter,
+    adapter_places,
+    adapter_targets,
+    module_of,
+)
 from checkpoint.huggingface.repository import ADAPTER_CONFIG, CONFIG
 from checkpoint.huggingface.tensors import MergedWeights
 from checkpoint.huggingface.wrapper import is_wrapped
 from checkpoint.manifest import Manifest
 from data.tokenizing.tokenizer_files import as_json
 from model.families.tensors import Naming
-from model.tuning import adapter_names
+from model.pieces import Piece
+from model.tuning import token_delta_name
 from support.errors import UserError
 from support.text import shown
 
-_WEIGHTS = "adapter_model.safetensors"
+
+def import_adapter(
+    adapter: PeftAdapter, pieces: Iterable[Piece], fill_base: Callable[[list[Piece]], None]
+) -> None:
+    """Fill the pieces that the adapter has. `fill_base` gives the rows that token rows replace."""
+    model = adapter.model
+    under = {token_delta_name(name): name for name in model.tuning.with_tokens}
+    with safe_open(adapter.file, "pt") as file:
+        for name, offsets, tensor in (piece for piece in pieces if piece.name in adapter.places):
+            place = adapter.places[name]
+            values = file.get_tensor(place.tensor)[list(place.rows), place.columns].float()
+            if name in under:
+                rows = zip(model.tuning.tokens, base := torch.empty_like(values), strict=True)
+                fill_base([Piece(under[name], (token, 0), row[None]) for token, row in rows])
+                values -= base
+            (top, left), (height, width) = offsets, tensor.shape
+            tensor.copy_(values[top : top + height, left : left + width])
 
 
 def export_adapter(manifest: Manifest, out: Path, dtype: torch.dtype) -> Exported:
@@ -36,29 +62,24 @@ def export_adapter(manifest: Manifest, out: Path, dtype: torch.dtype) -> Exporte
     del files[CONFIG]  # or transformers would take the folder for a whole model
     # peft goes by the modules of the class that is loaded, and all multimodal ones agree on those.
     naming = Naming("model.language_model.") if is_wrapped(published, family) else Naming()
-    places = model.map_tensors(family=family)
-
-    def module_of(name: str) -> str:
-        return naming.spell(family.published_name(name)).removesuffix(".weight")
-
-    adapted = sorted(name for name in model.tuning.adapted if not name.startswith("mtp."))
     if model.mtp_layers:
         notices.append("Left out: what the multi-token layers learnt, which peft has no place for.")
+    if model.quantize:
+        notices.append(
+            "It was trained on the base in NF4. For the same logits, load that with bitsandbytes' "
+            "nf4 and no double quantization, or use the merged export."
+        )
+    tuning = model.tuning
     tensors, weights = MergedWeights(manifest), dict[str, torch.Tensor]()
-    for name in adapted:
-        a, b = (tensors.whole(factor, dtype) for factor in adapter_names(name))
-        if (rows := places[name].rows) is not None:
-            b = b[torch.tensor(rows).argsort()]
-        theirs = adapter_names(f"base_model.model.{module_of(name)}")
-        weights |= dict(zip(theirs, (a, b), strict=True))
-    tokens = {}
-    for name in sorted(model.tuning.with_tokens):
-        module = module_of(name)
-        tokens[module] = model.tuning.tokens
-        # Despite its name, peft's tensor holds the rows themselves, so rounding would undo changes.
-        own = tensors.rows(name, model.tuning.tokens)
-        weights[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = own
-
+    # Token rows are whole rows, which rounding would set back to the base's.
+    rows = {token_delta_name(n): tensors.rows(n, tuning.tokens) for n in tuning.with_tokens}
+    for name, place in adapter_places(model, family, naming).items():
+        values = rows[name] if name in rows else tensors.whole(name, dtype)
+        if place.tensor not in weights:
+            weights[place.tensor] = values.new_empty(place.shape)
+        weights[place.tensor][list(place.rows), place.columns] = values
+    order = list(dict.fromkeys(model.lora.tokens or ()))
+    tokens = {module_of(name, family, naming): order for name in sorted(tuning.with_tokens)}
     if not base:
         notices.append(
             "The adapter names no base, as the run began from no published model. "
@@ -74,13 +95,13 @@ def export_adapter(manifest: Manifest, out: Path, dtype: torch.dtype) -> Exporte
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base and base.name,
         "revision": base and base.revision,
-        "r": model.lora.rank,
-        "lora_alpha": model.tuning.scale * model.lora.rank,
-        "target_modules": list(map(module_of, adapted)),
+        "r": tuning.rank,
+        "lora_alpha": tuning.scale * tuning.rank,
+        **adapter_targets(model, family, naming),
     }
     if tokens:
         config["trainable_token_indices"] = tokens
-    files |= {_WEIGHTS: save(weights, {"format": "pt"}), ADAPTER_CONFIG: as_json(config)}
+    files |= {WEIGHTS: save(weights, {"format": "pt"}), ADAPTER_CONFIG: as_json(config)}
     write_folder(out, {name: [content] for name, content in files.items()}, ADAPTER_CONFIG)
     return Exported(sum(weight.numel() for weight in weights.values()), 1, notices)
 

@@ -48,8 +48,7 @@ def read_pretrained(name_or_folder: str, catalog: Catalog | None = None) -> Pret
     if repository.has(ADAPTER_CONFIG):
         raise repository.error(
             f"it has an {ADAPTER_CONFIG}, so transformers would add a peft adapter to its weights",
-            "Merge the adapter with peft's merge_and_unload and give the result, or give the model "
-            "without that file.",
+            "Put the adapter's files in a folder of their own, and give that or the model.",
         )
     if document is None:
         raise repository.error(

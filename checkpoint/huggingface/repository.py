@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -76,12 +76,12 @@ class Repository:
         folder = Path(self.name).expanduser()
         if folder.is_dir():
             return folder
-        if folder.name == CONFIG and folder.is_file():
+        if folder.name in (CONFIG, ADAPTER_CONFIG) and folder.is_file():
             return folder.parent
         if folder.exists() or self.name.startswith(("/", ".", "~")):
             raise self.error("it is not a folder", f"Give the folder that holds its {CONFIG}.")
         with self._explained():
-            snapshot = open_snapshot(self.name, CONFIG)
+            snapshot = _open_model(self.name)
         if snapshot is None:
             raise self.error(f"the Hub has no {CONFIG} for it", "Name a whole model.")
         return snapshot
@@ -92,3 +92,13 @@ class Repository:
             yield
         except HubError as error:
             raise self.error(error.problem, error.advice) from error
+
+
+def _open_model(name: str) -> HubSnapshot | None:
+    """A whole model, or else an adapter."""
+    try:
+        return open_snapshot(name, CONFIG) or open_snapshot(name, ADAPTER_CONFIG)
+    except NotCached:
+        with suppress(NotCached):
+            return open_snapshot(name, ADAPTER_CONFIG)
+        raise

@@ -9,8 +9,9 @@ from torch import Tensor
 from checkpoint.manifest import Manifest
 from checkpoint.shards import ShardReader
 from model.families.tensors import TensorMap
-from model.pieces import empty_row_blocks
-from model.tuning import adapter_names, token_delta_name
+from model.ops import nf4
+from model.pieces import Piece, empty_row_blocks
+from model.tuning import packed_name, token_delta_name
 from support.errors import UserError
 
 
@@ -18,8 +19,9 @@ class MergedWeights:
     """Reads a block of rows at a time."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self._reader, self._shapes = ShardReader(manifest), manifest.shapes
-        self._tuning = manifest.state.architecture.tuning
+        model = manifest.state.architecture
+        self._reader, self._tuning = ShardReader(manifest), model.tuning
+        self._shapes = {name: spec.shape for name, spec in model.all_parameters.items()}
         # Of the weights read so far: how many LoRA changed, and how many of them were rounded back.
         self.changed = self.rounded_back = 0
 
@@ -51,10 +53,10 @@ class MergedWeights:
 
     def blocks(self, name: str, dtype: torch.dtype) -> Iterator[Tensor]:
         tuning = self._tuning
-        factors = [self.whole(each) for each in adapter_names(name) if name in tuning.adapted]
+        factors = list(map(self.whole, tuning.factors(name))) if name in tuning.adapted else []
         delta = self.whole(token_delta_name(name)) if name in tuning.with_tokens else None
         for piece in empty_row_blocks(name, self._shapes[name]):
-            self._reader.fill({"weight": [piece]})
+            self._read(piece)
             base = block = piece.tensor
             start, stop = piece.offsets[0], piece.offsets[0] + len(base)
             if factors:
@@ -70,6 +72,16 @@ class MergedWeights:
                 self.changed += int(changed.sum())
                 self.rounded_back += int((changed & (converted == base.to(dtype))).sum())
             yield converted
+
+    def _read(self, piece: Piece) -> None:
+        """Whole rows. Those of a quantized matrix get the values that training saw."""
+        if piece.name not in self._tuning.quantized:
+            self._reader.fill({"weight": [piece]})
+            return
+        name = packed_name(piece.name)
+        words = torch.empty(len(piece.tensor), self._shapes[name][1], dtype=torch.int32)
+        self._reader.fill({"weight": [Piece(name, piece.offsets, words)]})
+        piece.tensor.copy_(nf4.dequantize(words, nf4.pair_table(words.device), torch.float32))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

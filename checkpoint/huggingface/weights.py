@@ -48,10 +48,6 @@ def run_before_fork(compute: Callable[[], T]) -> T:
         return thread.submit(compute).result()
 
 
-def import_weights(folder: Path, pieces: Iterable[Piece], catalog: Catalog | None = None) -> None:
-    PretrainedWeights(folder, catalog).fill(pieces)
-
-
 class PretrainedWeights:
     """The parameters of the model in a folder that `fetch_weights` gave."""
 

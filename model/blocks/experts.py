@@ -76,6 +76,10 @@ class Experts(Part):
     def trains(self, work: Workload) -> bool:
         return work.within("gate_up").trains or work.within("down").trains
 
+    def adapter_size(self, work: Workload) -> int:
+        """The parameters of one expert's adapters."""
+        return sum(work.within(name).adapter_size for name in ("gate_up", "down")) // self.count
+
     def are_grouped(self, work: Workload) -> bool:
         return work.grouped_products and not (self.hidden % 8 or self.width % 8)
 
@@ -93,7 +97,12 @@ class Experts(Part):
             Load(flops, elementwise=4 * outer + 18 * inner, accumulated=read, operations=calls),
             for_weights if self.trains(work) else Load(),
         )
-        return in_fp8(effort, outer + inner, outer + 2 * inner, weights) if work.fp8 else effort
+        if work.fp8:
+            effort = in_fp8(effort, outer + inner, outer + 2 * inner, weights)
+        if not (size := self.adapter_size(work)):
+            return effort
+        thin = Load(2 * size * rows, elementwise=5 * outer + 9 * inner, operations=2 * calls - 4)
+        return effort + Effort(thin, thin + thin)
 
     def check_degrees(self, work: Workload) -> None:
         check_divides("ep", work.ep, self.count, f"model.moe.experts={self.count}")
@@ -190,6 +199,11 @@ class Mixture(Sublayer):
             if experts.are_grouped(work) and not has_ep:  # gate_up's gradient comes in bf16 first
                 product = 2 * experts.own_weights(work) * work.element // 3
                 backward = max(split, 3 * inner + outer + product)
+        elif experts.adapter_size(work.within("experts")):
+            saved += received
+            if experts.are_grouped(work):  # a grouped product cannot add to its output
+                forward += outer
+                backward = split = max(split, received + 3 * inner + 2 * outer)
         if self.shared:
             shared = self.shared.footprint(_one_rank(work))
             # Its input is the router's, which is counted above.

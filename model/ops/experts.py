@@ -196,7 +196,9 @@ def _sort(experts: ExpertsModule, choices: Tensor, batch: Microbatch) -> tuple[S
 
 
 def _own_groups(experts: ExpertsModule, ends: Tensor, dtype: torch.dtype) -> Groups:
-    if experts.context.products.multiplies_groups(dtype, *experts.widths):
+    factors = experts.gate_up.lora_b, experts.down.lora_b
+    ranks = [b.shape[1] for b in factors if b is not None]
+    if experts.context.products.multiplies_groups(dtype, *experts.widths, *ranks):
         return Groups(ends, None)
     return Groups(ends, ends.tolist()[:-1])
 

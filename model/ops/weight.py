@@ -86,7 +86,7 @@ class Weight:
         addends = [addend for addend in (bias, residual) if addend is not None]
         # The product adds one for free in torch 2.14; 2.11 first copies a residual.
         fused = addends.pop(0) if addends and summed_over.size == 1 and not self._groups else None
-        output, thin = self._project(self._products, x, self._view(self.matrix), fused), None
+        output, thin = self._project(self._products, x, self._values(x.dtype), fused), None
         if adapter := self._adapter:
             thin = self._project(self._context.kernels, x, self._view(adapter.a))
             for columns, own, b in adapter.each(thin, self._view(adapter.b)):
@@ -103,7 +103,9 @@ class Weight:
         self, grad: Tensor, needed: bool = True
     ) -> tuple[Tensor | None, Tensor | None]:
         """The gradients of the input, if that is `needed`, and of `thin`."""
-        x_grad = self._project(self._products, grad, self._view(self.matrix).mT) if needed else None
+        x_grad = None
+        if needed:
+            x_grad = self._project(self._products, grad, self._values(grad.dtype).mT)
         if not (adapter := self._adapter):
             return x_grad, None
         a = self._view(adapter.a)
@@ -153,6 +155,12 @@ class Weight:
             )
         return matrix_grad, bias_grad, a_grad, b_grad
 
+    def _values(self, dtype: torch.dtype) -> Tensor:
+        """The matrix. If it is quantized, these values live for one product."""
+        if self.matrix.is_floating_point():
+            return self._view(self.matrix)
+        return self._view(self._context.kernels.dequantize(self.matrix, dtype))
+
     # Below is all that differs between one matrix and one for each expert.
 
     def _view(self, stored: Tensor) -> Tensor:
@@ -174,10 +182,14 @@ class Weight:
 
     def _add_thin(self, total: Tensor, x: Tensor, factor: Tensor, scale: float = 1) -> None:
         """total += scale · x · factorᵀ. An adapter's products are never in fp8."""
-        if self._groups:
-            total.add_(self._project(self._context.kernels, x, factor), alpha=scale)
-        else:
+        kernels, groups = self._context.kernels, self._groups
+        if not groups:
             total.addmm_(x, factor.T, alpha=scale)
+        elif kernels.multiplies_groups(x.dtype, *factor.shape[1:]):
+            total.add_(kernels.project_groups(x, factor, groups), alpha=scale)
+        else:
+            for own, rows, matrix in zip(*map(groups.split, (total, x)), factor.mT, strict=True):
+                own.addmm_(rows, matrix, alpha=scale)
 
     def _add_thin_grad(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
         if self._groups:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from parallel.gpus import ASSUMED, Gpu, gpu_named
+from parallel.gpus import ASSUMED, UNKNOWN_NODE_GBS, Gpu, gpu_named
 from parallel.setup import Setup
 
 # The shares of a data sheet's figures that a GPU sustains. They are estimates, not measurements.
@@ -83,7 +83,7 @@ _CPU_PAIR_BYTES, CPU_GROUP_BYTES = 2e9, 1e9
 def gpu_of(setup: Setup) -> Gpu:
     gpu = gpu_named(setup.gpu or ASSUMED)
     assert gpu
-    return gpu
+    return gpu._replace(node_gbs=UNKNOWN_NODE_GBS) if setup.links_unknown else gpu
 
 
 def hardware_of(setup: Setup) -> Hardware:
@@ -129,7 +129,7 @@ def _on_gpu(gpu: Gpu, precision: str) -> Hardware:
         matmul_flops=_MATMUL[precision] * peak,
         attention_flops=_ATTENTION[precision] * peak,
         memory_bytes=_MEMORY * 1e9 * gpu.memory_gbs,
-        host_bytes=45e9,
+        host_bytes=min(45e9, 0.7e9 * max(gpu.node_gbs, 32)),  # PCIe 5, or 4
         latency=20e-6,
         dispatch=62.5e-6,
         asynchronous=True,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from model.assembled import Model, block_parameters, frozen_blocks
 from model.blocks.part import Part
 from model.layout import Block, Layout
+from model.parameters import parameters_in
 from parallel.planner.estimate import Plan
 from parallel.planner.hardware import hardware_of
 from parallel.setup import Setup
@@ -35,7 +36,11 @@ def _passes(model: Model, blocks: Sequence[Block]) -> Iterator[float]:
     for block in blocks:
         specs = block_parameters(model, block)
         trained = sum(spec.numel() for spec in specs if spec.spread.trains)
-        yield 1 if block in frozen else 2 + trained / sum(spec.numel() for spec in specs)
+        yield (
+            1
+            if block in frozen
+            else 2 + trained / sum(parameters_in(s.numel(), s.role) for s in specs)
+        )
 
 
 class Outlook(NamedTuple):

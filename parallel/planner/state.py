@@ -8,9 +8,10 @@ from functools import cache
 from typing import NamedTuple
 
 from model.assembled import Model, block_parameters, frozen_blocks
-from model.blocks.costs import Effort, Footprint, Workload
+from model.blocks.costs import Effort, Footprint, Load, Workload
 from model.layout import Block, Layout
-from model.parameters import ParameterSpec, Role, Spread
+from model.parameters import ParameterSpec, Role, Spread, parameters_in
+from model.tiles import nf4_band
 from parallel.setup import Setup
 
 _EXPERTS = "experts"
@@ -64,12 +65,37 @@ class Inventory:
         spec = self.specs[block]
         if frozen := self._frozen_modules(block, work.tp):
             work = replace(work, frozen=frozen)
+        unpacking, unpacked = self._dequantizing(block, work)
+        effort = spec.effort(work) + unpacking
         if block not in self.without_backward:
-            return spec.effort(work), spec.footprint(work)
+            saved, deferred, forward, backward, split, _ = spec.footprint(work)
+            more = unpacked
+            if unpacked and block not in self.specs.routed_blocks:
+                # A dense layer's backward has its other scratch between the products.
+                more -= min(more, spec.footprint(replace(work, recompute="none")).backward_scratch)
+            return effort, Footprint(
+                saved, deferred, forward + unpacked, backward + more, split + more
+            )
         # A block without backward saves nothing, as under full recompute.
         passing = spec.footprint(replace(work, recompute="full"))
-        scratch = passing.saved + passing.forward_scratch
-        return Effort(spec.effort(work).forward), Footprint(forward_scratch=scratch)
+        scratch = passing.saved + passing.forward_scratch + unpacked
+        return Effort(effort.forward), Footprint(forward_scratch=scratch)
+
+    def _dequantizing(self, block: Block, work: Workload) -> tuple[Effort, int]:
+        """The work of unpacking NF4 for each product, and the bytes of the largest matrix."""
+        if not self.architecture.quantize:
+            return Effort(), 0
+        sizes: Counter[str] = Counter()
+        for spec, size in self.held(block, work.tp, work.ep):
+            if spec.role == "nf4":
+                sizes[spec.path] += parameters_in(size, spec.role)
+        # Uncompiled, each value also passes through an index and an fp32 level.
+        moved = 2 * (work.element + 0.6) if work.compiled else work.element + 12
+        once = Load(elementwise=moved * sizes.total(), operations=len(sizes) / 2)
+        largest = max(sizes.values(), default=0)
+        temporary = 0 if work.compiled else 6 * min(largest, nf4_band(work.device))
+        backward = once + once if work.recompute == "full" else once
+        return Effort(once, backward), work.element * largest + temporary
 
     def _frozen_modules(self, block: Block, tp: int = 1) -> tuple[tuple[str, int], ...]:
         """The block's frozen modules, each with the size of its adapter."""
@@ -95,6 +121,7 @@ class Count(NamedTuple):
     trained_experts_elsewhere: float = 0
     state_bytes: float = 0  # these two: of the optimizer, for the elements that this rank updates
     update_bytes: float = 0
+    parameters: int = 0  # the others count quantized ones by their size in the compute dtype
 
     @property
     def held_elsewhere(self) -> tuple[float, float]:
@@ -130,7 +157,7 @@ class State(NamedTuple):
     @property
     def parameters(self) -> int:
         """The rank's number of parameters before dp shards them."""
-        return self.elements.held
+        return self.elements.parameters
 
     @property
     def bytes(self) -> int:
@@ -147,7 +174,8 @@ class StateSizes:
         own, shared = [], {}
         elements = self._inventory.elements(block, self.setup.tp, self.setup.ep)
         optimizer, is_sharded = self.setup.optimizer, self.setup.shard != "none"
-        for (name, spread, role), size in elements.items():
+        for (name, spread, role), stored in elements.items():
+            size = self._in_compute_dtype(stored, role)
             trained, copies = size * spread.trains, self._degrees[spread.data_axis]
             elsewhere = (1 - 1 / copies) * (spread.data_axis == "edp")
             updated = trained / copies if is_sharded else trained
@@ -160,6 +188,7 @@ class StateSizes:
                 trained * elsewhere,
                 updated * 4 * len(optimizer.state(role)),
                 updated * optimizer.update_bytes(role),
+                parameters_in(stored, role),
             )
             if name:
                 shared[name] = count
@@ -205,8 +234,11 @@ class StateSizes:
             parts = spec.path.split(".")
             around = (".".join(parts[:count]) for count in range(len(parts) - 1, 0, -1))
             unit = next((name for name in around if name in self.setup.fsdp_units), "")
-            units[_EXPERTS if spec.expert else unit] += size
+            units[_EXPERTS if spec.expert else unit] += self._in_compute_dtype(size, spec.role)
         return units
+
+    def _in_compute_dtype(self, elements: int, role: Role) -> int:
+        return elements * 4 // self.element if role == "nf4" else elements
 
 
 def total(counts: Iterable[Count]) -> Count:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from model.ops.nf4 import stored_dtype
 from model.parameters import Box, StoredTensor, aligned
 from model.pieces import PADDING
 from model.stage import Stage
@@ -35,6 +36,7 @@ class _Bucket:
         parts, part = (self.group.size(), self.group.rank()) if split else (1, 0)
         offsets = list(accumulate((aligned(tensor.numel) for tensor in tensors), initial=0))
         length = aligned(math.ceil(offsets[-1] / parts))
+        dtype = stored_dtype(tensors[0].spec, dtype)
         self.weights = torch.zeros(length * parts, dtype=dtype, device=mesh.device)
         self.trains = tensors[0].spec.spread.trains
         self.grads = self.weights.new_zeros(len(self.weights) * self.trains, dtype=torch.float32)
@@ -152,7 +154,7 @@ def _fill_buckets(stages: dict[int, Stage], optimizer: Optimizer) -> Iterator[li
             else:
                 summed = spread.split_over, spread.summed_over
                 updated = spread.trains, spec.decays, optimizer.state(spec.role)
-                alike[index, summed, updated].append(stored)
+                alike[index, summed, updated, stored_dtype(spec)].append(stored)
     for tensors in alike.values():
         bucket: list[StoredTensor] = []
         for stored in tensors:

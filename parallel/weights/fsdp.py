@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from model.ops.nf4 import stored_dtype
 from model.parameters import StoredTensor
 from model.stage import Stage
 from parallel.mesh import Mesh
@@ -25,7 +26,9 @@ class FullyShardedWeights(Weights):
         self._copies: list[tuple[Shard, Shard]] = []
         for stage in (stage for stage in stages.values() if stage.stored):
             for frozen in (each for each in stage.stored if not each.spec.spread.trains):
-                empty = torch.empty(frozen.shape, dtype=dtype, device="meta")
+                empty = torch.empty(
+                    frozen.shape, dtype=stored_dtype(frozen.spec, dtype), device="meta"
+                )
                 stage.attach(frozen.spec.path, torch.nn.Parameter(empty, requires_grad=False))
             _wrap(stage, mesh, dtype, units)
             stage.to_empty(device=mesh.device)

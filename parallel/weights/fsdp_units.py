@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from conf.schema import FsdpConfig
 from model.assembled import Model, stage_parameters
 from model.layout import Layout
+from model.parameters import parameters_in
 from support.errors import UserError
 
 
@@ -45,7 +46,7 @@ def _module_sizes(architecture: Model) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for spec in stage_parameters(architecture, Layout((architecture.blocks,)), 0):
         for module in _parents(spec.path)[: None if spec.called else -1]:
-            sizes[module] += spec.numel()
+            sizes[module] += parameters_in(spec.numel(), spec.role)
     return sizes
 
 

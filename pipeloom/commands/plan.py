@@ -11,6 +11,7 @@ from rich.console import Console
 
 from conf.schema import Config
 from model.assembled import model_parameters
+from model.parameters import parameters_in
 from parallel.gpus import ASSUMED
 from parallel.planner import NothingFits, Plan
 from parallel.planner.auto import SETTINGS, Entry
@@ -139,7 +140,9 @@ def job_as_json(job: Job, request: Request) -> dict[str, Any]:
         **_outlook(job)._asdict(),
         "gpu": None if job.setup.device == "cpu" else gpu_of(job.setup).name,
         "memory_limit_bytes": job.plan.memory_limit,
-        "model_parameters": sum(spec.numel() for spec in specs if not spec.spread.buffer),
+        "model_parameters": sum(
+            parameters_in(s.numel(), s.role) for s in specs if not s.spread.buffer
+        ),
         "overrides": _pinned(job, request),
         "runners_up": runners_up,
     }

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from checkpoint.huggingface.export import export
-from checkpoint.huggingface.weights import import_weights
 from checkpoint.load import load
 from checkpoint.manifest import read_manifest
 from model.pieces import Piece
 from tests.checkpoint import runs
+from tests.one_process import import_weights
 
 LARGE = replace(runs.TINY, vocab_size=1 << 21, tie_embeddings=True)
 EMBEDDING_MIB = 64

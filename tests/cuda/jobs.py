@@ -42,6 +42,8 @@ _OWN |= {
     "train.global_batch_size=128",
     "experts-fp8": f"{_EXPERTS} train.precision=fp8",
     "fp8": "parallel.pp=2 parallel.schedule=zero_bubble train.precision=fp8",
+    "experts-lora": f"{_EXPERTS} model.family=qwen3_moe parallel.pp=2 model.lora.rank=16 "
+    "model.lora.targets=[experts,self_attn]",
     "experts-fp32": f"{_EXPERTS} train.precision=fp32 parallel.recompute=full",
 }
 _OWN |= {

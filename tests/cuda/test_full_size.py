@@ -23,8 +23,8 @@ QWEN3_MOE = [
 
 @pytest.fixture
 def alone(python):
-    def alone(*overrides):
-        quiet = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
+    def alone(*overrides, **env):
+        quiet = {"TORCH_CPP_LOG_LEVEL": "ERROR", **env}
         run = python("-m", "tools.null_cuda.one_rank", *overrides, null=True, env=quiet)
         return [json.loads(line) for line in run.stdout.splitlines()], run
 
@@ -41,8 +41,8 @@ def alone(python):
     ],
 )
 def test_a_preset_takes_the_planned_memory_and_leaves_room_for_nccl(alone, overrides):
-    (first, last), _ = alone(*overrides.split(), "train.global_batch_size=32")
-    for rank in (first, last):
+    ranks, _ = alone(*overrides.split(), "train.global_batch_size=32")
+    for rank in ranks:
         assert rank["allocated"] == pytest.approx(rank["planned"], rel=0.01)
         assert rank["retries"] == 0
 
@@ -76,6 +76,18 @@ def test_the_searchs_pick_takes_the_planned_memory(alone, overrides):
     ranks, _ = alone(*overrides.split(), "parallel=auto", "parallel.ep_imbalance=1")
     print(ranks)
     for rank in ranks:
+        assert rank["allocated"] == pytest.approx(rank["planned"], rel=0.03)
+
+
+def test_llama_3_70b_with_lora_fits_on_four_rtx_4090s(alone):
+    ranks, _ = alone(
+        *("model=llama3_70b", "model.lora.rank=16", "model.quantize=nf4", "train.seq_len=4096"),
+        *("train.global_batch_size=16", "parallel=auto", "cluster.gpu=RTX4090", "cluster.gpus=4"),
+        NULL_CUDA_ADA="1",
+    )
+    print(ranks)
+    for rank in ranks:
+        assert rank["planned"] < 19 << 30
         assert rank["allocated"] == pytest.approx(rank["planned"], rel=0.03)
 
 

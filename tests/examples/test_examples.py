@@ -9,12 +9,12 @@ import torch
 import transformers
 
 from checkpoint.huggingface.config import read_pretrained
-from checkpoint.huggingface.weights import fetch_weights, import_weights
+from checkpoint.huggingface.weights import fetch_weights
 from model.layout import Block
 from parallel.planner import model_flops
 from pipeloom.settings.overrides import load_config
 from tests.checkpoint.huggingface import models
-from tests.one_process import OneProcess, random_samples, tiny
+from tests.one_process import OneProcess, import_weights, random_samples, tiny
 from tests.processes import ROOT
 from tests.training import runs
 from tests.training.runs import JOB, parallel, train

@@ -79,10 +79,14 @@ def case(layout, schedule="1f1b", model=None, fsdp=None, **settings):
 def report(engine, of):
     """(name, offsets, values, owned) for each piece of each shard's `master` or `grad`."""
     return [
-        (piece.name, piece.offsets, piece.tensor.float().numpy().copy(), engine.owns(shard))
+        (piece.name, piece.offsets, _as_array(piece.tensor), engine.owns(shard))
         for shard in (engine.weights.trained if of == "grad" else engine.weights.shards)
         for piece in shard.pieces(getattr(shard, of))
     ]
+
+
+def _as_array(tensor):
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy().copy()
 
 
 def compute_gradients(engine, samples, objective=None):
@@ -136,7 +140,8 @@ def assert_equals_one_process(ranks, case, tolerance=2e-5, step=one_step):
             assert result.metrics["moe/max_load"] == pytest.approx(highest.item(), rel=tolerance)
         for name, offsets, values, owned in weights:
             expected = reference.weights[name]
-            if setup.precision == "bf16" and name not in reference.gradients:  # it has no master
+            has_master = name in reference.gradients or not expected.is_floating_point()
+            if setup.precision == "bf16" and not has_master:
                 expected = expected.bfloat16().float()
             expected = expected.numpy()[region(offsets, values)]
             assert np.array_equal(values, expected), name

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from conf.schema import LoraConfig
+from conf.schema import LoraConfig, MoeShape
 from model.assembled import model_parameters
 from parallel.planner import make_plan
 from parallel.schedule import Op
@@ -85,6 +85,40 @@ def test_lora_beside_frozen_experts(ranks, model, settings):
 def test_a_loss_on_replies_alone(ranks, layout, schedule, model, settings):
     split = case(layout, schedule, model, mask_documents=True, **settings)
     assert_equals_one_process(ranks, replace(split, replies_only=True))
+
+
+ON_EXPERTS = {"lora": LoraConfig(3, 5.0, ["experts", "o_proj"])}
+ONE_A = {"lora": LoraConfig(2, 5.0, ["experts"], gate_up_rank=3)}
+NF4 = {"quantize": "nf4", "hidden_size": 64, "head_dim": 32, "ffn_size": 128}
+NF4_EXPERTS = NF4 | ON_EXPERTS | {"moe": MoeShape(4, 2, 64, 64)}
+
+
+@pytest.mark.parametrize(
+    ("schedule", "model", "settings"),
+    [
+        ("zero_bubble", PLAIN | ON_EXPERTS, {"pp": 2, "dp": 2, "ep": 2}),
+        ("1f1b", SHARED | ONE_A, {"tp": 2, "ep": 2, "sequence_parallel": True}),
+        ("1f1b", PLAIN | ONE_A, {"dp": 2, "shard": "full", "recompute": "full"}),
+        slow("1f1b", LATENT | ON_EXPERTS, {"dp": 2, "tp": 2, "ep": 2, "shard": "optimizer"}),
+        slow("1f1b", PLAIN | ON_EXPERTS, {"cp": 2, "dp": 2, "ep": 4, "shard": "full"}),
+        slow("gpipe", PLAIN | ON_EXPERTS, {"pp": 2, "offload": True, "recompute": "selective"}),
+        ("zero_bubble", NF4 | LORA, {"pp": 2, "tp": 2, "sequence_parallel": True}),
+        ("1f1b", NF4_EXPERTS, {"dp": 3, "shard": "optimizer"}),  # shards end inside blocks
+        slow("1f1b", NF4_EXPERTS, {"dp": 2, "tp": 2, "ep": 2, "shard": "full"}),
+        slow("1f1b", NF4_EXPERTS, {"pp": 2, "cp": 2, "ep": 2, "recompute": "full"}),
+        slow("1f1b", NF4 | {"freeze": ["mlp", "k_proj"]}, {"tp": 2, "offload": True}),
+    ],
+)
+def test_adapters_on_experts_and_a_4_bit_base(ranks, schedule, model, settings):
+    layout = "Et|tmL" if "pp" in settings else "EttmL"
+    assert_equals_one_process(ranks, case(layout, schedule, model, **settings), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("shard", ["optimizer", "full"])
+def test_nf4_in_bf16_keeps_its_codes(ranks, shard):
+    model = NF4 | LORA | {"family": "qwen3"}
+    low = case("EtL", model=model, dp=2, shard=shard, precision="bf16")
+    assert_equals_one_process(ranks, low, tolerance=0.1)
 
 
 def rows_of_logits(case):

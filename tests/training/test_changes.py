@@ -7,12 +7,11 @@ import pytest
 import transformers
 
 from checkpoint.huggingface.config import read_pretrained
-from checkpoint.huggingface.weights import import_weights
 from data.tokenizing.tokenizer import load_tokenizer
 from pipeloom.settings.overrides import load_config
 from support.errors import UserError
 from tests.checkpoint.huggingface.models import CASES, assert_same_function, random_model
-from tests.one_process import OneProcess
+from tests.one_process import OneProcess, import_weights
 from tests.training import runs
 from tests.training.runs import HALF, checkpoint, parallel, train
 from training.job.resolve import plan_job

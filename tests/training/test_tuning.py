@@ -11,13 +11,12 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from checkpoint.huggingface.config import read_pretrained
-from checkpoint.huggingface.weights import import_weights
 from conf.schema import LoraConfig
 from pipeloom.settings.overrides import load_config
 from support.errors import UserError
 from tests.checkpoint.huggingface.models import CASES, random_model
 from tests.marks import slow
-from tests.one_process import OneProcess, random_samples
+from tests.one_process import OneProcess, import_weights, random_samples
 from tests.training import runs
 from training.job.resolve import plan_job
 

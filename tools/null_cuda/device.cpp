@@ -14,8 +14,10 @@ static thread_local int device = 0;
 int current_device() { return device; }
 
 int device_attribute(int attribute) {
+  static const bool ada = getenv("NULL_CUDA_ADA");  // an RTX 4090's capability, and not an H100's
   switch (attribute) {
-    case cudaDevAttrComputeCapabilityMajor: return 9;
+    case cudaDevAttrComputeCapabilityMajor: return ada ? 8 : 9;
+    case cudaDevAttrComputeCapabilityMinor: return ada ? 9 : 0;
     case cudaDevAttrMultiProcessorCount: return 132;
     case cudaDevAttrWarpSize: return 32;
     case cudaDevAttrMaxThreadsPerBlock: return 1024;

@@ -123,8 +123,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
     job = plan_job(load_config([*parser.parse_args().overrides, "train.device=cuda"], "train"))
+    fullest = max(range(job.setup.pp), key=lambda rank: job.plan.memory[rank].peak)
     with without_values():
-        for pipeline_rank in sorted({0, job.setup.pp - 1}):
+        for pipeline_rank in sorted({0, fullest, job.setup.pp - 1}):
             print(json.dumps(measure(job, pipeline_rank)), flush=True)
 
 

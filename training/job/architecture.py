@@ -31,6 +31,8 @@ def settle_model(config: Config, origin: Origin, catalog: Catalog) -> tuple[Conf
     config, layout = _read_layout(_adopt_architecture(config, origin), origin)
     check_limits(config)  # the weights and the layout bring values of their own
     vocab_size = config.model.vocab_size or job_tokenizer(config, origin).vocab_size
+    if origin.adapter and not config.states("model.vocab_size"):  # it may have rows of new tokens
+        vocab_size = max(vocab_size, max(config.model.lora.tokens or [0]) + 1)
     config = complete_model(config, vocab_size, catalog)
     moe = config.model.moe
     if origin.kind == "fresh" and moe.experts and moe.top_k == 1 and moe.normalize:
@@ -204,7 +206,9 @@ def _check_against_weights(architecture: Model, origin: Origin) -> None:
     if origin.architecture is None:
         return
     ours, theirs = _keys(architecture), _keys(origin.architecture)
-    ours.setdefault("lora.rank", 0)
+    ours = {"lora.rank": 0, "quantize": None, **ours}
+    if origin.kind == "resume":
+        theirs.setdefault("quantize", None)
     changed = [key for key in ours if key in theirs and ours[key] != theirs[key]]
     free = ("mtp_layers",) if origin.kind == "pretrained" else ()
     allowed = [
@@ -255,8 +259,10 @@ def _is_rope(key: str) -> bool:
 def _keys(architecture: Model) -> dict[str, Any]:
     options = architecture.catalog.default_options(architecture) | architecture.options
     values = architecture.to_dict() | {"options": options}
-    if not architecture.lora.rank:  # adapters may be added, and what is frozen may change
-        del values["lora"], values["freeze"]
+    if not architecture.quantize:  # a new run may quantize
+        del values["quantize"]
+        if not architecture.lora.rank:  # adapters may be added, and what is frozen may change
+            del values["lora"], values["freeze"]
     return flatten(values)
 
 

@@ -194,13 +194,16 @@ def choose_tokens(config: Config, origin: Origin, saves: bool) -> Tokens:
     if origin.state:
         return _after_checkpoint(config, origin)
     tokenizer = job_tokenizer(config, origin).with_bos(config.data.add_bos)
-    own = origin.kind == "pretrained" and not _other_name(config, origin)
+    own = origin.tokenizer == origin.source and not _other_name(config, origin)
     model_files = {}
     if saves and origin.kind == "pretrained" and (model := origin.architecture):
         model_files = read_model_files(origin.source, model.catalog.family(model))
         if not own:
             old, rows = published_tokenizer(origin.source), config.model.vocab_size or 0
             model_files = for_tokenizer(model_files, old, tokenizer, rows)
+        if origin.adapter and not _other_name(config, origin):  # it may have its own stop tokens
+            stops = (repository := Repository(origin.tokenizer)).has(GENERATION)
+            model_files |= {GENERATION: as_json(repository.json(GENERATION) or {})} if stops else {}
     return Tokens(tokenizer, _to_store(tokenizer) | model_files)
 
 

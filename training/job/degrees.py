@@ -21,6 +21,7 @@ from training.job.devices import (
     gpus_needed,
     gpus_per_node,
     known_gpu,
+    limit_is_assumed,
     visible_gpus,
 )
 from training.job.placement import Placement, check_not_elastic, parse_address, product_of_degrees
@@ -184,6 +185,7 @@ def setup_of(config: Config, architecture: Model, ranks_per_gpu: float) -> Setup
         ep_imbalance=parallel.ep_imbalance,
         cp=parallel.cp,
         gpu=gpu.name if gpu else None,
+        links_unknown=train.device == "cuda" and not (gpu or limit_is_assumed(config)),
         gpus_per_node=gpus_per_node(config, parallel.ranks_per_copy * parallel.dp),
         scored_share=parallel.scored_share or 1.0,
         speeds=Speeds(*(keys[name] for name in Speeds._fields)),

@@ -8,7 +8,7 @@ from conf.values import with_keys
 from model.assembled import block_parameters
 from model.attention_kernels import FLA, check_fla
 from model.parameters import stored_tensors
-from parallel.gpus import GPUS, Gpu, gpu_named, gpu_reported_as
+from parallel.gpus import ASSUMED, GPUS, Gpu, gpu_named, gpu_reported_as
 from parallel.planner import Plan
 from parallel.planner.hardware import gpu_of
 from parallel.planner.state import StateSizes
@@ -190,6 +190,12 @@ def note_devices(config: Config, setup: Setup, plan: Plan) -> None:
             f"With so few micro-batches, {plan.schedule} pairs no passes on the first rank. Lower "
             "train.micro_batch_size or parallel.pp."
         )
+    measured = (speed for key, speed in setup.speeds._asdict().items() if key.endswith("_gbps"))
+    if setup.links_unknown and setup.world_size > setup.ranks_per_gpu and not any(measured):
+        log.info(
+            f"The GPU is unknown, so the plan assumes an {ASSUMED}'s speed, and PCIe 4 without "
+            "NVLink. Set cluster.gpu, or the speeds that `pipeloom doctor` prints."
+        )
     given = (config.parallel.memory_limit_gib or 0) * GIB
     if (gpu := known_gpu(config)) and given > gpu.memory_gib * GIB:
         log.info(f"parallel.memory_limit_gib exceeds the {gpu.memory_gib} GiB of one {gpu.name}.")
@@ -208,7 +214,8 @@ def _unaligned_matrix(setup: Setup) -> str | None:
         for rank in range(setup.tp):
             for stored in stored_tensors(specs, rank, setup.tp, 0, setup.ep):
                 is_wide = len(stored.shape) == 2 and not stored.spec.path.endswith("gate.weight")
-                if is_wide and any(length % 8 for length in stored.shape):
+                lengths = stored.shape[:1] if stored.spec.role == "nf4" else stored.shape
+                if is_wide and any(length % 8 for length in lengths):
                     return f"a rank's {stored.spec.path} is {stored.shape[0]} × {stored.shape[1]}"
     return None
 

@@ -10,9 +10,11 @@ from checkpoint.base import Base
 from checkpoint.damage import DamagedCheckpoint, none_loads
 from checkpoint.folders import find_checkpoint, kept_start, start_folder, step_folders
 from checkpoint.huggingface.config import read_pretrained
-from checkpoint.huggingface.repository import Repository
+from checkpoint.huggingface.peft_format import PeftAdapter, base_of, read_adapter
+from checkpoint.huggingface.repository import ADAPTER_CONFIG, Repository
 from checkpoint.manifest import Manifest, RunState, read_manifest, read_manifest_only, with_catalog
 from conf.schema import Config
+from data.tokenizing.tokenizer_files import DEFINITION
 from model.assembled import Model
 from model.families import Catalog
 from support.errors import UserError
@@ -33,6 +35,7 @@ class Origin:
     source: str = ""  # of a pretrained model: its folder, or its Hub name with the commit
     new_tokenizer: bool = False  # the tokens differ, so the saved data positions are void
     base: Base | None = None  # the trained weights that the run began from, if any
+    adapter: PeftAdapter | None = None  # on top of the pretrained model
 
     def goes_on_from(self, config: Config) -> RunState | None:
         """The state that a run continues, unless it takes only weights."""
@@ -83,7 +86,28 @@ def find_origin(config: Config, catalog: Catalog | None = None, leads: bool = Tr
 
 
 def from_pretrained(name: str, catalog: Catalog | None) -> Origin:
-    source = Repository(name).pinned_name  # pin the commit, in case the Hub repo changes
+    repository = Repository(name)
+    if base := base_of(repository):
+        return _from_adapter(repository, base, catalog)
+    return _from_model(name, repository.pinned_name, catalog)
+
+
+def _from_adapter(repository: Repository, base: str, catalog: Catalog | None) -> Origin:
+    try:
+        origin = _from_model(repository.name, Repository(base).pinned_name, catalog)
+    except UserError as error:
+        raise UserError(
+            f"{error} It is the base of the adapter {shown(repository.name)}: to change that, set "
+            f"base_model_name_or_path in its {ADAPTER_CONFIG}."
+        ) from error
+    assert origin.architecture
+    adapter = read_adapter(repository, origin.architecture)
+    tokenizer = repository.pinned_name if repository.has(DEFINITION) else origin.tokenizer
+    return replace(origin, architecture=adapter.model, tokenizer=tokenizer, adapter=adapter)
+
+
+def _from_model(name: str, source: str, catalog: Catalog | None) -> Origin:
+    """`source` pins the commit, in case the Hub's repository changes."""
     model = read_pretrained(source, catalog=catalog)
     origin = Origin("pretrained", name, model.architecture, model.max_positions, source)
     return replace(origin, source=source, base=Base.named(source))

@@ -1,11 +1,11 @@
-"""What trains beside LoRA's adapters, and the checks of `model.lora` and `model.freeze`."""
+"""What trains beside LoRA's adapters, and the checks of `model.lora`, `freeze` and `quantize`."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from conf.schema import Config
 from model.assembled import Model, model_parameters
-from model.parameters import EMBEDDING, HEAD
+from model.parameters import EMBEDDING, HEAD, parameters_in
 from support.errors import UserError
 from support.log import log
 from support.text import shown
@@ -63,12 +63,21 @@ def check_tuning(config: Config, model: Model, origin: Origin) -> None:
         raise UserError(
             f"model.lora.full_mtp_layers is more than the model's {model.mtp_layers}\nLower it."
         )
+    if model.quantize and not model.tuning.quantized:
+        raise UserError(
+            "model.quantize has no effect, as no layer's matrix is frozen\nSet model.lora.rank."
+        )
+    if model.quantize and config.train.precision == "fp8":
+        raise UserError(
+            "train.precision=fp8 would round the weights of model.quantize a second time\n"
+            "Set train.precision=bf16."
+        )
     if not model.tuning.frozen:
         return
     table = model_parameters(model)
     if not (trained := sum(spec.numel() for spec in table.values() if spec.spread.trains)):
         raise UserError("model.freeze leaves nothing to train\nFreeze less.")
-    total = sum(spec.numel() for spec in table.values())
+    total = sum(parameters_in(spec.numel(), spec.role) for spec in table.values())
     log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}).")
     if origin.architecture:
         _check_adapters_begin_a_run(config, origin.architecture, origin)
@@ -87,7 +96,7 @@ def _check_adapters_begin_a_run(config: Config, loaded: Model, origin: Origin) -
 
 def _check_fresh_weights_train(model: Model, loaded: Model, new_tokens: range) -> None:
     tuning = model.tuning
-    if fresh := sorted(tuning.frozen - model_parameters(loaded).keys()):
+    if fresh := sorted(tuning.frozen - model_parameters(loaded.untuned).keys()):
         raise UserError(
             f"{fresh[0]} starts fresh, and would be frozen at its random values\n"
             "Make model.freeze leave it out, and leave model.lora.full_mtp_layers unset."

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from data.samples import Samples
 from model.assembled import model_parameters
+from model.ops.nf4 import stored_dtype
 from model.pieces import Piece
 from model.whole import WholeModel
 from parallel.device import platform_of
@@ -157,7 +159,8 @@ def _differences(
     for name, spec in model_parameters(job.setup.architecture).items():
         if gradients and not spec.spread.trains:
             continue
-        expected = reference[name] if reference else torch.empty(spec.shape, device=rank.device)
+        empty = partial(torch.empty, spec.shape, dtype=stored_dtype(spec), device=rank.device)
+        expected = reference[name] if reference else empty()
         dist.broadcast(expected, 0)
         magnitude = expected.abs().max().item()
         if gradients and magnitude < _ROUNDING * largest:

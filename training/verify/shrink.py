@@ -8,6 +8,7 @@ from conf.values import flatten
 from model.assembled import Model
 from model.blocks.part import Narrowest
 from model.layout import even_layout
+from model.parameters import NF4_BLOCK
 from parallel.planner import Plan, make_plan, model_flops
 from parallel.schedule.schedules import Schedule
 from parallel.setup import Setup
@@ -40,6 +41,8 @@ def _halved(setup: Setup) -> Setup:
     limits, halved = _limits(setup), {}
     for name, width in widths(setup).items():
         least, step = limits[name]
+        if setup.architecture.quantize and name != "seq_len":
+            step = math.lcm(step, NF4_BLOCK * setup.tp)
         halved[name] = min(width, math.ceil(max(width / 2, least, setup.tp) / step) * step)
     seq_len, values = halved.pop("seq_len"), setup.architecture.to_dict()
     for name, width in halved.items():

@@ -6,11 +6,13 @@ outside, so a compiled block splits its backward like any other.
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from model.ops import nf4
 from model.ops.attention import PortableAttention
 from model.ops.kernels import eager, fused, routing
 from model.ops.kernels.products import Products
@@ -78,6 +80,11 @@ class Kernels(Products):
         self.place_choices = kernel(routing.place_choices)
         self.collect_rows = kernel(eager.collect_rows, fused.collect_rows, rows_vary=True)
         self.add_used_groups = kernel(eager.add_used_groups, fused.add_used_groups)
+        self._dequantize = kernel(nf4.dequantize, nf4.dequantize_fused)
+        self._nf4_pairs = cache(nf4.pair_table)
+
+    def dequantize(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._dequantize(packed, self._nf4_pairs(packed.device), dtype)
 
     def compiler_options(self) -> dict[str, Any]:
         # Stating the width puts it in the key of Inductor's cache. Otherwise a CPU may reuse

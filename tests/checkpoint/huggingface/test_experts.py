@@ -12,7 +12,7 @@ from transformers.modeling_layers import MtpModel
 
 from checkpoint.huggingface.config import export_config, read_pretrained
 from checkpoint.huggingface.export import export
-from checkpoint.huggingface.weights import fetch_weights, import_weights
+from checkpoint.huggingface.weights import fetch_weights
 from conf.schema import MoeShape
 from model.balance import BIAS
 from model.pieces import Piece
@@ -28,7 +28,7 @@ from tests.checkpoint.huggingface.models import (
 )
 from tests.checkpoint.huggingface.test_export import loaded, saved, weights_in
 from tests.checkpoint.huggingface.test_import import imported
-from tests.one_process import random_samples
+from tests.one_process import import_weights, random_samples
 from tests.training.runs import results
 
 OUR_PARTS = {

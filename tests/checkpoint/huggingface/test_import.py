@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from checkpoint.huggingface.config import read_pretrained
-from checkpoint.huggingface.weights import fetch_weights, import_weights
+from checkpoint.huggingface.weights import fetch_weights
 from pipeloom.settings.overrides import load_config
 from support.errors import UserError
 from tests.checkpoint import runs
@@ -21,7 +21,7 @@ from tests.checkpoint.huggingface.models import (
     edit_json,
     random_model,
 )
-from tests.one_process import OneProcess
+from tests.one_process import OneProcess, import_weights
 from training.job.resolve import plan_job
 
 INDEX = "model.safetensors.index.json"

@@ -7,12 +7,12 @@ from compressed_tensors.compressors import pack_to_int32
 from safetensors.torch import save_file
 
 from checkpoint.huggingface import weights
-from checkpoint.huggingface.weights import import_weights
 from model.pieces import Piece
 from support.errors import UserError
 from tests.checkpoint.huggingface.models import CASES, assert_same_function, edit_json, random_model
 from tests.checkpoint.huggingface.test_export import weights_in
 from tests.checkpoint.huggingface.test_import import imported, rewrite
+from tests.one_process import import_weights
 
 INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 16}
 PACKED = {

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from checkpoint.huggingface.config import read_pretrained
 from checkpoint.huggingface.export import export
-from checkpoint.huggingface.weights import fetch_weights, import_weights
+from checkpoint.huggingface.weights import fetch_weights
 from model.families import Catalog
 from model.families.mistral import Mistral
 from model.families.qwen import Qwen3Moe
@@ -27,7 +27,7 @@ from tests.checkpoint.huggingface.models import (
 )
 from tests.checkpoint.huggingface.test_export import loaded, saved, weights_in
 from tests.checkpoint.huggingface.test_import import imported
-from tests.one_process import OneProcess, random_samples
+from tests.one_process import OneProcess, import_weights, random_samples
 
 STACK = "model.layers.0.mlp.experts.gate_up_proj"
 
