@@ -28,7 +28,7 @@ def _load(folder: Path, tensors: Tensors, gather: Gather, check_all_files: bool)
         manifests.append(read_manifest(folder) if check_all_files else read_manifest_only(folder))
         ShardReader(manifests[0]).fill(tensors)
         if check_all_files:
-            manifests[0].carried_file()
+            manifests[0].check_kept_files()
 
     together(gather, read)
     return manifests[0]

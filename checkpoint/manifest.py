@@ -32,7 +32,9 @@ from support.version import __version__
 FORMAT_VERSION = 2
 KINDS = ("weight", "exp_avg", "exp_avg_sq")  # what AdamW saves; the format needs only the first
 TOKENIZER = "tokenizer"
-CARRIED = "carried.safetensors"
+# These never change during a job. The manifest has each under its name without the suffix.
+CARRIED = "carried.safetensors"  # a published model's tensors that the run leaves alone
+REFERENCE_FILE = "reference.safetensors"  # DPO's scores
 CHUNK_BYTES = 4 << 20
 _MAX_CHUNK_BYTES = 1 << 30
 _SHARD_NAME = re.compile(r"rank_[0-9]{5,}\.safetensors")
@@ -62,9 +64,7 @@ class RankFile:
 
 
 @dataclass(frozen=True)
-class CarriedFile:
-    """The tensors of a published model that the run leaves alone, such as a vision tower's."""
-
+class KeptFile:
     size: int
     checksum: str
 
@@ -78,7 +78,7 @@ class Manifest:
     index: PagedIndex
     tokenizer: dict[str, str]  # each file's checksum
     chunk_bytes: int
-    carried: CarriedFile | None = None
+    kept: dict[str, KeptFile] = field(default_factory=dict)  # by the files' names
     format_version: int = FORMAT_VERSION
     written_by: str = f"pipeloom {__version__}"
     # For the files that have no table of checksums: each slice's shape and checksums, by key.
@@ -103,14 +103,18 @@ class Manifest:
                 raise damaged(self.folder, f"{TOKENIZER}/{name} fails its checksum")
         return files
 
-    def carried_file(self) -> Path | None:
+    def kept_file(self, name: str) -> Path | None:
         """Its path, once all of it is verified."""
-        if not self.carried:
+        if name not in self.kept:
             return None
-        with reading(self.folder, CARRIED):
-            if file_checksum(self.folder / CARRIED) != self.carried.checksum:
-                raise damaged(self.folder, f"{CARRIED} fails its checksum")
-        return self.folder / CARRIED
+        with reading(self.folder, name):
+            if file_checksum(self.folder / name) != self.kept[name].checksum:
+                raise damaged(self.folder, f"{name} fails its checksum")
+        return self.folder / name
+
+    def check_kept_files(self) -> None:
+        for name in self.kept:
+            self.kept_file(name)
 
 
 def tensor_shapes(architecture: Model) -> dict[str, tuple[int, ...]]:
@@ -123,6 +127,7 @@ def write_manifest(manifest: Manifest) -> None:
     fields = {k: value for k, value in vars(manifest).items() if k not in ("folder", "listed")}
     fields |= {"index": {"size": index.size, "checksum": index.checksum}, "kinds": index.roots}
     fields["state"] = vars(state) | {"architecture": state.architecture.to_dict()}
+    fields |= {Path(name).stem: file for name, file in fields.pop("kept").items()}
     fields["base"] = fields["state"].pop("base")  # the format has it beside `state`
     document = json.loads(json.dumps(fields, default=vars))
     _check_contents(document, state.architecture)
@@ -213,7 +218,11 @@ def _parse(folder: Path, document: dict[str, Any], architecture: Model) -> Manif
         index=PagedIndex(folder, roots=roots, **document["index"]),
         tokenizer=dict(document["tokenizer"]),
         chunk_bytes=document["chunk_bytes"],
-        carried=CarriedFile(**document["carried"]) if document.get("carried") else None,
+        kept={
+            name: KeptFile(**record)
+            for name in (CARRIED, REFERENCE_FILE)
+            if (record := document.get(Path(name).stem))
+        },
         format_version=document["format_version"],
         written_by=document["written_by"],
         listed=document.get("listed", {}),
@@ -268,8 +277,7 @@ def _check_files(manifest: Manifest) -> None:
     sizes = {name: shard.size for name, shard in manifest.shards.items()}
     if manifest.index.content is None:
         sizes[INDEX] = manifest.index.size
-    if manifest.carried:
-        sizes[CARRIED] = manifest.carried.size
+    sizes |= {name: file.size for name, file in manifest.kept.items()}
     for name, size in sizes.items():
         with reading(manifest.folder, name):
             check_size(manifest.folder, name, (manifest.folder / name).stat().st_size, size)

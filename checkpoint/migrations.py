@@ -23,6 +23,9 @@ def upgrade(document: dict[str, Any]) -> dict[str, Any]:
     if isinstance((train := state["config"].get("train", {})).get("compile"), bool):
         config = state["config"] | {"train": train | {"compile": str(train["compile"]).lower()}}
         document = document | {"state": state | {"config": config}}
+    if "objective" not in (state := document["state"])["config"]:
+        config = state["config"] | {"objective": {"kind": "lm"}}
+        document = document | {"state": state | {"config": config}}
     return document
 
 

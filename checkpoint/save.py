@@ -21,10 +21,9 @@ from checkpoint.damage import checksum, file_checksum
 from checkpoint.history import ValidationLosses
 from checkpoint.index import INDEX, PagedIndex, Roots, build_index
 from checkpoint.manifest import (
-    CARRIED,
     CHUNK_BYTES,
     TOKENIZER,
-    CarriedFile,
+    KeptFile,
     Manifest,
     RankFile,
     RunState,
@@ -94,11 +93,15 @@ class LinkedFile(Generic[Record]):
         self._record: Record | None = None
         self._checksum = ""
 
-    def write(self, path: Path, last_saved: Path | None) -> Record | None:
+    def write(self, path: Path, last_saved: Path | None) -> Record:
         earlier = last_saved / path.name if last_saved else None
         is_damaged = False
         with suppress(OSError):  # that file is lost, or the file system has no hard links
-            if earlier and not (is_damaged := file_checksum(earlier) != self._checksum):
+            if (
+                earlier
+                and self._record
+                and not (is_damaged := file_checksum(earlier) != self._checksum)
+            ):
                 os.link(earlier, path)
                 return self._record
         self._record = self._write(path)
@@ -111,8 +114,8 @@ class LinkedFile(Generic[Record]):
         return self._record
 
 
-def _write_carried(content: bytes, path: Path) -> CarriedFile:
-    return CarriedFile(folders.write_durably(path, [content]), checksum(content))
+def _write_kept(content: bytes, path: Path) -> KeptFile:
+    return KeptFile(folders.write_durably(path, [content]), checksum(content))
 
 
 class IndexWriter:
@@ -149,9 +152,9 @@ class Saver:
         tokenizer_files: dict[str, bytes],
         keep_every: int = 0,
         frozen: Sequence[Piece] = (),
-        carried: bytes | None = None,
+        kept: dict[str, bytes] | None = None,
     ) -> None:
-        """The `frozen` weights, and rank 0's `carried` file, are part of every save."""
+        """The `frozen` weights, and rank 0's `kept` files, are part of every save."""
         self.run_dir = Path(run_dir)
         if rank == 0:
             self.run_dir.mkdir(parents=True, exist_ok=True)
@@ -165,7 +168,9 @@ class Saver:
         # Frozen pieces never change, so they need no snapshot.
         parts = cut_into_chunks({"weight": frozen}, CHUNK_BYTES, frozen=True)
         self._frozen = LinkedFile(partial(write_shard, parts=parts)) if parts else None
-        self._carried = LinkedFile(partial(_write_carried, carried)) if carried else None
+        self._kept = {
+            name: LinkedFile(partial(_write_kept, own)) for name, own in (kept or {}).items()
+        }
         self._last_saved: Path | None = None
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
@@ -283,9 +288,10 @@ class Saver:
             index=self._index_writer.write(scratch, shards, shapes),
             tokenizer={name: checksum(content) for name, content in self._tokenizer_files.items()},
             chunk_bytes=CHUNK_BYTES,
-            carried=self._carried.write(scratch / CARRIED, self._last_saved)
-            if self._carried
-            else None,
+            kept={
+                name: file.write(scratch / name, self._last_saved)
+                for name, file in self._kept.items()
+            },
         )
         write_manifest(manifest)
         for name, content in self._tokenizer_files.items():

@@ -241,14 +241,14 @@ def _copies(
 ) -> list[tuple[Tensor, Tensor]]:
     """(target, source) views that move a chunk, a slice's elements from `first` on, into pieces."""
     return [
-        (_view(piece, shared), _view(source, shared))
+        (view_of(piece, shared), view_of(source, shared))
         for source in cut_into_pieces(chunk, first, [(part.name, part.box)])
         for piece in pieces
         if (shared := overlap(source.box, piece.box))
     ]
 
 
-def _view(piece: Piece, box: Box) -> Tensor:
+def view_of(piece: Piece, box: Box) -> Tensor:
     spans = zip(box.offsets, box.shape, piece.offsets, strict=True)
     return piece.tensor[tuple(slice(start - at, start - at + size) for start, size, at in spans)]
 

@@ -9,6 +9,7 @@ from typing import Any
 from conf.values import Group, with_keys
 
 MOST_RANKS, _MOST_LAYERS = 2**20 - 1, 4096
+OPTIONS = ("model.options.", "objective.options.")  # any name may follow these
 
 
 class SetBy(IntEnum):
@@ -137,9 +138,37 @@ class ModelConfig(Group):
     freeze: list[str] = key([], "Parameters that do not train, by name or wildcard")
     lora: LoraConfig = field(default_factory=LoraConfig)
     quantize: str | None = key(None, "Keep the layers' frozen matrices in 4 bits", choices=("nf4",))
+    head: str | None = key(
+        None, "What the head gives; unset: what the objective needs", choices=("tokens", "score")
+    )
     attention: str | None = key(None, "A plug-in part that replaces attention")
     mlp: str | None = key(None, "A plug-in part that replaces the feed-forward network")
     options: dict[str, Any] = key({}, "Settings of the family or a part: model.options.NAME=VALUE")
+
+
+@dataclass
+class ObjectiveConfig(Group):
+    kind: str = key(
+        "auto",
+        "auto: dpo for pairs, distill with a teacher, else lm",
+        choices=("auto", "lm", "dpo", "reward", "distill"),
+        extensible=True,
+    )
+    loss: str = key(
+        "sigmoid",
+        "dpo: the loss of a pair",
+        choices=("sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "apo_zero", "simpo", "orpo"),
+    )
+    beta: float = key(0.1, "dpo: the scale of the rewards; for simpo, 2 by default", above=0)
+    label_smoothing: float = key(0.0, "robust: the share of flipped pairs", minimum=0, below=0.5)
+    margin: float | None = key(None, "simpo: the rewards' target margin; unset: 0.5", minimum=0)
+    center_weight: float = key(0.0, "reward: weight of a pair's squared sum of scores", minimum=0)
+    teacher: str | None = key(None, "distill: the teacher, as model.init_from takes it")
+    temperature: float = key(1.0, "distill: divides both models' logits in the KL", above=0)
+    teacher_weight: float = key(
+        0.5, "distill: the KL's share; the next-token loss has the rest", minimum=0, maximum=1
+    )
+    options: dict[str, Any] = key({}, "Settings of a plug-in's: objective.options.NAME=VALUE")
 
 
 @dataclass
@@ -340,6 +369,7 @@ class RunConfig(Group):
 @dataclass
 class Config(Group):
     model: ModelConfig = field(default_factory=ModelConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     train: TrainConfig = field(default_factory=TrainConfig)

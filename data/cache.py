@@ -14,6 +14,7 @@ import numpy as np
 from filelock import SoftFileLease, Timeout
 
 from data.chat.masks import ChatEncoder
+from data.chat.pairs import PairReader
 from data.chat.records import ConversationReader
 from data.indexed import Advance, Contents, Numbers, fingerprint_files, hash_documents, pair, scan
 from data.prepare import Record, prepare, prepare_conversations, read_record
@@ -104,6 +105,14 @@ class Cache:
         prefix = self._prefix(identity, template.tokenizer)
         conversations = self._unchanged(reader, name, files, stamps)
         write = partial(prepare_conversations, conversations, encoder, prefix, name)
+        return Preparation(name, prefix, write, _share_read(reader))
+
+    def for_pairs(self, name: str, files: list[Path], encoder: ChatEncoder) -> Preparation:
+        reader, stamps, template = PairReader(files, "auto"), _stamps(files), encoder.template
+        identity = [self._identity(reader), template.fingerprint, "pairs", Readers.chat_revision]
+        prefix = self._prefix(identity, template.tokenizer)
+        pairs = self._unchanged(reader, name, files, stamps)
+        write = partial(prepare_conversations, pairs, encoder, prefix, name, pairs=True)
         return Preparation(name, prefix, write, _share_read(reader))
 
     def has(self, work: Preparation) -> bool:

@@ -122,6 +122,7 @@ def open_corpus(
     was_masked: bool = False,
     chat_lengths: tuple[int, int] | None = None,
     text_length: Callable[[int], int] | None = None,
+    pairs: bool = False,
 ) -> Corpus:
     """Prepare and check the data. The result holds no open file yet, and can be pickled.
 
@@ -134,7 +135,7 @@ def open_corpus(
     tokenizer = tokenizer.with_bos(config.add_bos)
     saved = DataState.from_json(resumed)
     rules = rules_of_run(saved, was_masked)
-    finder = SourceFinder(config, tokenizer, vocab_size, saved, rules)
+    finder = SourceFinder(config, tokenizer, vocab_size, saved, rules, pairs)
     validation = [
         Split.without(source, label, NOTHING)
         for name, label in zip(validation_names, _labels(validation_names), strict=True)
@@ -168,7 +169,9 @@ def open_corpus(
         chats = {
             split.key: split.source.open() for split in (*used, *validation) if split.source.chat
         }
-        seq_len = max(before, default=0) or fitting_length(list(chats.values()), *chat_lengths)
+        seq_len = max(before, default=0) or fitting_length(
+            list(chats.values()), *chat_lengths, pairs
+        )
     elif text_length:
         parts = zip(groups, weights, strict=False) if entries else ()
         seq_len = text_length(sum(s.tokens for group, share in parts if share != 0 for s in group))
@@ -183,7 +186,12 @@ def open_corpus(
     validation = [_packed(split, seq_len) for split in validation]
     corpus = Corpus(tuple(training), tuple(validation), seq_len=seq_len)
     is_new = bool(training) and not saved.positions
-    if is_new and config.add_bos != "auto" and all(s.packing for s in (*training, *validation)):
+    if (
+        is_new
+        and config.add_bos != "auto"
+        and not pairs
+        and all(s.packing for s in (*training, *validation))
+    ):
         raise UserError(
             "data.add_bos has no effect: conversations start as their template says\n"
             "Set data.add_bos=auto, its default."
@@ -217,7 +225,9 @@ def _packed(split: Split, seq_len: int) -> Split:
     if not split.source.chat:
         return split
     with progress(f"packing {shown(split.source.name)}", len(split.ranges)) as meter:
-        packing = plan_packing(split.source.open(), split.ranges, seq_len, meter.advance)
+        packing = plan_packing(
+            split.source.open(), split.ranges, seq_len, meter.advance, split.source.pairs
+        )
     return replace(split, packing=packing)
 
 
@@ -271,8 +281,8 @@ def _end_id(splits: list[Split], tokenizer: Tokenizer) -> int | None:
 def _check_validation(corpus: Corpus, config: DataConfig) -> None:
     if corpus.validation_tokens < 2:
         more = "Raise data.validation_fraction"
-        if longest := max((p.packing.longest for p in corpus.validation if p.packing), default=0):
-            more = f"Set train.seq_len={longest - 1}, which fits the conversations"
+        if longest := max((p.packing.enough for p in corpus.validation if p.packing), default=0):
+            more = f"Set train.seq_len={longest}, which fits the conversations"
         elif config.validation_fraction and corpus.has_conversations:
             more = "Add a second conversation"
         raise UserError(

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike
 
-from data.chat.conversation import Conversation
 from data.chat.masks import ChatEncoder
+from data.chat.pairs import encode_pairs
 from data.chat.records import ChatRecord
 from data.indexed import HEADER, MAGIC, TOKEN_TYPES, fingerprint_files, pair
 from data.reading.files import RECORD_SUFFIX
@@ -29,7 +29,8 @@ from support.text import counted, shown
 
 MAX_DOCUMENT_TOKENS = 2**31 - 1  # the index stores lengths as int32
 _INDEX_CHUNK = 2**16
-_TEXT_VERSION, _CHAT_VERSION = 1, 2  # so that older releases refuse what they would misread
+# So that older releases refuse what they would misread.
+_TEXT_VERSION, _CHAT_VERSION, _PAIRS_VERSION = 1, 2, 3
 
 
 @dataclass
@@ -47,10 +48,17 @@ class Record:
     start_ids: list[int] = field(default_factory=list)  # before each document
     chat: ChatRecord | None = None  # if the documents are conversations
     files: int | None = None  # how many the text came from, if several
+    pairs: bool | None = None  # each conversation is a chosen one and then a rejected one
+
+    @property
+    def unit(self) -> str:
+        return "pair" if self.pairs else "conversation" if self.chat else "document"
+
+    def notices(self) -> list[str]:
+        return self.chat.notices(self.unit) if self.chat else []
 
     def describe(self) -> str:
-        kind = "conversation" if self.chat else "document"
-        text = f"{counted(self.tokens, 'token')} in {counted(self.documents, kind)}"
+        text = f"{counted(self.tokens, 'token')} in {counted(self.documents, self.unit)}"
         if self.chat:
             text += f"; {self.chat.trained_tokens:,} are trained"
         if self.empty_documents:
@@ -65,9 +73,9 @@ def read_record(prefix: Path) -> Record | None:
     path = Path(f"{prefix}{RECORD_SUFFIX}")
     try:
         fields = json.loads(path.read_bytes())
-        if (version := fields.pop("version")) not in (_TEXT_VERSION, _CHAT_VERSION):
+        if (version := fields.pop("version")) not in (_TEXT_VERSION, _CHAT_VERSION, _PAIRS_VERSION):
             raise UserError(f"{shown(path)} is from a later Pipeloom\nUpgrade Pipeloom.")
-        if version == _CHAT_VERSION:
+        if version != _TEXT_VERSION:
             fields["chat"] = ChatRecord(**fields["chat"])
         return Record(**fields)
     except FileNotFoundError:
@@ -108,11 +116,12 @@ def prepare(
 
 
 def prepare_conversations(
-    conversations: Iterable[tuple[str, Conversation]],
+    conversations: Iterable[Any],
     encoder: ChatEncoder,
     prefix: Path,
     name: str,
     progress: Callable[[Record], None] = lambda record: None,
+    pairs: bool = False,
 ) -> Record:
     """Write each conversation as a document of sequences that are untrained and trained in turn.
 
@@ -120,10 +129,11 @@ def prepare_conversations(
     """
     template, tokenizer = encoder.template, encoder.template.tokenizer
     chat = ChatRecord(template.path, template.fingerprint)
-    record = Record(tokenizer.name, tokenizer.fingerprint, chat=chat)
+    record = Record(tokenizer.name, tokenizer.fingerprint, chat=chat, pairs=pairs or None)
+    encoded = encode_pairs(encoder, conversations) if pairs else encoder.encode(conversations)
     record.tokenizer_identity, unknown = tokenizer.identity, tokenizer.unknown_id
     with writing(prefix, record, tokenizer.vocab_size, name) as writer:
-        for place, tokens, trained, remarks in encoder.encode(conversations):
+        for place, tokens, trained, remarks in encoded:
             for key in remarks:
                 chat.remarks[key] = chat.remarks.get(key, 0) + 1
                 chat.first_places.setdefault(key, place)
@@ -138,9 +148,9 @@ def prepare_conversations(
             chat.trained_tokens += int(trained.sum())
             progress(record)
         if not record.documents:
-            found = "".join(f"; it has {notice}" for notice in chat.notices())
+            found = "".join(f"; it has {notice}" for notice in record.notices())
             raise UserError(
-                f"{shown(name)} holds no conversations to train{found}\nCheck the files."
+                f"{shown(name)} holds no {record.unit}s to train{found}\nCheck the files."
             )
     return record
 
@@ -214,6 +224,7 @@ def writing(prefix: Path, record: Record, vocab_size: int, name: str) -> Iterato
         record.fingerprint = fingerprint_files(pair(draft))
         fields = {key: value for key, value in asdict(record).items() if value is not None}
         version = _CHAT_VERSION if record.chat else _TEXT_VERSION
+        version = _PAIRS_VERSION if record.pairs else version
         stored = json.dumps({"version": version, **fields}, indent=2)
         Path(f"{draft}{RECORD_SUFFIX}").write_text(stored + "\n")
 

@@ -1,6 +1,6 @@
 """What the data hands to the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -20,6 +20,18 @@ class Samples:
     tokens: NDArray[np.int64]
     documents: NDArray[np.int32]
     scored: NDArray[np.bool_] | None = None  # the tokens whose prediction counts, if not all
+    # Numbers for an objective, each as [rows, seq_len], in the places of the targets.
+    fields: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+
+    def take(self, rows: slice | list[int]) -> "Samples":
+        scored = None if self.scored is None else self.scored[rows]
+        fields = {name: values[rows] for name, values in self.fields.items()}
+        return Samples(self.tokens[rows], self.documents[rows], scored, fields)
+
+    def share(self, rank: int, ranks: int) -> "Samples":
+        """A dp rank's rows."""
+        each = len(self.tokens) // ranks
+        return self.take(slice(rank * each, (rank + 1) * each))
 
     def has_token_ahead(self, distance: int, mask_documents: bool) -> NDArray[np.bool_]:
         """[rows, seq_len]: whether a token follows at that distance, in its document if masked."""

@@ -39,6 +39,7 @@ class Source:
     files: int = 1  # how many its text came from
     template: str = ""  # the fingerprint of its chat template
     text_key: str = field(default="", compare=False)  # empty if it came as tokens
+    pairs: bool = False  # each conversation is a chosen one and then a rejected one
 
     def open(self) -> TokenFile:
         return TokenFile(self.prefix, self.contents, self.stamps)
@@ -67,9 +68,10 @@ class SourceFinder:
         vocab_size: int,
         resumed: DataState,
         rules: Rules,
+        pairs: bool = False,
     ) -> None:
         self._config, self._tokenizer, self._vocab_size = config, tokenizer, vocab_size
-        self._resumed, self._rules = resumed, rules
+        self._resumed, self._rules, self._pairs = resumed, rules, pairs
         self._cache = Cache(config.cache_dir)
         self._validated: list[list[Path]] = []  # each entry's files, with links followed
         self._said_no_tokenizer = False
@@ -188,6 +190,8 @@ class SourceFinder:
         return ChatEncoder(ChatTemplate(self._tokenizer, self._config.chat_template))
 
     def _preparation(self, name: str, files: list[Path], readers: Readers) -> Preparation:
+        if self._pairs:
+            return self._cache.for_pairs(name, files, self._encoder)
         if holds_conversations(files, key := self._config.text_key):
             return self._cache.for_conversations(name, files, key, readers, self._encoder)
         return self._cache.for_text(name, files, key, readers, self._tokenizer)
@@ -234,6 +238,12 @@ class SourceFinder:
                 chat=bool(record.chat),
                 files=record.files or 1,
                 template=template,
+                pairs=bool(record.pairs),
+            )
+        if source.pairs != self._pairs:
+            raise UserError(
+                f"{shown(name)} holds {'' if source.pairs else 'no '}preference pairs\n"
+                "objective.kind=dpo and reward take only pairs, and lm and distill take none."
             )
         largest = source.contents.largest_id
         if largest >= self._vocab_size:
@@ -269,7 +279,7 @@ class SourceFinder:
             self._note("with other settings of the tokenizer", source)
         if record.chat:
             self._check_template(source.name, record.chat)
-            for notice in record.chat.notices():
+            for notice in record.notices():
                 log.info(f"{shown(source.name)} has {notice}")
         else:
             self._check_start(source, tuple(record.start_ids))

@@ -35,6 +35,7 @@ class Architecture:
     mlp: str | None = None
     options: dict[str, Any] = field(default_factory=dict, hash=False)
     quantize: str | None = None
+    head: str = "tokens"
 
     @property
     def blocks(self) -> str:

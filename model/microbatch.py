@@ -1,7 +1,7 @@
 """A step's samples as the blocks take them: on the device, shifted for each prediction depth."""
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -38,6 +38,18 @@ class Documents(NamedTuple):
         return cls(lengths, to_device(edges), to_device(positions))
 
 
+class Numbering(NamedTuple):
+    """The documents of all of a micro-batch's samples, without padding."""
+
+    of_tokens: Tensor  # padding has the number after the last
+    documents: int
+
+
+class Lesson(NamedTuple):
+    hidden: Tensor  # the teacher's last hidden state
+    logits: Callable[[Tensor], Tensor]
+
+
 class Loss(NamedTuple):
     """An objective, applied to certain samples."""
 
@@ -70,10 +82,20 @@ class Microbatch:
     scored: tuple[Tensor, ...] = ()
     real_tokens: RealTokens | None = None  # among own tokens, if experts have padding to skip
 
+    fields: dict[str, Tensor] = field(default_factory=dict)  # of the samples, for own tokens
+    numbering: Numbering | None = None  # if the objective reads pairs
+    reports: list[Tensor] = field(default_factory=list)  # what the objective leaves
+    # The head of a teacher leaves one, and that of a student takes it.
+    lessons: list[Lesson] = field(default_factory=list)
+
     def table(self, spec: Hashable) -> Tensor:
         """A row for each token, by its position in its sample or masked document."""
         table = self.tables[spec]
         return table if self.documents is None else table[self.documents.positions]
+
+
+def with_lessons(batches: list[Microbatch], taught: list[Microbatch]) -> list[Microbatch]:
+    return [replace(own, lessons=its.lessons) for own, its in zip(batches, taught, strict=True)]
 
 
 class Batcher:
@@ -93,7 +115,7 @@ class Batcher:
         self.size, self.seq_len = micro_batch_size, seq_len
         self.mask_documents = mask_documents
         self._has_experts = architecture.moe.experts > 0
-        self.device, self.own_tokens = device, share(micro_batch_size * seq_len, cp_rank, cp)
+        self.device, self._cp = device, (cp_rank, cp)
         positions = torch.arange(seq_len).repeat(micro_batch_size)
         self.tables: dict[Hashable, Tensor] = {
             spec: spec.build(positions).to(device, dtype) for spec in tables
@@ -112,20 +134,24 @@ class Batcher:
     ) -> list[Microbatch]:
         """Cut the samples into micro-batches. `routing.real` must cover all of the samples.
 
-        A cp rank's tokens are sliced out last, so that shifts and masks see whole samples.
+        A cp rank's tokens are sliced out last, so that shifts and masks see whole samples. With
+        masked documents, the samples may be shorter than `seq_len`.
         """
         shifted = np.stack([ahead(samples.tokens, k) for k in range(len(self.depths) + 1)])
         inputs = self.to_device(np.where(self.real(samples), shifted[:-1], 0))
         targets = self.to_device(np.where(loss.counted, shifted[1:], NO_TARGET))
-        own, documents = slice(self.own_tokens.start, self.own_tokens.stop), samples.documents
+        seq_len, documents = inputs.shape[2], samples.documents
+        own_tokens = share(self.size * seq_len, *self._cp)
+        own = slice(own_tokens.start, own_tokens.stop)
+        fields = {name: self.to_device(values) for name, values in samples.fields.items()}
         parts = [slice(start, start + self.size) for start in range(0, len(documents), self.size)]
         sparse = () if samples.scored is None else loss.counted
         return [
             Microbatch(
                 self.size,
-                self.seq_len,
+                seq_len,
                 self.tables,
-                self.own_tokens,
+                own_tokens,
                 inputs[:, part].flatten(1)[:, own],
                 targets[:, part].flatten(1)[:, own],
                 loss,
@@ -133,6 +159,10 @@ class Batcher:
                 routing.of_samples(part, own) if routing else Routing(),
                 scored=tuple(self.to_device(np.flatnonzero(x[part].ravel()[own])) for x in sparse),
                 real_tokens=self._real_tokens(documents[part, :-1].ravel()[own]),
+                fields={name: values[part].flatten()[own] for name, values in fields.items()},
+                numbering=self._numbering(documents[part], own)
+                if loss.objective.reads_pairs
+                else None,
             )
             for part in parts
         ]
@@ -140,7 +170,7 @@ class Batcher:
     def without_tokens(self, count: int) -> list[Microbatch]:
         """Micro-batches without tokens, for a rank that reads no samples."""
         nothing = torch.empty(0, device=self.device)
-        shape = self.size, self.seq_len, self.tables, self.own_tokens
+        shape = self.size, self.seq_len, self.tables, share(self.size * self.seq_len, *self._cp)
         return [Microbatch(*shape, nothing, nothing)] * count
 
     def to_device(self, array: NDArray[np.generic]) -> Tensor:
@@ -148,6 +178,11 @@ class Batcher:
         if self.device.type not in ("cpu", "meta"):  # from pageable memory, the host would wait
             tensor = tensor.pin_memory()
         return tensor.to(self.device, non_blocking=True)
+
+    def _numbering(self, documents: NDArray[np.int32], own: slice) -> Numbering:
+        counts = documents.max(1, keepdims=True).astype(np.int64) + 1
+        numbers = np.where(documents < 0, counts.sum(), documents + counts.cumsum(0) - counts)
+        return Numbering(self.to_device(numbers[:, :-1].ravel()[own]), int(counts.sum()))
 
     def _real_tokens(self, documents: NDArray[np.int32]) -> RealTokens | None:
         real = documents >= 0

@@ -14,7 +14,7 @@ from support.errors import UserError
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-EMBEDDING, HEAD = "embedding.weight", "lm_head.weight"
+EMBEDDING, HEAD, SCORE = "embedding.weight", "lm_head.weight", "score.weight"
 # A `matrix` or a `bias` belongs to a linear layer or an expert. An `adapter` is added to a frozen
 # matrix. The head is an `embedding` too. `nf4` is a frozen matrix, packed into int32 words.
 Role = Literal["matrix", "bias", "embedding", "router", "adapter", "nf4", "other"]

@@ -7,9 +7,9 @@ DELTA_CHUNK, DELTA_SPAN = 64, 512
 SINK_COLUMNS = 8  # by which the portable attention widens its heads, so that they stay aligned
 
 
-def head_chunk_tokens(tokens: int) -> int:
-    """How many of a micro-batch's tokens have logits at one time."""
-    return min(math.ceil(tokens / 2), 2048)
+def head_chunk_tokens(tokens: int, taught: bool = False) -> int:
+    """How many of a micro-batch's tokens have logits at one time. A teacher has its own."""
+    return math.ceil(min(tokens / 2, 2048) / (2 if taught else 1))
 
 
 def window_band(window: int) -> int:

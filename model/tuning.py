@@ -9,7 +9,16 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from model.architecture import Architecture
-from model.parameters import EMBEDDING, HEAD, NF4_BLOCK, NF4_WORDS, Init, ParameterSpec, Spread
+from model.parameters import (
+    EMBEDDING,
+    HEAD,
+    NF4_BLOCK,
+    NF4_WORDS,
+    SCORE,
+    Init,
+    ParameterSpec,
+    Spread,
+)
 from support.errors import UserError
 from support.text import shown
 
@@ -141,7 +150,7 @@ def choose_tuning(
         targets |= matches
     depths = range(model.mtp_layers - (lora.full_mtp_layers or 0), model.mtp_layers)
     prefixes = tuple(f"mtp.{depth}." for depth in depths)
-    in_full = {name for name in table if name.startswith(prefixes)} - frozen
+    in_full = {name for name in table if name.startswith((*prefixes, SCORE))} - frozen
     adapted = targets - frozen - in_full
     _check_whole_stacks([table[name] for name in experts], adapted)
     if lora.gate_up_rank is not None and not adapted & experts:

@@ -7,7 +7,8 @@ from data.samples import Samples
 from model.assembled import Model
 from model.balance import Balance
 from model.layout import even_layout
-from model.microbatch import Batcher, Loss
+from model.microbatch import Batcher, Loss, Microbatch, with_lessons
+from model.objectives.distill import Teach
 from model.objectives.objective import Objective, Totals
 from model.ops.context import Context
 from model.ops.kernels import Kernels
@@ -29,6 +30,7 @@ class WholeModel:
         device: torch.device,
         kernels: Kernels | None = None,
         balance: Balance | None = None,
+        sum_dtype: torch.dtype = torch.float64,
     ) -> None:
         self.architecture, self.device = architecture, device
         layout = even_layout(architecture.num_layers, architecture.mtp_layers, 1)
@@ -37,6 +39,7 @@ class WholeModel:
             kernels=kernels or Kernels(),
             balance=balance or Balance(),
             tuning=architecture.tuning,
+            sum_dtype=sum_dtype,
         )
         self.stage = Stage(architecture, context, layout, 0)
         self.pieces: list[Piece] = []
@@ -54,6 +57,7 @@ class WholeModel:
             self.stage.attach(stored.spec.path, parameters[name])
         self.weights = {piece.name: piece.tensor for piece in self.pieces}
         self.tally = Routing().tally  # of the last step
+        self.teacher: WholeModel | None = None
 
     @property
     def balance_loss(self) -> float:
@@ -70,20 +74,47 @@ class WholeModel:
     ) -> Totals:
         """Set `gradients` to those of the objective."""
         self.stage.zero_grad(set_to_none=False)
-        rows, length = samples.tokens.shape
-        shape = length - 1, samples_at_once or rows, mask_documents
-        tables = self.architecture.specs.tables
-        batcher = Batcher(self.architecture, tables, *shape, self.device, torch.float32)
-        counted, real = (
-            batcher.counted(samples, objective),
-            batcher.to_device(batcher.real(samples)),
-        )
-        counts = batcher.to_device(objective.counts(counted))
+        batcher = self._batcher(samples, mask_documents, samples_at_once)
+        real = batcher.to_device(batcher.real(samples))
         self.tally = Tally(lambda: real.sum((1, 2)))
-        routing = Routing(real, self.tally, observer=observer)
+        batches = self._split(
+            batcher, samples, objective, Routing(real, self.tally, observer=observer)
+        )
+        if self.teacher:
+            taught = self.teacher.forward(samples, Teach(), mask_documents, samples_at_once)
+            batches = with_lessons(batches, taught)
+        assert batches[0].loss
+        counts = batches[0].loss.counts()
         totals = torch.zeros(len(counts), dtype=torch.float64)
-        for batch in batcher.split(samples, Loss(objective, counted, lambda: counts), routing):
+        for batch in batches:
             sums, root = self.stage(batch)
             root.backward(root.detach())
             totals += sums.cpu()
         return Totals(totals.tolist(), counts.tolist())
+
+    @torch.no_grad()
+    def forward(
+        self,
+        samples: Samples,
+        objective: Objective,
+        mask_documents: bool = False,
+        samples_at_once: int | None = None,
+    ) -> list[Microbatch]:
+        """The micro-batches, with what the objective has left in them."""
+        batcher = self._batcher(samples, mask_documents, samples_at_once)
+        batches = self._split(batcher, samples, objective, None)
+        for batch in batches:
+            self.stage(batch)
+        return batches
+
+    def _batcher(self, samples: Samples, mask_documents: bool, at_once: int | None) -> Batcher:
+        (rows, length), model = samples.tokens.shape, self.architecture
+        shape = length - 1, at_once or rows, mask_documents
+        return Batcher(model, model.specs.tables, *shape, self.device, torch.float32)
+
+    def _split(
+        self, batcher: Batcher, samples: Samples, objective: Objective, routing: Routing | None
+    ) -> list[Microbatch]:
+        counted = batcher.counted(samples, objective)
+        counts = batcher.to_device(objective.counts(samples, counted))
+        return batcher.split(samples, Loss(objective, counted, lambda: counts), routing)

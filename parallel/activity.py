@@ -13,7 +13,7 @@ from parallel.schedule import Action
 
 
 class Activity(NamedTuple):
-    """`kind` is compute, transfer (posting one), wait, or storage (which may take any time)."""
+    """`kind` is compute, transfer (posting one), wait, or, for any time, storage or idle."""
 
     kind: str
     what: Action | str

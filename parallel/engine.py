@@ -18,7 +18,8 @@ from torch import Tensor
 from data.samples import Samples
 from model.balance import Balance
 from model.layout import Layout
-from model.microbatch import Batcher, Loss, Microbatch
+from model.microbatch import Batcher, Loss, Microbatch, with_lessons
+from model.objectives.distill import Teach
 from model.objectives.objective import Objective, Totals
 from model.ops.context import Context
 from model.ops.fp8 import Fp8Products
@@ -85,19 +86,23 @@ class Engine:
         device: torch.device,
         activity: ActivityLog | None = None,
         balance: Balance | None = None,
+        student: "Engine | None" = None,
     ) -> None:
+        """A teacher's engine takes the groups and links of its `student`."""
         self.setup, self.program, self.device = setup, program, device
         self.activity = activity or ActivityLog(device)
         architecture, dtype = setup.architecture, DTYPES[setup.precision]
         self._expert_layers = len(architecture.specs.routed_blocks)
-        expert_grid = setup.expert_grid if self._expert_layers else None
-        self.mesh = mesh = Mesh(setup.grid, device, expert_grid)
+        expert_grid = setup.expert_grid if setup.experts else None
+        self.mesh: Mesh = student.mesh if student else Mesh(setup.grid, device, expert_grid)
+        mesh = self.mesh
         platform = platform_of(device.type)
         self._sum_dtype = platform.sum_dtype
 
         self._replicas = Replicas(setup, layout, program.stage_ranks, mesh)
-        mesh.connect(*mesh.within_stage, *self._replicas.groups)
-        links = Links(mesh, program.stage_ranks)
+        if not student:
+            mesh.connect(*mesh.within_stage, *self._replicas.groups)
+        links = student.executor.links if student else Links(mesh, program.stage_ranks)
 
         pair = PairedPasses(device)
         tp = TensorParallelGroup(mesh["tp"], setup.sequence_parallel) if setup.tp > 1 else None
@@ -116,11 +121,13 @@ class Engine:
             balance=balance or Balance(),
             fp8=fp8,
             tuning=architecture.tuning,
+            sum_dtype=platform.sum_dtype,
+            frees_weights=setup.shard == "full",
         )
         own = program.stages_of(mesh["pp"].rank())
         self.stages = {index: Stage(architecture, context, layout, index) for index in own}
         self.weights = _allocate(self.stages, setup, mesh, self.activity)
-        self.executor = Executor(
+        self.executor: Executor = Executor(
             setup,
             layout,
             self.stages,
@@ -148,6 +155,10 @@ class Engine:
             partial(forward_program, program.stage_ranks, overlap=setup.overlap_p2p)
         )
         self._passes: list[_Pass] = []  # since the last step
+        self.teacher: Engine | None = None
+        if theirs := setup.of_teacher:
+            layout = theirs.even_layout(len(layout.stages))
+            self.teacher = Engine(theirs, layout, program, device, self.activity, student=self)
 
     def weight_pieces(self) -> list[Piece]:
         return [piece for shard in self.weights.shards for piece in shard.pieces(shard.master)]
@@ -156,16 +167,38 @@ class Engine:
         """Of the ranks with a copy of a shard, one counts it in the norm and saves it."""
         return self._replicas.owns(shard)
 
-    @torch.no_grad()
     def forward(self, samples: Samples, objective: Objective) -> Totals:
         """The objective's terms over all dp ranks' samples. Routers count no token."""
-        batches = self._microbatches(samples, objective, None)
-        sums = self.executor.run(self._forward_program(len(batches)), batches)
-        terms = self._terms(objective, batches, sums)
-        self._forget_fp8_weights()
+        terms = self._terms(objective, *self._run_forward(samples, objective))
         self.activity.begin("wait", "the loss of the other ranks")
         dist.all_reduce(terms)
         return Totals(*terms.view(2, -1).tolist())
+
+    def predict(self, samples: Samples, objective: Objective) -> list[Microbatch]:
+        """Like `forward`, for what the objective leaves in the micro-batches."""
+        return self._run_forward(samples, objective)[0]
+
+    def reported(self, batches: list[Microbatch]) -> Tensor:
+        """What the objective reported, on each rank's host, as [all dp ranks' rows, seq_len]."""
+        first, mesh = batches[0], self.mesh
+        shape = self.setup.dp, len(batches), first.samples * first.seq_len
+        values, own = torch.zeros(shape, device=self.device), first.own_tokens
+        if self._has_head and mesh.is_first("tp"):
+            reports = torch.stack([batch.reports[0] for batch in batches])
+            values[mesh["dp"].rank(), :, own.start : own.stop] = reports
+        self.activity.begin("wait", "the results of the other ranks")
+        dist.all_reduce(values)
+        return values.view(-1, first.seq_len).cpu()
+
+    @torch.no_grad()
+    def _run_forward(
+        self, samples: Samples, objective: Objective
+    ) -> tuple[list[Microbatch], list[Tensor]]:
+        batches = self._microbatches(samples, objective, None)
+        program, seq_len = self._forward_program(len(batches)), batches[0].seq_len
+        sums = self.executor.run(program, batches, None, seq_len)
+        self._forget_fp8_weights()
+        return batches, sums
 
     def forward_backward(
         self,
@@ -173,7 +206,7 @@ class Engine:
         objective: Objective,
         last: bool = False,
         observer: Observer | None = None,
-    ) -> None:
+    ) -> list[Microbatch]:
         """Add the objective's gradient to the step's, without waiting for the device.
 
         If this is the `last` call of the step, the sum over dp overlaps its backward passes.
@@ -186,10 +219,12 @@ class Engine:
         for start in range(0, len(batches), planned):
             own, ends_step = batches[start:][:planned], last and start + planned >= len(batches)
             stage_finished = self.weights.stage_finished if ends_step else None
-            sums += self.executor.run(self.program.shortened(len(own)), own, stage_finished)
+            program = self.program.shortened(len(own))
+            sums += self.executor.run(program, own, stage_finished, own[0].seq_len)
         self._forget_fp8_weights()
         terms = self._terms(objective, batches, sums)
         self._passes.append(_Pass(objective, terms, routing.tally if routing else None))
+        return batches
 
     def optim_step(self, optimizer: OptimizerState, lr: float, skip: bool = False) -> StepResult:
         """Update the weights, unless the result is not finite or any rank asks to `skip`.
@@ -259,11 +294,19 @@ class Engine:
     def _microbatches(
         self, samples: Samples, objective: Objective, routing: Routing | None
     ) -> list[Microbatch]:
+        if self.teacher and objective.taught_by:
+            taught = self.teacher.predict(samples, Teach())
+            return with_lessons(self._split(samples, objective, routing), taught)
+        return self._split(samples, objective, routing)
+
+    def _split(
+        self, samples: Samples, objective: Objective, routing: Routing | None
+    ) -> list[Microbatch]:
         batcher = self._batcher
         if not self.needs_samples:
             return batcher.without_tokens(len(samples.tokens) // batcher.size)
         counted = batcher.counted(samples, objective)
-        counts = batcher.to_device(objective.counts(counted))
+        counts = batcher.to_device(objective.counts(samples, counted))
         # Only the head asks for the counts.
         total = self._sum_over_dp(counts) if self._has_head else lambda: counts
         return batcher.split(samples, Loss(objective, counted, total), routing)

@@ -61,7 +61,7 @@ class Executor:
         self._pair = pair or PairedPasses(device)
         self.setup, self.layout, self.stages = setup, layout, stages
         self.weight_gradients, self.links, self.activity = weight_gradients, links, activity
-        self.device, self._boundary_shape = device, setup.boundary_shape
+        self.device, self._boundary_shape = device, setup.boundary_shape  # in this run
         self.last_stage = len(layout.stages) - 1
         self.copies = CopyStream(device) if setup.offload else None
         self._in_transit: dict[_Address, _Transfer] = {}
@@ -76,16 +76,19 @@ class Executor:
         program: Program,
         batches: Sequence[Microbatch],
         stage_finished: Callable[[int], None] | None = None,
+        seq_len: int | None = None,
     ) -> list[Tensor]:
         """Run the program. On the rank with the head, return each micro-batch's loss sums.
 
-        `stage_finished` is called as soon as a stage's gradients are complete.
+        `stage_finished` is called as soon as a stage's gradients are complete. `seq_len` is
+        that of the samples, if they are shorter than the set-up's.
         """
         losses: list[Tensor] = []
         finished: Counter[int] = Counter()
         actions = program.ranks[self.links.rank]
         self._moves = offload_moves(actions) if self.copies else {}
-        self._frozen_stages = program.frozen_stages
+        self._frozen_stages, (rows, width) = program.frozen_stages, self.setup.boundary_shape
+        self._boundary_shape = rows * (seq_len or self.setup.seq_len) // self.setup.seq_len, width
         pairs, coming = program.pairs(self.links.rank), iter(actions)
         for action in coming:
             if action.peer is None:

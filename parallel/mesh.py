@@ -109,6 +109,13 @@ class HostGroup:
         all_gather(everyone.view(-1), own, group=self.group)
         return [json.loads(row.tobytes()) for row in everyone.numpy()]
 
+    def broadcast(self, message: bytes) -> bytes:
+        """Rank 0's message, which must not be empty, on every rank."""
+        dist.broadcast(length := torch.tensor(len(message)), src=0, group=self.group)
+        content = bytearray(message.ljust(int(length)))
+        dist.broadcast(torch.frombuffer(content, dtype=torch.uint8), src=0, group=self.group)
+        return bytes(content)
+
     def all_arrive(self, seconds: float) -> bool:
         """Whether all ranks call this within that time. If not, the group is of no further use."""
         arrival = dist.all_reduce(torch.zeros(1), group=self.group, async_op=True)

@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from conf.schema import FsdpConfig
 from model.assembled import Model
 from model.attention_kernels import AttentionKernels, AttentionShape, expected_kernels
 from model.blocks.costs import Workload
 from model.blocks.part import divisors
-from model.layout import Layout
+from model.layout import Layout, even_layout
+from model.objectives.distill import Teach
+from model.objectives.next_token import NextTokenLoss
+from model.objectives.objective import Objective
 from model.parameters import NF4_BLOCK
+from parallel.fsdp_units import choose_units
 from parallel.gpus import ASSUMED, GROUPED_PRODUCTS, gpu_named
 from parallel.grid import Grid
 from parallel.optimizers.adamw import AdamW
@@ -64,6 +69,34 @@ class Setup:
     speeds: Speeds = field(default_factory=Speeds)
     optimizer: Optimizer = field(default_factory=AdamW)
     deterministic: bool = False
+    objective: Objective = field(default_factory=NextTokenLoss)
+
+    @cached_property
+    def of_teacher(self) -> "Setup | None":
+        """The teacher's set-up on the same ranks. Each stage has an even share of its layers."""
+        if not isinstance(teacher := self.objective.taught_by, Model):
+            return None
+        return replace(
+            self,
+            architecture=teacher,
+            objective=Teach(),
+            ep=self.ep if teacher.specs.routed_blocks else 1,
+            fsdp_units=choose_units(teacher, FsdpConfig()) if self.shard == "full" else frozenset(),
+            precision="bf16" if self.precision == "fp8" else self.precision,
+            recompute="none",
+            offload=False,
+        )
+
+    def even_layout(self, stages: int) -> Layout:
+        return even_layout(self.architecture.num_layers, self.architecture.mtp_layers, stages)
+
+    @property
+    def experts(self) -> int:
+        """What ep must divide, for the model and its teacher. It is 0 if neither has experts."""
+        own = self.architecture.moe.experts * bool(self.architecture.specs.routed_blocks)
+        teacher = self.objective.taught_by
+        has_experts = isinstance(teacher, Model) and teacher.specs.routed_blocks
+        return math.gcd(own, teacher.moe.experts) if teacher and has_experts else own
 
     @property
     def grid(self) -> Grid:
@@ -126,13 +159,17 @@ class Setup:
             grouped_products=self.precision == "bf16" and attention.capability in GROUPED_PRODUCTS,
             attention=attention,
             scored_share=self.scored_share,
+            scores_first=self.objective.reads_pairs,
+            teacher_width=getattr(self.objective.taught_by, "hidden_size", 0),
         )
 
     def reads_samples(self, layout: Layout, stages: Iterable[int]) -> bool:
         """Whether these stages need the samples. Dense layers do only to mask documents."""
         routed = self.architecture.specs.routed_blocks
         blocks = (block for stage in stages for block in layout.blocks[stage])
-        return self.mask_documents or any(b.kind != "t" or b in routed for b in blocks)
+        if self.mask_documents or self.objective.taught_by:
+            return True
+        return any(b.kind != "t" or b in routed for b in blocks)
 
     @property
     def boundary_shape(self) -> tuple[int, int]:
@@ -147,17 +184,22 @@ def check_degrees(setup: Setup) -> None:
         part.check_degrees(work)
     _check_token_shares(setup)
     _check_nf4(setup)
+    try:
+        if setup.of_teacher:
+            check_degrees(setup.of_teacher)
+    except UserError as error:
+        raise UserError(f"for objective.teacher, {error}") from error
 
 
 def _check_ep(setup: Setup) -> None:
-    if setup.ep > 1 and not setup.architecture.specs.routed_blocks:
+    if setup.ep > 1 and not setup.experts:
         raise UserError(
             f"parallel.ep={setup.ep} has no effect: the model has no layer with experts\n"
             "Set model.moe.experts, or remove parallel.ep."
         )
     copy = setup.cp * setup.tp
     if (ranks := setup.dp * copy) % setup.ep:
-        common = math.gcd(ranks, setup.architecture.moe.experts)
+        common = math.gcd(ranks, setup.experts)
         raise UserError(
             f"parallel.ep={setup.ep} does not divide the {ranks} rank(s) of a stage (dp × cp × "
             "tp), among which it splits the experts\n"

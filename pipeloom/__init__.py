@@ -1,8 +1,10 @@
 """Pipeloom from Python. Importing it leaves a program's own `model`, `data` and `conf` alone."""
 
-from pipeloom.api import Error, Run, plan, train
+from pipeloom.api import Run, eval, export, plan, train
+from pipeloom.child import Error
 from pipeloom.imports import CallersFirst
+from pipeloom.steps import Result, Trainer, load
 
-__all__ = ["Error", "Run", "plan", "train"]
+__all__ = ["Error", "Result", "Run", "Trainer", "eval", "export", "load", "plan", "train"]
 
 CallersFirst.install()

@@ -1,26 +1,14 @@
-"""`pipeloom.train` and `pipeloom.plan`. Each runs in a child process, and leaves this one alone."""
+"""The commands as functions. Each takes a list of overrides, or a dict of keys and values."""
 
 import json
-import os
 import signal
-import subprocess
-import sys
-import tempfile
-import threading
-from collections.abc import Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-# The child gets the caller's sys.path, so it imports the same Pipeloom.
-_CHILD = (
-    "import json, sys; request = json.load(sys.stdin); sys.path[:] = request.pop('path'); "
-    "from pipeloom.api_child import main; main(**request)"
-)
-
-
-class Error(Exception):
-    """A mistake or a failed run, with the message that the command would print."""
+from pipeloom.child import Child, Error, Settings
 
 
 @dataclass(frozen=True)
@@ -30,12 +18,12 @@ class Run:
     metrics: list[dict[str, Any]] = field(repr=False)  # metrics.jsonl, a dict for each step
 
 
-def plan(overrides: Sequence[str] = ()) -> dict[str, Any]:
+def plan(overrides: Settings = ()) -> dict[str, Any]:
     """The object that `pipeloom plan --json OVERRIDES` prints."""
     return _call("plan", overrides)
 
 
-def train(overrides: Sequence[str] = ()) -> Run:
+def train(overrides: Settings = ()) -> Run:
     """Run `pipeloom train OVERRIDES`. On Ctrl-C it saves, then raises KeyboardInterrupt."""
     answer = _call("train", overrides)
     folder, checkpoint = Path(answer["dir"]), answer["checkpoint"]
@@ -43,75 +31,40 @@ def train(overrides: Sequence[str] = ()) -> Run:
     return Run(folder, checkpoint and Path(checkpoint), [json.loads(line) for line in lines])
 
 
-def _call(command: str, overrides: Sequence[str]) -> dict[str, Any]:
-    if isinstance(overrides, str):
-        raise Error(f"the overrides are one text\nGive a list, such as {overrides.split()!r}.")
-    with tempfile.TemporaryDirectory(prefix="pipeloom-") as folder:
-        answer_file = Path(folder, "answer.json")
-        request = {
-            "path": [str(entry) for entry in sys.path],
-            "command": command,
-            "arguments": [str(override) for override in overrides],
-            "answer_file": str(answer_file),
-            "caller": os.getpid(),
-        }
-        status = _run_child(json.dumps(request))
-        answer: dict[str, Any] = (
-            json.loads(answer_file.read_bytes()) if answer_file.exists() else {}
-        )
-    if status or "result" not in answer:
-        raise Error(answer.get("error") or f"{command} ended with status {status}; see its output")
-    return dict(answer["result"])
+def eval(arguments: Settings = ()) -> dict[str, Any]:
+    """The object that `pipeloom eval ARGUMENTS` prints."""
+    return _call("eval", arguments)
 
 
-def _run_child(request: str) -> int:
-    # A notebook shows what goes through sys.stdout, which is not the process's own output.
-    streams = {name: getattr(sys, name) for name in ("stdout", "stderr")}
-    relayed = {name: stream for name, stream in streams.items() if not stream.isatty()}
-    child = subprocess.Popen(
-        [sys.executable, "-P", "-c", _CHILD],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE if "stdout" in relayed else None,
-        stderr=subprocess.PIPE if "stderr" in relayed else None,
-        env={**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"},
-        encoding="utf-8",
-        errors="replace",
-        start_new_session=True,  # we forward Ctrl-C, so the terminal must not send it too
-    )
-    relays = [
-        threading.Thread(target=_relay, args=(getattr(child, name), stream), daemon=True)
-        for name, stream in relayed.items()
-    ]
-    for relay in relays:
-        relay.start()
+def export(arguments: Settings) -> Path:
+    """Run `pipeloom export ARGUMENTS`. A dict has `checkpoint`, `out` and the options."""
+    if isinstance(arguments, Mapping):
+        options = {f"--{key.replace('_', '-')}": value for key, value in arguments.items()}
+        places = [options.pop(key) for key in ("--checkpoint", "--out") if key in options]
+        given = [(key, value) for key, value in options.items() if value not in (None, False)]
+        arguments = [*(key if on is True else f"{key}={on}" for key, on in given), "--", *places]
+    return Path(_call("export", arguments)["out"])
+
+
+def _call(command: str, settings: Settings) -> dict[str, Any]:
+    child = Child(command, settings)
     try:
-        assert child.stdin
-        with child.stdin:
-            child.stdin.write(request)
-        return child.wait()
+        child.process.wait()
     except BaseException as error:
         _stop(child, signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
         raise
-    finally:
-        for relay in relays:
-            relay.join(5)  # a process that outlives the child may hold the pipe open
+    if (result := child.result()) is None:
+        raise Error(f"{command} ended without a result; see its output")
+    return dict(result)
 
 
-def _stop(child: "subprocess.Popen[str]", number: int) -> None:
+def _stop(child: Child, number: int) -> None:
     """Signal the child and wait for it to save. Another Ctrl-C makes it stop at once."""
-    while child.poll() is None:
+    while child.process.poll() is None:
         try:
-            child.send_signal(number)
-            child.wait()
+            child.process.send_signal(number)
+            child.process.wait()
         except KeyboardInterrupt:
             number = signal.SIGINT
-
-
-def _relay(pipe: IO[str], stream: IO[str]) -> None:
-    with pipe:
-        for line in pipe:
-            try:
-                stream.write(line)
-                stream.flush()
-            except (OSError, ValueError):  # closed, or an encoding error: keep draining the pipe
-                continue
+    with suppress(Error):
+        child.result()

@@ -1,17 +1,19 @@
-"""The process in which `pipeloom.train` and `pipeloom.plan` run. It answers in a JSON file."""
+"""The process in which the functions of the Python API run. It answers in a JSON file."""
 
 import json
 import os
 import signal
 import sys
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from checkpoint.folders import step_folders
-from pipeloom.commands import plan, train
+from pipeloom.commands import export, plan, train
+from pipeloom.commands.eval import evaluate
 from pipeloom.commands.ranks import errors_shown_once
-from pipeloom.settings.overrides import load_requests
+from pipeloom.settings.overrides import as_overrides, load_config, load_requests
 from pipeloom.settings.quoting import resume_command
 from support.errors import UserError
 from support.log import outlive_readers
@@ -21,14 +23,27 @@ from training.job.resolve import resolve_job
 from training.launch.signals import die_with_parent
 
 if TYPE_CHECKING:
+    from training.launch.processes import Outcome
     from training.launch.rank import Rank
 
 
-def main(command: str, arguments: list[str], answer_file: str, caller: int) -> None:
+def main(
+    command: str,
+    settings: list[str] | dict[str, Any],
+    answer_file: str,
+    caller: int,
+    connection: int | None,
+) -> None:
     outlive_readers(any_error=True)
-    die_with_parent(caller, signal.SIGTERM)  # on SIGTERM, a run saves before it exits
+    # On SIGTERM, a run saves before it exits. One that the caller drives saves only when told.
+    die_with_parent(caller, signal.SIGTERM if connection is None else signal.SIGKILL)
+    commands = {"plan": _plan, "train": _train, "eval": _eval, "export": _export}
     try:
-        sys.exit({"plan": _plan, "train": _train}[command](arguments, Path(answer_file)))
+        arguments = as_overrides(settings) if isinstance(settings, dict) else settings
+        if connection is not None:
+            os.set_inheritable(connection, False)
+            sys.exit(_load(arguments, Path(answer_file), Connection(connection)))
+        sys.exit(commands[command](arguments, Path(answer_file)))
     except UserError as error:
         _answer(Path(answer_file), error=printable(str(error)))
         sys.exit(2)
@@ -51,6 +66,32 @@ def _train(arguments: list[str], answer_file: Path) -> int:
     job = resolve_job(request.config)
     with errors_shown_once():
         outcome = train.launch_training(partial(_work, request.arguments, answer_file), job)
+    return _status(outcome, answer_file)
+
+
+def _eval(arguments: list[str], answer_file: Path) -> int:
+    return _status(evaluate(arguments, partial(_give, answer_file)), answer_file)
+
+
+def _export(arguments: list[str], answer_file: Path) -> int:
+    _give(answer_file, {"out": str(export.export_checkpoint(arguments).absolute())})
+    return 0
+
+
+def _load(arguments: list[str], answer_file: Path, caller: Connection) -> int:
+    with errors_shown_once():
+        job = resolve_job(load_config(arguments, "train"), "load")
+        from training.launch.processes import launch
+        from training.session import serve
+
+        return _status(launch(partial(serve, caller), job), answer_file)
+
+
+def _give(answer_file: Path, result: dict[str, Any]) -> None:
+    _answer(answer_file, result=result)
+
+
+def _status(outcome: "Outcome", answer_file: Path) -> int:
     if outcome.failed:
         _answer(answer_file, error=printable(outcome.message or ""))
     return outcome.status

@@ -20,6 +20,7 @@ COMMANDS = {
     "verify": "Compare a parallel set-up with one process",
     "doctor": "Check this machine or cluster, and measure its speeds",
     "eval": "Measure validation loss and perplexity",
+    "generate": "Show what a model says to a few prompts",
     "prepare": "Tokenize text or conversations into Megatron's .bin and .idx",
     "export": "Write a checkpoint as a Hugging Face model",
     "inspect": "Describe a checkpoint and check its sums",
@@ -54,7 +55,7 @@ def run(arguments: list[str]) -> int:
     if name in ("-h", "--help"):
         print("usage: pipeloom COMMAND [--help]\n")
         for command, summary in COMMANDS.items():
-            print(f"  {command:<9}{summary}")
+            print(f"  {command:<10}{summary}")
         return 0
     if name == "--version":
         print(f"pipeloom {__version__}")

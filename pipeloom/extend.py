@@ -13,16 +13,48 @@ from model.blocks.vocabulary import Logits, Lookup, Output
 from model.families.family import Family
 from model.families.llama import Llama
 from model.families.settings import Settings, Unsupported
+from model.objectives.objective import TokenObjective
+from model.objectives.pairs import PairObjective, Replies
 from model.parameters import ParameterSpec, Spread
 from parallel.schedule import Action, Op, Schedule
 from parallel.schedule.orders import folded_ranks, looped_ranks
 from support.errors import UserError
-from training.job.plugins import Plugin
+from training.job.plugins import Plugin, StopRun
 
 __all__ = [
-    "Action", "Architecture", "Attention", "DecoderLayer", "Effort", "Family", "Footprint",
-    "GatedMlp", "Llama", "Load", "Logits", "Lookup", "Narrowest", "Norm", "Op", "Output",
-    "ParameterSpec", "Part", "Plugin", "Projection", "Rotary", "Schedule", "Settings", "Spread",
-    "Sublayer", "Unsupported", "UserError", "Workload", "elementwise", "folded_ranks",
+    "Action",
+    "Architecture",
+    "Attention",
+    "DecoderLayer",
+    "Effort",
+    "Family",
+    "Footprint",
+    "GatedMlp",
+    "Llama",
+    "Load",
+    "Logits",
+    "Lookup",
+    "Narrowest",
+    "Norm",
+    "Op",
+    "Output",
+    "PairObjective",
+    "ParameterSpec",
+    "Part",
+    "Plugin",
+    "Projection",
+    "Replies",
+    "Rotary",
+    "Schedule",
+    "Settings",
+    "Spread",
+    "StopRun",
+    "Sublayer",
+    "TokenObjective",
+    "Unsupported",
+    "UserError",
+    "Workload",
+    "elementwise",
+    "folded_ranks",
     "looped_ranks",
 ]  # fmt: skip

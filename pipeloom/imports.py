@@ -15,8 +15,8 @@ _HOME = _APP if _APP.is_dir() else _APP.parent.parent
 class CallersFirst:
     """A finder that prefers the program's names, until it imports one of our inner modules.
 
-    The inner modules run in this process, and need our packages under those names. `pipeloom.train`
-    and `pipeloom.plan` avoid that by using a child process.
+    The inner modules run in this process, and need our packages under those names. The Python API
+    avoids that by using a child process.
     """
 
     @classmethod

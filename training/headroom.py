@@ -9,16 +9,16 @@ from parallel.device import platform_of
 from support.log import log
 from support.text import format_bytes
 from training.job import machine
-from training.trainer import Trainer
+from training.learner import Learner
 
 _USABLE_SHARE = 0.9  # of a node's memory; the rest is for what the ranks allocate later
 
 
-def snapshot_fits(trainer: Trainer) -> bool:
+def snapshot_fits(learner: Learner) -> bool:
     """Whether each node can hold its ranks' snapshots for a save. All ranks get one answer."""
-    job, rank = trainer.job, trainer.rank
+    job, rank = learner.job, learner.rank
     stage = job.setup.grid.place(rank.number)["pp"]
-    pieces = [piece for kind in trainer.changing_tensors().values() for piece in kind]
+    pieces = [piece for kind in learner.changing_tensors().values() for piece in kind]
     snapshot, held = sum(piece.tensor.nbytes for piece in pieces), _own_memory_bytes()
     if rank.device.type == "cpu":
         held = max(held, job.plan.memory[stage].peak)
@@ -44,9 +44,9 @@ def _own_memory_bytes() -> int:
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
-def check_device_memory(trainer: Trainer) -> None:
+def check_device_memory(learner: Learner) -> None:
     """Say so if a GPU has less room than the plan needs, as when another program uses it."""
-    job, rank = trainer.job, trainer.rank
+    job, rank = learner.job, learner.rank
     if job.setup.ranks_per_gpu > 1:
         return
     peak = job.plan.memory[job.setup.grid.place(rank.number)["pp"]].peak

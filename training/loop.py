@@ -14,9 +14,10 @@ from training.job.job import Job
 from training.job.plugins import describe_error
 from training.launch.failure import RunFailure
 from training.launch.rank import Rank
+from training.learner import Metrics
 from training.recording import Recorder, Reporter
 from training.saving import Saving
-from training.trainer import Metrics, Trainer
+from training.trainer import Trainer
 
 _VALIDATION_GRACE_S = 5
 
@@ -50,7 +51,11 @@ class _Loop:
     def run(self) -> Ending:
         trainer, recorder = self.trainer, self.recorder
         try:
-            self._begin()
+            if trainer.stop_agreed:  # while it scored its reference, which this keeps
+                recorder.start()
+                self.saving.save()
+            else:
+                self._begin()
             while trainer.steps_done < self.job.last_step and not trainer.stop_agreed:
                 self._step()
             recorder.sync()
@@ -99,6 +104,8 @@ class _Loop:
             self._save(ends, unlogged=metrics if validates else None)
         if validates:
             self._validate_and_log(metrics)
+        if self.job.plugins.callbacks:
+            trainer.stop_agreed |= self.rank.host.gather(self.recorder.is_asked_to_stop)[0]
 
     def _validates(self, step: int) -> bool:
         settings, epoch = self.job.config.train, self.job.steps_per_epoch
@@ -149,6 +156,7 @@ class _Loop:
                 trainer.engine,
                 self.rank.host.gather,
                 gives_up=lambda: trainer.wants_to_stop() and time.monotonic() > deadline,
+                reference=trainer.reference,
             )
         except Exception as error:
             # Ranks that were cut off in the middle of a pass cannot begin another together.
@@ -164,4 +172,5 @@ class _Loop:
             log.info(f"step {step}: validation left out, to save in time")
             return {}
         by_source = {f"val_loss/{label}": loss for label, loss in scores.by_source.items()}
-        return {"val_loss": scores.loss, **by_source}
+        others = {f"val_{name}": mean for name, mean in scores.others(self.job.objective).items()}
+        return {"val_loss": scores.loss, **others, **by_source}

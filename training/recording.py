@@ -1,4 +1,4 @@
-"""Where a step's metrics go: the disk, W&B, the display and callbacks. None can end training."""
+"""Where a step's metrics go: the disk, W&B, the display and callbacks. None can fail a run."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -9,11 +9,12 @@ from checkpoint.agreement import together
 from checkpoint.folders import write_durably
 from checkpoint.history import METRICS, read_metrics
 from support.log import log
+from support.text import shown
 from training import run_folder
-from training.job.plugins import describe_error
+from training.job.plugins import StopRun, describe_error
+from training.learner import Learner, Metrics
 from training.saved_config import write_config
 from training.tracking.tracker import Tracker
-from training.trainer import Metrics, Trainer
 
 _HELD = ".unvalidated_step.json"
 
@@ -25,30 +26,31 @@ class Reporter(Protocol):
 class Recorder:
     """All ranks have one, and only rank 0's does anything."""
 
-    def __init__(self, trainer: Trainer, display: Reporter, on_start: Callable[[], None]) -> None:
-        job, rank = trainer.job, trainer.rank
-        self._trainer, self._display, self._on_start = trainer, display, on_start
+    def __init__(self, learner: Learner, display: Reporter, on_start: Callable[[], None]) -> None:
+        job, rank = learner.job, learner.rank
+        self._learner, self._display, self._on_start = learner, display, on_start
         self._run_dir, self._activity = job.run_dir, rank.activity
         # The last step of metrics.jsonl that still counts. Without a checkpoint, none does.
-        self._resumed_step = trainer.steps_done if trainer.resumed else 0
+        self._resumed_step = learner.steps_done if learner.resumed else 0
         self._tracker: Tracker | None = None
         self._callbacks = job.plugins.callbacks if rank.number == 0 else ()
         self._failed_callbacks: set[int] = set()
         self._started = self._opened = self._holding = self._complained = False
         self.last: Metrics = {}
+        self.is_asked_to_stop = False  # by a callback
 
     def start(self) -> None:
         """Make this job's settings the run's. Until then, nothing in its folder has changed."""
         if not self._started:
             self._started = True
             self._activity.restart("storage", "opening the metrics")
-            together(self._trainer.rank.host.gather, self._write_settings)
+            together(self._learner.rank.host.gather, self._write_settings)
         self.open_metrics()
 
     def open_metrics(self) -> None:
         if not self._opened:
             self._opened = True
-            together(self._trainer.rank.host.gather, self._start_tracking)
+            together(self._learner.rank.host.gather, self._start_tracking)
 
     def log(self, metrics: Metrics) -> None:
         self.last = metrics
@@ -107,12 +109,12 @@ class Recorder:
             self._complained = True
 
     def _write_settings(self) -> None:
-        if self._trainer.rank.number == 0:
+        if self._learner.rank.number == 0:
             self._on_start()
-            write_config(self._run_dir, self._trainer.job.config)
+            write_config(self._run_dir, self._learner.job.config)
 
     def _start_tracking(self) -> None:
-        job, rank = self._trainer.job, self._trainer.rank
+        job, rank = self._learner.job, self._learner.rank
         if rank.number:
             return
         layout: list[dict[str, str | int]] = [
@@ -120,11 +122,11 @@ class Recorder:
             for stage, holder in enumerate(job.plan.program.stage_ranks)
         ]
         if not self._resumed_step and (self._run_dir / METRICS).exists():
-            first = self._trainer.steps_done + 1
+            first = self._learner.steps_done + 1
             log.info(
                 f"{self._run_dir} holds no checkpoint, so the run starts again at step {first}."
             )
-        run_id, step = self._trainer.run_id, self._resumed_step
+        run_id, step = self._learner.run_id, self._resumed_step
         with run_folder.explained(self._run_dir):
             self._tracker = Tracker(
                 self._run_dir, job.config, run_id, step, layout, rank.stop.request
@@ -134,6 +136,9 @@ class Recorder:
         for number, callback in enumerate(self._callbacks):
             try:
                 callback(dict(metrics))
+            except StopRun as reason:
+                log.info(f"A callback ends the run at step {metrics['step']}: {shown(reason)}")
+                self.is_asked_to_stop = True
             except (Exception, SystemExit) as error:
                 if number not in self._failed_callbacks:
                     log.info(

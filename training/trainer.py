@@ -1,90 +1,50 @@
-"""A rank's training state, and one step on it."""
+"""A learner that takes its steps on a job's own data."""
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import closing
 from copy import copy
-from dataclasses import asdict, replace
-from pathlib import Path
+from itertools import chain
+from typing import Any
 
 from checkpoint.agreement import agree
-from checkpoint.folders import kept_start, start_folder
-from checkpoint.load import load_newest
-from checkpoint.manifest import Manifest, RunState
-from conf.values import flatten
 from data.samples import Samples
 from data.stream import TrainingStream
-from model.assembled import select_parameters
-from model.pieces import Piece
 from parallel import device
 from parallel.engine import StepResult
-from parallel.weights.optimizer_state import OptimizerState
-from parallel.weights.shard import Shard
 from support.errors import UserError
 from support.log import log
-from support.progress import progress
+from training.evaluate import validation_steps
 from training.job.job import Job
-from training.job.origin import differences
 from training.launch.rank import Rank
+from training.learner import Learner, Metrics
 from training.rates import Rates, jump_notice
+from training.reference import complete_reference, with_reference
 from training.speeds import Speedometer
-from training.tracking.labels import check_trial, new_run_id
 from training.tracking.trace import trace_events
-from training.weights import (
-    build_engine,
-    carried_tensors,
-    fill_state,
-    fill_weights,
-    identify_base,
-    recover_adapters,
-)
-
-Metrics = dict[str, float]
 
 
-class Trainer:
+class Trainer(Learner):
     def __init__(self, job: Job, rank: Rank) -> None:
-        self.job, self.rank = job, rank
-        config, setup = job.config, job.setup
-        self.engine = build_engine(job, rank)
-        if self.engine.attention_notice:
-            log.info(self.engine.attention_notice)
-        spared = select_parameters(setup.architecture, config.optim.no_decay, "optim.no_decay")
-        self.optimizer = OptimizerState(
-            setup.optimizer, self.engine.weights.trained, config.optim, spared
-        )
+        super().__init__(job, rank)
+        config, state = job.config, self.restored
+        if state and (jump := jump_notice(config, state.config, state.step)):
+            log.info(jump)
         self._rates = Rates(config.optim, config.train.steps)
-        self.steps_done = self.tokens = 0
         self.skipped_in_a_row = 0
         self.stop_agreed = False  # some rank was asked to stop, and all know it
-        self.wants_to_save: Callable[[], bool] = lambda: False
-        self.save_agreed = False  # some rank wanted to save in the last step, and all know it
-        self.base = job.origin.base
-        self.carried: bytes | None = None  # rank 0 has it
-        self.resumed = False  # from a checkpoint of its own, as is also a restarted new run
-        self.run_id: str = rank.host.gather(new_run_id())[0]
-
-        with progress("loading the weights"):
-            state = self._restore()
-        rank.activity.restart("wait", "the weights of the other ranks")
-        self.engine.weights.all_gather()
-        self.stream = TrainingStream(
-            job.corpus,
-            setup.seq_len,
-            config.train.global_batch_size,
-            config.train.seed,
-            self.engine.mesh["dp"].rank(),
-            setup.dp,
-            state.data if state else None,
-        )
+        self.stream = self._open_stream(self.engine.mesh["dp"].rank(), job.setup.dp)
         self._position = copy(self.stream)  # as of the last whole step; the stream runs ahead
-        self._updates_done = self.optimizer.steps
         self._speeds = Speedometer(job, rank)
-
-    @property
-    def intact(self) -> bool:
-        """Whether the weights, the optimizer's state and the counts are those of one step."""
-        return self.optimizer.steps == self._updates_done
+        if job.objective.needs_reference and not job.is_finished:
+            steps = chain(
+                self._coming_steps(), validation_steps(job) if config.train.eval_every else ()
+            )
+            self.reference = complete_reference(
+                self.reference, self.loaded, rank, self.engine, steps, self.wants_to_stop
+            )
+            self.stop_agreed = any(rank.host.gather(self.wants_to_stop()))
 
     def step(self) -> Metrics:
         """One whole step. Only rank 0's metrics have the epochs and speeds.
@@ -106,8 +66,8 @@ class Trainer:
         ranks = self._exchange_status(problem)
 
         self.skipped_in_a_row = 0 if result.finite else self.skipped_in_a_row + 1
-        self.steps_done, self._position = step, copy(self.stream)
-        self._updates_done = self.optimizer.steps
+        self._position = copy(self.stream)
+        self.count_step(self.job.setup.step_tokens)
         metrics = self._metrics(result, lr, ranks, time.perf_counter() - started)
         if tracing:
             self._write_trace()
@@ -119,88 +79,33 @@ class Trainer:
         late = minutes is not None and time.time() - self.job.started > minutes * 60
         return self.rank.stop.requested or late
 
-    def state(self) -> RunState:
-        return RunState(
-            self.steps_done,
-            self.tokens,
-            self.optimizer.steps,
-            self.run_id,
-            self._position.state(),
-            asdict(self.job.config),
-            self.job.setup.architecture,
-            self.job.tokenizer_fingerprint,
-            self.base,
-        )
+    def data_state(self) -> dict[str, Any]:
+        return self._position.state()
 
-    def tensors(self, owned_only: bool) -> dict[str, list[Piece]]:
-        """This rank's weights and optimizer state, by kind. Only trained weights have a state."""
-        return self._pieces(lambda shard: self.engine.owns(shard) or not owned_only)
+    def _open_stream(self, dp_rank: int, dp: int) -> TrainingStream:
+        train, state = self.job.config.train, self.restored.data if self.restored else None
+        shape = train.seq_len, train.global_batch_size, train.seed
+        return TrainingStream(self.job.corpus, *shape, dp_rank, dp, state)
 
-    def changing_tensors(self) -> dict[str, list[Piece]]:
-        """The tensors that this rank writes at every save: all that it owns but the frozen ones."""
-        return self._pieces(lambda shard: self.engine.owns(shard) and not shard.is_frozen)
-
-    def frozen_weights(self) -> list[Piece]:
-        return self._pieces(lambda shard: self.engine.owns(shard) and shard.is_frozen)["weight"]
-
-    def _pieces(self, wanted: Callable[[Shard], bool]) -> dict[str, list[Piece]]:
-        masters = [(shard, shard.master) for shard in self.engine.weights.shards]
-        flats = {"weight": masters, **self.optimizer.tensors}
-        return {
-            kind: [piece for shard, flat in own if wanted(shard) for piece in shard.pieces(flat)]
-            for kind, own in flats.items()
-        }
+    def _coming_steps(self) -> Iterator[Samples]:
+        """All dp ranks' rows, until the run ends or has had a whole epoch of every source."""
+        with closing(self._open_stream(0, 1)) as stream:
+            start = stream.epochs()
+            for _ in range(self.steps_done, self.job.config.train.steps):
+                yield stream.next()
+                if all(count > start[label] + 3 for label, count in stream.epochs().items()):
+                    return
 
     def _next_samples(self) -> tuple[Samples, UserError | None]:
         """This rank's samples; or padding, with the error if it could not read them."""
         setup, problem = self.job.setup, None
         try:
             if self.engine.needs_samples:
-                return self.stream.next(), problem
+                return with_reference(self.stream.next(), self.job, self.reference), problem
             self.stream.skip()
         except UserError as error:
             problem = error
         return Samples.padding(setup.microbatches * setup.micro_batch_size, setup.seq_len), problem
-
-    def _restore(self) -> RunState | None:
-        job, origin, gather = self.job, self.job.origin, self.rank.host.gather
-        self.rank.activity.restart("storage", "loading weights")
-        tensors = self.tensors(owned_only=False)
-        if origin.kind == "checkpoint" and kept_start(job.run_dir):  # since a restart's first try
-            job = replace(job, origin=replace(origin, folder=start_folder(job.run_dir)))
-        recover = self._recover if job.setup.architecture.lora.rank else None
-        if manifest := load_newest(job.run_dir, tensors, self.rank.number, gather, recover):
-            state, folder = manifest.state, manifest.folder
-            self.run_id, self.base, self.resumed = state.run_id, state.base, True
-            check_trial(self.run_id, job.run_dir)
-            job = replace(job, origin=replace(origin, kind="resume", folder=folder))
-        elif origin.folder and (loaded := origin.goes_on_from(job.config)):
-            fill_state(job, tensors, gather)
-            state, folder = (
-                replace(loaded, data={} if origin.new_tokenizer else loaded.data),
-                origin.folder,
-            )
-        else:
-            fill_weights(job, tensors["weight"], gather)
-            self.base, self.carried = identify_base(job, self.rank), carried_tensors(job, self.rank)
-            if origin.folder:
-                log.info(f"Starting from the weights of {origin.name}.")
-            return None
-        self.carried = carried_tensors(job, self.rank)
-        self.steps_done, self.tokens = state.step, state.tokens
-        self.optimizer.steps = state.optimizer_steps
-        log.info(f"Resuming from step {state.step}: {folder}")
-        now = flatten(json.loads(json.dumps(asdict(job.config))))
-        if changes := differences(now, flatten(state.config), "  {key}: {theirs} -> {ours}"):
-            log.info("\n".join(["Settings that changed since then:", *changes]))
-        if jump := jump_notice(job.config, state.config, state.step):
-            log.info(jump)
-        return state
-
-    def _recover(self, folder: Path) -> Manifest | None:
-        trained = self._pieces(lambda shard: not shard.is_frozen)
-        frozen = self._pieces(lambda shard: shard.is_frozen)["weight"]
-        return recover_adapters(self.job, self.rank, trained, frozen, folder)
 
     def _exchange_status(self, problem: UserError | None) -> list[list[float]]:
         """Each rank's busy seconds and peak bytes. Agrees to fail, stop or save."""
@@ -219,9 +124,7 @@ class Trainer:
     def _metrics(
         self, result: StepResult, lr: float, ranks: list[list[float]], seconds: float
     ) -> Metrics:
-        train = self.job.config.train
-        tokens = train.global_batch_size * train.seq_len
-        self.tokens += tokens
+        tokens = self.job.setup.step_tokens
         metrics = {
             "step": self.steps_done,
             **result.metrics,

@@ -12,13 +12,14 @@ from checkpoint.base import Base, weights_fingerprint
 from checkpoint.huggingface.adapter import import_adapter
 from checkpoint.huggingface.weights import PretrainedWeights, fetch_weights
 from checkpoint.load import load
-from checkpoint.manifest import Manifest, read_manifest_only, tensor_shapes, with_catalog
+from checkpoint.manifest import CARRIED, Manifest, read_manifest_only, tensor_shapes, with_catalog
 from checkpoint.shards import ShardReader, Tensors
 from model.init import initialize
 from model.ops.nf4 import fill_quantized
 from model.pieces import Piece, empty_row_blocks
 from parallel.engine import Engine
 from support.errors import UserError
+from support.progress import progress
 from training.job.job import Job
 from training.job.origin import Origin, can_use_base, from_checkpoint, from_pretrained
 from training.launch.rank import Rank
@@ -33,7 +34,23 @@ def build_engine(job: Job, rank: Rank) -> Engine:
     engine = Engine(job.setup, layout, program, rank.device, rank.activity, job.balance)
     rank.groups.extend(engine.mesh.groups)
     rank.activity.restart("storage", "loading weights")
+    if engine.teacher and (theirs := job.of_teacher):
+        fill_engine(theirs, rank, engine.teacher)
+        rank.activity.restart("storage", "loading weights")
     return engine
+
+
+def loaded_engine(job: Job, rank: Rank) -> Engine:
+    fill_engine(job, rank, engine := build_engine(job, rank))
+    return engine
+
+
+def fill_engine(job: Job, rank: Rank, engine: Engine) -> None:
+    rank.activity.restart("storage", "loading weights")
+    with progress("loading the weights"):
+        fill_weights(job, engine.weight_pieces(), rank.host.gather)
+    rank.activity.restart("wait", "the weights of the other ranks")
+    engine.weights.all_gather()
 
 
 def fill_weights(job: Job, pieces: list[Piece], gather: Gather) -> None:
@@ -61,7 +78,7 @@ class _Filler:
             self._shapes, self._read = manifest.shapes, ShardReader(manifest).fill
 
     def fill_all(self, tensors: dict[str, list[Piece]]) -> None:
-        for kind in tensors.keys() - {"weight"}:
+        for kind in sorted(tensors.keys() - {"weight"}):
             self._read({kind: _by_age(tensors[kind], self._shapes)[0]})
         self._fill(tensors["weight"])
         if adapter := self._job.origin.adapter:
@@ -101,7 +118,7 @@ def carried_tensors(job: Job, rank: Rank) -> bytes | None:
             weights = PretrainedWeights(origin.folder, job.plugins.catalog)
             found.append(weights.carried_tensors(bool(job.setup.architecture.mtp_layers)))
         else:
-            path = read_manifest_only(origin.folder).carried_file()
+            path = read_manifest_only(origin.folder).kept_file(CARRIED)
             found.append(path.read_bytes() if path else None)
 
     together(rank.host.gather, read)
@@ -117,15 +134,15 @@ def recover_adapters(
         manifest = load(folder, trained, gather)
         if not (can_use_base(manifest.state) and (base := manifest.state.base)):
             return None
-        together(gather, lambda: rank.number or bool(manifest.carried_file()))
-        together(gather, lambda: origins.append(_open_base(job, base, checks=rank.number == 0)))
+        together(gather, manifest.check_kept_files if rank.number == 0 else lambda: None)
+        together(gather, lambda: origins.append(open_base(job, base, checks=rank.number == 0)))
         fill_weights(replace(job, origin=origins[0]), frozen, gather)
     except UserError:
         return None
     return manifest
 
 
-def _open_base(job: Job, base: Base, checks: bool) -> Origin:
+def open_base(job: Job, base: Base, checks: bool) -> Origin:
     if base.is_checkpoint:
         manifest = with_catalog(read_manifest_only(Path(base.name)), job.plugins.catalog)
         origin = from_checkpoint("checkpoint", base.name, manifest)

@@ -10,11 +10,12 @@ from safetensors import safe_open
 from safetensors.torch import save
 
 from checkpoint.base import Base
-from checkpoint.huggingface.carried import SOURCE_CONFIG
+from checkpoint.huggingface.carried import SOURCE_CONFIG, SOURCE_WRAPPER
 from checkpoint.huggingface.config import has_same_layers
 from checkpoint.huggingface.destination import write_folder
 from checkpoint.huggingface.export import Exported, export_settings
 from checkpoint.huggingface.peft_format import (
+    PREFIX,
     WEIGHTS,
     PeftAdapter,
     adapter_places,
@@ -25,8 +26,10 @@ from checkpoint.huggingface.repository import ADAPTER_CONFIG, CONFIG
 from checkpoint.huggingface.tensors import MergedWeights
 from checkpoint.huggingface.wrapper import is_wrapped
 from checkpoint.manifest import Manifest
+from checkpoint.shards import ShardReader
 from data.tokenizing.tokenizer_files import as_json
 from model.families.tensors import Naming
+from model.parameters import SCORE
 from model.pieces import Piece
 from model.tuning import token_delta_name
 from support.errors import UserError
@@ -59,7 +62,7 @@ def export_adapter(manifest: Manifest, out: Path, dtype: torch.dtype) -> Exporte
         )
     base = _published_base(manifest)
     (family, published, notices), files = export_settings(manifest, dtype)
-    del files[CONFIG]  # or transformers would take the folder for a whole model
+    own_config = files.pop(CONFIG)  # or transformers would take the folder for a whole model
     # peft goes by the modules of the class that is loaded, and all multimodal ones agree on those.
     naming = Naming("model.language_model.") if is_wrapped(published, family) else Naming()
     if model.mtp_layers:
@@ -70,7 +73,7 @@ def export_adapter(manifest: Manifest, out: Path, dtype: torch.dtype) -> Exporte
             "nf4 and no double quantization, or use the merged export."
         )
     tuning = model.tuning
-    tensors, weights = MergedWeights(manifest), dict[str, torch.Tensor]()
+    tensors, weights = MergedWeights(model, ShardReader(manifest).fill), dict[str, torch.Tensor]()
     # Token rows are whole rows, which rounding would set back to the base's.
     rows = {token_delta_name(n): tensors.rows(n, tuning.tokens) for n in tuning.with_tokens}
     for name, place in adapter_places(model, family, naming).items():
@@ -99,6 +102,11 @@ def export_adapter(manifest: Manifest, out: Path, dtype: torch.dtype) -> Exporte
         "lora_alpha": tuning.scale * tuning.rank,
         **adapter_targets(model, family, naming),
     }
+    if model.head == "score":
+        config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+        weights[PREFIX + SCORE] = tensors.whole(SCORE, dtype)
+        padding = json.loads(own_config)["pad_token_id"]
+        notices.append(f"Load its base with num_labels=1 and pad_token_id={padding}.")
     if tokens:
         config["trainable_token_indices"] = tokens
     files |= {WEIGHTS: save(weights, {"format": "pt"}), ADAPTER_CONFIG: as_json(config)}
@@ -116,7 +124,13 @@ def _published_base(manifest: Manifest) -> Base | None:
             f"{shown(base.name)} no longer holds the weights that this adapter was trained on\n"
             "Put those back, or export without --adapter: the checkpoint has its own copy."
         )
-    config = manifest.tokenizer_files().get(SOURCE_CONFIG)
+    files = manifest.tokenizer_files()
+    if manifest.state.architecture.head == "score" and SOURCE_WRAPPER in files:
+        raise UserError(
+            f"{shown(base.name)} is multimodal, and this reward model is its text model alone\n"
+            "Export it without --adapter."
+        )
+    config = files.get(SOURCE_CONFIG)
     if config and not has_same_layers(json.loads(config), manifest.state.architecture):
         raise UserError(
             f"the run changed RoPE, but peft would use that of {shown(base.name)}\n"

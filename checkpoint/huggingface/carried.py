@@ -73,6 +73,17 @@ def stop_ids(tokenizer: Tokenizer) -> list[int]:
     return list(dict.fromkeys([tokenizer.named_ids.get("eos_token", end), end]))
 
 
+def padding_id(tokenizer: Tokenizer) -> int:
+    """A reward model scores a text's last token that is not this one."""
+    return tokenizer.named_ids.get("pad_token", stop_ids(tokenizer)[0])
+
+
+def generation_stops(files: Files, tokenizer: Tokenizer) -> list[int]:
+    """The ids at which transformers' `generate` stops an export with these files."""
+    stated = (_stops_in(json.loads(files.get(name, b"{}"))) for name in (GENERATION, SOURCE_CONFIG))
+    return next(filter(None, stated), stop_ids(tokenizer))
+
+
 def one_or_all(ids: list[int]) -> int | list[int]:
     return ids if len(ids) > 1 else ids[0]
 

@@ -18,6 +18,13 @@ from model.families.tensors import Naming
 from support.errors import UserError
 
 _ROPE = ("rope_theta", "rope_scaling", "rope_parameters")
+# By `model_type`, how the names of transformers' sequence classifiers begin.
+_CLASSIFIERS = {
+    "llama": "Llama", "mistral": "Mistral", "ministral": "Ministral", "mixtral": "Mixtral",
+    "qwen2": "Qwen2", "qwen2_moe": "Qwen2Moe", "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe",
+    "qwen3_next": "Qwen3Next", "qwen3_5_text": "Qwen3_5Text", "gemma3_text": "Gemma3Text",
+    "deepseek_v3": "DeepseekV3", "gpt_oss": "GptOss",
+}  # fmt: skip
 
 
 class Quantization(NamedTuple):
@@ -136,8 +143,10 @@ def merge_with_source(
     kind = (
         source["model_type"] if source.get("model_type") in family.variants else ours["model_type"]
     )
-    config = kept | absent | changed | rope | {"model_type": kind}
-    config["architectures"] = [family.classes[kind]]
+    kind = kind if model.head == "tokens" or kind in _CLASSIFIERS else ours["model_type"]
+    config = (
+        kept | absent | changed | rope | {"model_type": kind} | _class_keys(family, kind, model)
+    )
     config.pop("quantization_config", None)
     if _parse(config, family, catalog).architecture.specs != _exported(model, family).specs:
         notice = f"Left out: the source's {CONFIG}, which would describe another model."
@@ -157,11 +166,16 @@ def _parse(document: dict[str, Any], family: Family, catalog: Catalog) -> Pretra
     config = family.settings(document)
     # The first Llama conversions spell the class in another letter case.
     classes = [[name] for name in family.classes.values()]
-    if str(config.get("architectures")).lower() not in (str(name).lower() for name in classes):
+    is_reward = config.get("architectures") == [_classifier(str(config.get("model_type")))]
+    if is_reward and len(config.group("id2label")) != 1:
+        raise Unsupported("id2label has several labels, and a reward model has one")
+    spelt = str(config.get("architectures")).lower()
+    if not is_reward and spelt not in (str(name).lower() for name in classes):
         config.require("architectures", *classes)
     if config.get("configuration_files"):
         raise Unsupported("configuration_files is set, which Pipeloom does not support")
     architecture = Model.of(family.read(config), catalog)
+    architecture = replace(architecture, head="score", mtp_layers=0) if is_reward else architecture
     positions = config.count("max_position_embeddings")
     return Pretrained(architecture, positions, _quantization(config))
 
@@ -193,6 +207,19 @@ def _quantization(config: Settings) -> Quantization | None:
     )
 
 
+def _classifier(model_type: str) -> str:
+    return f"{_CLASSIFIERS.get(model_type)}ForSequenceClassification"
+
+
+def _class_keys(family: Family, model_type: str, model: Model) -> dict[str, Any]:
+    if model.head == "tokens":
+        return {"architectures": [family.classes[model_type]]}
+    if model_type not in _CLASSIFIERS:
+        raise Unsupported("has no sequence classifier beside it")
+    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    return {"architectures": [_classifier(model_type)], **labels}
+
+
 def _exported(model: Model, family: Family) -> Model:
     return replace(model.untuned, mtp_layers=min(model.mtp_layers, family.mtp_capacity))
 
@@ -201,7 +228,7 @@ def _written(family: Family, architecture: Model, max_positions: int) -> dict[st
     """Write the config, and check that it reads back as the same specs, with no setting lost."""
     ours = _exported(architecture, family)
     config: dict[str, Any] = family.write(ours) | {"max_position_embeddings": max_positions}
-    config = {"architectures": [family.classes[config["model_type"]]], **config}
+    config = _class_keys(family, config["model_type"], ours) | config
     reader = architecture.catalog.by_model_type()[config["model_type"]]
     theirs = _parse(config, reader, architecture.catalog).architecture
     if theirs.specs != ours.specs:

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,16 +14,17 @@ from checkpoint.huggingface import carried
 from checkpoint.huggingface.config import ExportConfig, export_config, merge_with_source
 from checkpoint.huggingface.destination import write_folder
 from checkpoint.huggingface.repository import CONFIG, INDEX
-from checkpoint.huggingface.tensors import MergedWeights, dtype_name
+from checkpoint.huggingface.tensors import MergedWeights, dtype_name, published_parts
 from checkpoint.huggingface.wrapper import wrapped
-from checkpoint.manifest import TOKENIZER, Manifest
+from checkpoint.manifest import CARRIED, TOKENIZER, Manifest
+from checkpoint.shards import ShardReader
 from checkpoint.tensor_file import bytes_of, encode_header
 from data.tokenizing.tokenizer import tokenizer_from
 from data.tokenizing.tokenizer_files import DEFINITION, Files, as_json
 from model.assembled import model_parameters
 from model.balance import BIAS
 from model.families.family import Family
-from model.families.tensors import MTP, Naming, Shapes, TensorMap, TensorSlice
+from model.families.tensors import MTP, Naming, Shapes
 from support.errors import UserError
 from support.text import counted
 
@@ -44,18 +44,15 @@ def export(
     progress: Callable[[float], None] = lambda share: None,
 ) -> Exported:
     """Write into `out`, which must be new or empty. `progress` gets each block's share."""
-    architecture, weights = manifest.state.architecture, MergedWeights(manifest)
+    architecture = manifest.state.architecture
+    weights = MergedWeights(architecture, ShardReader(manifest).fill)
     untrained = _carried_tensors(manifest)
     carries_mtp = any(name.startswith(MTP) for name in untrained)
     (family, config, notices), settings = export_settings(manifest, dtype, carries_mtp)
     wrapper = family.wrappers.get(config["model_type"])
     naming = Naming(wrapper.prefix) if wrapper else Naming()
     _check_biases(weights, manifest.shapes, family)
-    parts: dict[str, TensorMap] = defaultdict(dict)  # the parameters in each published tensor
-    for name, part in architecture.map_tensors(family=family, naming=naming).items():
-        parts[part.tensor][name] = part
-    for copy, name in family.tensor_copies(architecture).items():
-        parts[naming.spell(copy)][name] = TensorSlice(naming.spell(copy), manifest.shapes[name])
+    parts = published_parts(architecture, family, naming)
     shapes = {part.tensor: part.shape for own in parts.values() for part in own.values()}
     exact = {
         name for name, spec in model_parameters(architecture).items() if spec.published_in_fp32
@@ -105,7 +102,7 @@ def export(
 
 def _carried_tensors(manifest: Manifest) -> dict[str, torch.Tensor]:
     """They are mapped, and not read. A run's own multi-token layer replaces its source's."""
-    if not (path := manifest.carried_file()):
+    if manifest.state.architecture.head == "score" or not (path := manifest.kept_file(CARRIED)):
         return {}
     trains_mtp = manifest.state.architecture.mtp_layers > 0
     with safe_open(path, "pt") as file:
@@ -164,6 +161,9 @@ def export_settings(
         # Always write the id, because transformers' default would be wrong.
         own["bos_token_id"] = tokenizer.named_ids.get("bos_token")
         own["eos_token_id"] = carried.one_or_all(carried.stop_ids(tokenizer))
+    if architecture.head == "score":  # of the text model alone, which generates nothing
+        own["pad_token_id"], wrapper = carried.padding_id(tokenizer), {}
+        files.pop(carried.GENERATION, None)
     files[CONFIG] = as_json(published.config | own)
     files = carried.with_context(files, came_with, context)
     if wrapper:

@@ -1,14 +1,16 @@
-"""A checkpoint's weights as an export has them: whole, with LoRA merged, and in its dtype."""
+"""A model's weights as an export has them: whole, with LoRA merged, and in its dtype."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from checkpoint.manifest import Manifest
-from checkpoint.shards import ShardReader
-from model.families.tensors import TensorMap
+from checkpoint.shards import Tensors
+from model.assembled import Model
+from model.families.family import Family
+from model.families.tensors import Naming, TensorMap, TensorSlice
 from model.ops import nf4
 from model.pieces import Piece, empty_row_blocks
 from model.tuning import packed_name, token_delta_name
@@ -18,9 +20,8 @@ from support.errors import UserError
 class MergedWeights:
     """Reads a block of rows at a time."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        model = manifest.state.architecture
-        self._reader, self._tuning = ShardReader(manifest), model.tuning
+    def __init__(self, model: Model, fill: Callable[[Tensors], None]) -> None:
+        self._fill, self._tuning = fill, model.tuning
         self._shapes = {name: spec.shape for name, spec in model.all_parameters.items()}
         # Of the weights read so far: how many LoRA changed, and how many of them were rounded back.
         self.changed = self.rounded_back = 0
@@ -76,12 +77,23 @@ class MergedWeights:
     def _read(self, piece: Piece) -> None:
         """Whole rows. Those of a quantized matrix get the values that training saw."""
         if piece.name not in self._tuning.quantized:
-            self._reader.fill({"weight": [piece]})
+            self._fill({"weight": [piece]})
             return
         name = packed_name(piece.name)
         words = torch.empty(len(piece.tensor), self._shapes[name][1], dtype=torch.int32)
-        self._reader.fill({"weight": [Piece(name, piece.offsets, words)]})
+        self._fill({"weight": [Piece(name, piece.offsets, words)]})
         piece.tensor.copy_(nf4.dequantize(words, nf4.pair_table(words.device), torch.float32))
+
+
+def published_parts(model: Model, family: Family, naming: Naming) -> dict[str, TensorMap]:
+    """The parameters in each published tensor."""
+    parts: dict[str, TensorMap] = defaultdict(dict)
+    for name, part in model.map_tensors(family=family, naming=naming).items():
+        parts[part.tensor][name] = part
+    for copy, name in family.tensor_copies(model).items():
+        tensor = naming.spell(copy)
+        parts[tensor][name] = TensorSlice(tensor, model.all_parameters[name].shape)
+    return parts
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -55,8 +55,12 @@ KEYS = {
 _TEXT_ONLY = "Pipeloom trains on text alone"
 
 
+def filled_fields(record: Record) -> Record:
+    return present_fields(_without_nulls(record))
+
+
 def translate(record: Record) -> Conversation:
-    fields = present_fields(_without_nulls(record))
+    fields = filled_fields(record)
     if _is_marked_bad(fields):
         return Conversation([], [])
     fields = _standard_fields(fields, list(map(plain_key, record)))
@@ -115,8 +119,8 @@ def _standard_pair(fields: Record, keys: list[str]) -> Record:
     question, answer = shape_of(fields) or (question, answer)
     if not (question and answer):
         raise _no_conversation(keys, has_question=bool(question))
-    asked = _as_messages_or_text(fields.get(question))
-    said = _as_messages_or_text(fields[answer])
+    asked = as_messages_or_text(fields.get(question))
+    said = as_messages_or_text(fields[answer])
     if lost := [key for key in _REASONING if _lacks(said, fields.get(key))]:
         raise BadRecord(
             f"the model would not learn its {lost[0]}\nWrite the record as messages, with that as "
@@ -157,8 +161,8 @@ def _no_conversation(keys: list[str], has_question: bool) -> BadRecord:
     if "chosen" in keys:
         return BadRecord(
             f"this is a preference pair {listed}\n"
-            "To train on its chosen reply, rename that key to completion, or to messages if it "
-            "holds the prompt too."
+            "For preferences, start a new run with objective.kind=dpo. To train on its chosen "
+            "reply, rename that key to completion, or to messages if it holds the prompt too."
         )
     if has_question or shape_of(keys) or set(keys) & set(OTHER_TASKS):
         return BadRecord(
@@ -169,7 +173,7 @@ def _no_conversation(keys: list[str], has_question: bool) -> BadRecord:
     return BadRecord(f"this is no conversation {listed}\n{ONE_KIND}")
 
 
-def _as_messages_or_text(value: Any) -> Any:
+def as_messages_or_text(value: Any) -> Any:
     if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)"', value):  # a CSV's cell
         with suppress(BadRecord):
             messages = parse_json(value, list, "messages")

@@ -37,6 +37,12 @@ class Packing:
     cut: int  # conversations that are truncated to fit a row
     left_out: int  # conversations that truncation would leave with no trained token
     longest: int
+    pairs: bool = False  # a pair is never cut, and leaves a row's last token, which is no input
+
+    @property
+    def enough(self) -> int:
+        """The seq_len that fits every conversation."""
+        return self.longest - 1 + self.pairs
 
     @property
     def rows(self) -> int:
@@ -49,21 +55,25 @@ class Packing:
         """
         members = _members(self.conversations, number, len(self.pile_rows))
         members = members[permutation(len(members), f"{key} conversations")]
-        kept, _, _ = _measure(file, members, self.seq_len + 1)
-        rows = best_fit(kept, self.seq_len + 1)
+        size = self.seq_len + 1 - self.pairs
+        rows = best_fit(_measure(file, members, size, self.pairs)[0], size)
         return [members[rows[row]] for row in permutation(len(rows), f"{key} rows")]
 
 
 def plan_packing(
-    file: TokenFile, conversations: Ranges, seq_len: int, advance: Callable[[int], None]
+    file: TokenFile,
+    conversations: Ranges,
+    seq_len: int,
+    advance: Callable[[int], None],
+    pairs: bool = False,
 ) -> Packing:
     """Count the rows in one pass over the index. `advance` gets each pile's size."""
-    size, mean = seq_len + 1, file.contents.tokens / file.contents.documents
+    size, mean = seq_len + 1 - pairs, file.contents.tokens / file.contents.documents
     each = min(max(_PILE_ROWS * size / mean, _SMALLEST_PILE), _LARGEST_PILE)
     piles = math.ceil(len(conversations) / each)
     pile_rows, totals, longest = [], np.zeros(4, np.int64), 0
     for number in range(piles):
-        kept, trained, whole = _measure(file, _members(conversations, number, piles), size)
+        kept, trained, whole = _measure(file, _members(conversations, number, piles), size, pairs)
         pile_rows.append(len(best_fit(kept, size)))
         totals += [
             kept.sum(),
@@ -75,7 +85,7 @@ def plan_packing(
         advance(len(kept))
     tokens, trained_tokens, cut, left_out = totals.tolist()
     counts = (tokens, trained_tokens, cut, left_out, longest)
-    return Packing(conversations, seq_len, tuple(pile_rows), *counts)
+    return Packing(conversations, seq_len, tuple(pile_rows), *counts, pairs)
 
 
 def permutation(count: int, key: str) -> Numbers:
@@ -88,13 +98,16 @@ def _members(conversations: Ranges, number: int, piles: int) -> Numbers:
     return conversations.take(np.arange(number, len(conversations), piles))
 
 
-def _measure(file: TokenFile, members: Numbers, size: int) -> tuple[Numbers, Numbers, Numbers]:
+def _measure(
+    file: TokenFile, members: Numbers, size: int, pairs: bool
+) -> tuple[Numbers, Numbers, Numbers]:
     """Each conversation's kept tokens (0 if it is left out), trained tokens and full length."""
     starts, lengths, counts = file.sequences(members)
     firsts = np.cumsum(counts) - counts
     inside = np.clip(size - (starts - starts[firsts].repeat(counts)), 0, lengths)
     trained = np.add.reduceat(inside[1::2], firsts // 2)
     whole = np.add.reduceat(lengths, firsts)
+    trained = trained * (whole <= size) if pairs else trained
     return np.minimum(whole, size) * (trained > 0), trained, whole
 
 
@@ -113,11 +126,12 @@ def best_fit(lengths: Numbers, size: int) -> list[list[int]]:
     return rows
 
 
-def fitting_length(files: list[TokenFile], least: int, most: int) -> int:
+def fitting_length(files: list[TokenFile], least: int, most: int, pairs: bool = False) -> int:
     """A seq_len that packs well, and cuts at most 1 in 1,000 conversations that `most` holds."""
     lengths = np.concatenate(
         [np.diff(f.starts(np.arange(f.contents.documents + 1))) for f in files]
     )
+    lengths += pairs
     needed = int(lengths.max()) - 1
     if needed > _USUAL_ROW and len(fitting := np.sort(lengths[lengths <= most + 1])):
         needed = max(int(fitting[-1 - len(fitting) // 1000]) - 1, _USUAL_ROW)
@@ -136,20 +150,25 @@ def report_packing(label: str, packings: list[Packing], training: bool) -> None:
     count = sum(len(each.conversations) for each in packings)
     tokens, cut = sum(each.tokens for each in packings), sum(each.cut for each in packings)
     left_out = sum(each.left_out for each in packings)
-    enough = f"train.seq_len={max(each.longest for each in packings) - 1} fits them all."
+    enough = f"train.seq_len={max(each.enough for each in packings)} fits them all."
     name = f"{shown(label)}, for {'training' if training else 'validation'}"
+    unit, fits = ("pair", "fits") if packings[0].pairs else ("conversation", "reaches a reply")
     if training and not rows:
         raise UserError(
-            f"no conversation of {shown(label)} reaches a reply within train.seq_len={size - 1}"
+            f"no {unit} of {shown(label)} {fits} within train.seq_len={size - 1}"
             f"\nRaise it: {enough}"
         )
     if training:
         log.info(
-            f"{name}: {counted(count - left_out, 'conversation')} in {counted(rows, 'row')}, "
+            f"{name}: {counted(count - left_out, unit)} in {counted(rows, 'row')}, "
             f"{tokens / (rows * size):.1%} full; "
             f"{sum(each.trained_tokens for each in packings):,} of {tokens:,} tokens carry a loss"
         )
-    if cut or left_out:
+    if left_out and packings[0].pairs:
+        log.info(
+            f"{name}: left out {counted(left_out, unit)} whose two sides exceed a row. {enough}"
+        )
+    elif cut or left_out:
         log.info(
             f"{name}: {counted(cut + left_out, 'conversation')} longer than a row: {cut:,} cut "
             f"short, and {left_out:,} left out as no reply begins in time. {enough}"
@@ -172,6 +191,7 @@ class PackedRows:
         lengths = np.clip(samples.tokens.shape[1] - (np.cumsum(lengths) - lengths), 0, lengths)
         size = lengths.sum()
         samples.tokens[row, :size] = self._file.read(starts, lengths)
+        counts = np.full(2 * len(counts), 2) if self._packing.pairs else counts
         samples.documents[row, :size] = np.arange(len(counts)).repeat(counts).repeat(lengths)
         samples.scored[row] = False
         samples.scored[row, :size] = (np.arange(len(lengths)) % 2).repeat(lengths)

@@ -21,6 +21,10 @@ REMARKS = {
     "empty_reply": "with an empty reply, which teaches the model to say nothing",
     "empty_prompt": "with an empty question, which teaches the model to reply to nothing",
     "marked_bad": "marked as not to be trained, and so left out",
+    "plain_pair": "of plain text, which gets no chat template, as in TRL; for one, rename the key "
+    "prompt to question",
+    "equal_replies": "with two equal replies, which teach nothing",
+    "margin": "with a margin, which no objective uses",
 }
 
 
@@ -34,9 +38,9 @@ class ChatRecord:
     remarks: dict[str, int] = field(default_factory=dict)  # how many conversations have each
     first_places: dict[str, str] = field(default_factory=dict)  # and where the first of them is
 
-    def notices(self) -> list[str]:
+    def notices(self, unit: str = "conversation") -> list[str]:
         return [
-            f"{counted(count, 'conversation')} {REMARKS[key]}; "
+            f"{counted(count, unit)} {REMARKS[key]}; "
             f"the first is at {shown(self.first_places[key])}"
             for key, count in self.remarks.items()
         ]

@@ -32,6 +32,8 @@ class Workload:
     grouped_products: bool = False  # whether the device multiplies all experts in one call
     scored_share: float = 1.0  # of the tokens, on average; only those get logits
     attention: AttentionKernels = AttentionKernels()
+    scores_first: bool = False  # the head runs once more, without gradients
+    teacher_width: int = 0  # the head computes a teacher's logits too, from states this wide
 
     def attention_kernel(self, shape: AttentionShape) -> AttentionKernel:
         return self.attention.choose(shape, bf16=self.element == 2)

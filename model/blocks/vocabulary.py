@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from model.blocks.costs import Effort, Footprint, Load, Workload
 from model.blocks.norm import Norm
 from model.blocks.part import Narrowest, Part
-from model.parameters import EMBEDDING, ParameterSpec, Spread, aligned
+from model.parameters import EMBEDDING, SCORE, ParameterSpec, Spread, aligned
 from model.tiles import head_chunk_tokens
 from support.errors import UserError
 
@@ -85,7 +85,7 @@ class Logits(_Vocabulary):
     def effort(self, work: Workload) -> Effort:
         scored = math.ceil(work.tokens * work.scored_share)
         weights, logits = self.own_rows(work) * self.hidden, scored * self.own_rows(work)
-        chunks = math.ceil(scored / head_chunk_tokens(work.tokens))
+        chunks = math.ceil(scored / head_chunk_tokens(work.tokens, bool(work.teacher_width)))
         forward = Load(
             products=(6 if work.trains else 4) * scored * weights,
             elementwise=4 * logits * (18 if self.cap else 9),
@@ -93,18 +93,41 @@ class Logits(_Vocabulary):
             operations=7,
             tp_sums=1,
         )
+        if work.scores_first:
+            forward += Load(2 * scored * weights, elementwise=20 * logits, operations=7)
+        if work.teacher_width:
+            forward += Load(2 * logits * work.teacher_width, elementwise=120 * logits, operations=4)
         return Effort(forward, Load(operations=1.4))
 
     def chunk_bytes(self, work: Workload) -> int:
         per_logit = work.element * (2 if self.cap else 1)  # a soft cap also keeps its derivatives
         if work.element == 2 and not work.compiled:  # fp32 exponentials, and a CPU's casts
             per_logit += 8 if work.device == "cpu" else 4
-        return head_chunk_tokens(work.tokens) * self.own_rows(work) * per_logit
+        if taught := bool(work.teacher_width):  # its logits, and the divergence's temporaries
+            per_logit += 2 * work.element if work.compiled else 2 * work.element + 8
+        return head_chunk_tokens(work.tokens, taught) * self.own_rows(work) * per_logit
 
     def build(self, context: Context) -> nn.Module:
         from model.ops.head import Head
 
         return Head(context, self.scale, self.cap)
+
+
+@dataclass(frozen=True)
+class Score(Logits):
+    """A reward model's head, which has a single row."""
+
+    def parameters(self, path: str) -> list[ParameterSpec]:
+        shape, spread = (1, self.hidden), Spread(summed_over=("dp",))
+        return [ParameterSpec(SCORE, shape, "normal", f"{path}.weight", spread, role="embedding")]
+
+    def check_degrees(self, work: Workload) -> None:
+        """tp does not split it."""
+
+    def build(self, context: Context) -> nn.Module:
+        from model.ops.head import ScoreHead
+
+        return ScoreHead(context)
 
 
 @dataclass(frozen=True)

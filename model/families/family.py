@@ -17,7 +17,7 @@ from model.families.tensors import (
     mtp_as_decoder_layer,
     with_fused_experts,
 )
-from model.parameters import EMBEDDING, HEAD
+from model.parameters import EMBEDDING, HEAD, SCORE
 
 
 class Wrapper(NamedTuple):
@@ -81,7 +81,7 @@ class Family(ABC):
         """What transformers' files call one of our parameters."""
         if name.startswith("embedding."):
             return name.replace("embedding.", "model.embed_tokens.")
-        return name if name.startswith("lm_head.") else f"model.{name}"
+        return name if name in (HEAD, SCORE) else f"model.{name}"
 
     def map_tensors(
         self, model: Architecture, shapes: Shapes, stored: Collection[str]

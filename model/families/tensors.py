@@ -80,6 +80,7 @@ class Naming(NamedTuple):
             "model.": self.prefix,
             "lm_head.": "language_model.lm_head." if is_outermost else "lm_head.",
             MTP: MTP,
+            "score.": "score.",
         }
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import torch
+
 from model.architecture import Architecture
 from model.balance import Balance
 from model.ops.fp8 import Fp8Products
@@ -24,6 +26,8 @@ class Context:
     balance: Balance = field(default_factory=Balance)
     fp8: Fp8Products | None = None
     tuning: Tuning = field(default_factory=Tuning)
+    sum_dtype: torch.dtype = torch.float64
+    frees_weights: bool = False  # after each call of their module, as FSDP does
 
     @property
     def products(self) -> Products:

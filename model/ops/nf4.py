@@ -60,7 +60,8 @@ def dequantize_fused(packed: Tensor, pairs: Tensor, dtype: torch.dtype) -> Tenso
     blocks = packed.unflatten(1, (-1, NF4_WORDS))
     shifts = 4 * (torch.arange(8, dtype=torch.int32, device=packed.device) ^ 1)
     levels = pairs.view(torch.float32)[1:32:2][blocks[..., :-1, None] >> shifts & 15]
-    return (levels * blocks[..., -1:, None].view(torch.float32)).to(dtype).flatten(1)
+    values: Tensor = levels * blocks[..., -1:, None].view(torch.float32)
+    return values.to(dtype).flatten(1)
 
 
 def fill_quantized(pieces: Iterable[Piece], fill: Callable[[list[Piece]], None]) -> None:

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from conf.schema import FsdpConfig
+from parallel.fsdp_units import choose_units
 from parallel.planner.costs import CostModel
 from parallel.planner.estimate import Plan, estimate
 from parallel.planner.splits import balanced_splits, layout_of
 from parallel.schedule import Schedule
 from parallel.schedule.schedules import find_schedule
 from parallel.setup import Setup
-from parallel.weights.fsdp_units import choose_units
 from support.text import format_bytes
 
 LimitOf = Callable[[Setup], int | None]  # FSDP lowers a default limit by its own reserve

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from model.blocks.costs import Footprint, in_sequence
 from model.layout import Block, Layout
@@ -33,6 +34,15 @@ class BlockCost:
 Blocks = tuple[BlockCost, ...]
 
 
+class Teaching(NamedTuple):
+    """What a teacher's pass, which comes before each step, costs one rank."""
+
+    seconds: float = 0.0
+    weights: int = 0  # these three in bytes
+    lessons: int = 0  # the last hidden states, which the whole step keeps
+    scratch: int = 0
+
+
 class CostModel:
     def __init__(self, setup: Setup, inventory: Inventory | None = None) -> None:
         self.setup, self.work = setup, setup.workload
@@ -43,6 +53,7 @@ class CostModel:
         # A search meets the same few stages again and again.
         self.stage, self.state = cache(self._stage), cache(self._state)
         self.orders, self.in_flight = cache(self._orders), cache(self._in_flight)
+        self.teaching = cache(self._teaching)
 
     @cached_property
     def blocks(self) -> dict[str, list[BlockCost]]:
@@ -93,6 +104,40 @@ class CostModel:
         waits = (sum(block.waits[way] for block in blocks) for way in (0, 1))
         return StageCost(*passes, link, footprint.resident, footprint.deferred, *waits), footprint
 
+    @cached_property
+    def _of_teacher(self) -> "CostModel":
+        theirs = self.setup.of_teacher
+        assert theirs
+        return CostModel(theirs, self.inventory.of(theirs.architecture))
+
+    def _teaching(self, stage_ranks: tuple[int, ...]) -> list[Teaching]:
+        if not self.setup.of_teacher:
+            return [Teaching()] * self.setup.pp
+        model, setup = self._of_teacher, self.setup.of_teacher
+        held: list[list[Block]] = [[] for _ in range(setup.pp)]
+        for rank, stage in zip(
+            stage_ranks, setup.even_layout(len(stage_ranks)).blocks, strict=True
+        ):
+            held[rank] += stage
+        costs = [[model.distinct[model.inventory.like[block]] for block in own] for own in held]
+        # The student's head computes the teacher's logits, and has them in its own cost.
+        loads = [
+            sum(cost.passes.forward for cost, block in zip(*own, strict=True) if block.kind != "L")
+            for own in zip(costs, held, strict=True)
+        ]
+        seconds = (setup.microbatches - 1) * max(loads) + sum(loads)
+        ranks = []
+        for rank, (own, blocks) in enumerate(zip(costs, held, strict=True)):
+            weights, has_head = model.state(tuple(own)).bytes, rank == stage_ranks[-1]
+            layers = [cost for cost, block in zip(own, blocks, strict=True) if block.kind != "L"]
+            scratch = max((cost.footprint.forward_scratch for cost in layers), default=0)
+            if setup.shard == "full" and own:
+                scratch += 2 * self.work.element * max(cost.size.used.held for cost in own)
+                weights += has_head * self.work.element * own[-1].size.used.held  # a whole copy
+            lessons = has_head * setup.microbatches * model.hidden
+            ranks.append(Teaching(seconds, weights, lessons, scratch + 4 * model.hidden))
+        return ranks
+
     def _state(self, blocks: Blocks) -> State:
         return self.sizes.state([block.size for block in blocks])
 
@@ -137,7 +182,15 @@ class Pipeline:
     @cached_property
     def states(self) -> list[State]:
         held = (sum((self.blocks[stage] for stage in own), ()) for own in self.rank_stages)
-        return list(map(self.model.state, held))
+        states = list(map(self.model.state, held))
+        if not self.model.setup.of_teacher:
+            return states
+        pairs = zip(states, self.teaching, strict=True)
+        return [state._replace(weights=state.weights + own.weights) for state, own in pairs]
+
+    @property
+    def teaching(self) -> list[Teaching]:
+        return self.model.teaching(self.stage_ranks)
 
     @property
     def in_flight(self) -> list[float] | None:
@@ -163,14 +216,15 @@ class Pipeline:
 
     @cached_property
     def updates(self) -> list[float]:
-        """Each rank's seconds after the last backward."""
+        """Each rank's seconds outside the program: after the last backward, and for a teacher."""
         return list(map(sum, self.spent_in_updates))
 
     @cached_property
     def spent_in_updates(self) -> list[Spent]:
         holders = Counter(name for state in self.states for name in state.shared)
         times = []
-        for state in self.states:
+        for state, teaching in zip(self.states, self.teaching, strict=True):
             shared = total(size for name, size in state.shared.items() if holders[name] > 1)
-            times.append(self.model.times.update(state.elements, shared))
+            spent = self.model.times.update(state.elements, shared)
+            times.append(spent._replace(compute=spent.compute + teaching.seconds))
         return times

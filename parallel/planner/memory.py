@@ -31,7 +31,7 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
     changes = {stage: _changes(pipeline, stage) for stage in pipeline.rank_stages[rank]}
     size, receive = pipeline.boundary_bytes, Op.RECV
     activations = buffers = 0
-    peak = (0, 0, 0)
+    peak = (scratch := pipeline.teaching[rank].scratch, scratch, 0)
     state, setup = pipeline.states[rank], pipeline.model.setup
     # A sent tensor is freed when its send ends, or on a GPU after a number of passes.
     by_passes, passes = setup.device != "cpu" and setup.overlap_p2p, 0
@@ -188,7 +188,7 @@ def _fp8_casts(pipeline: Pipeline, rank: int) -> int:
 
 
 def _step_data(pipeline: Pipeline, rank: int) -> int:
-    """The RoPE tables, a whole step's tokens and targets, and the kernels' workspaces."""
+    """The RoPE tables, a whole step's tokens, targets and lessons, and the kernels' workspaces."""
     setup, work = pipeline.model.setup, pipeline.model.work
     reads_tokens = setup.reads_samples(pipeline.layout, pipeline.rank_stages[rank])
     tensors = (2 * setup.architecture.mtp_layers + 3) * reads_tokens + setup.mask_documents
@@ -196,4 +196,5 @@ def _step_data(pipeline: Pipeline, rank: int) -> int:
     workspace = _CUBLAS_WORKSPACE if setup.device == "cuda" else 0
     workspace *= 1 + pipeline.schedule.pairs_passes  # one for each thread
     tokens = tensors * 8 * work.tokens * setup.microbatches
+    tokens += pipeline.teaching[rank].lessons
     return workspace + _fp8_casts(pipeline, rank) + tables + tokens

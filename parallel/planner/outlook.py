@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from model.assembled import Model, block_parameters, frozen_blocks
@@ -56,11 +57,14 @@ class Outlook(NamedTuple):
 def outlook(
     setup: Setup, plan: Plan, steps: int | None = None, price: float | None = None
 ) -> Outlook:
-    """`price` is the cost of one GPU for an hour."""
+    """`price` is the cost of one GPU for an hour. A reference is taken to score every step."""
     seconds, ranks = plan.step_seconds, setup.world_size
     mfu = model_flops(setup) / (seconds * ranks * hardware_of(setup).peak_flops)
     if steps is None:
         return Outlook(setup.step_tokens / seconds, mfu, None, None, None)
     hours = steps * seconds / 3600
+    if setup.objective.needs_reference:
+        blocks = Layout((setup.architecture.blocks,)).blocks[0]
+        hours *= 1 + 1 / fmean(_passes(setup.architecture, blocks))
     cost = None if price is None else price * hours * ranks
     return Outlook(setup.step_tokens / seconds, mfu, hours / 24, hours * ranks, cost)

@@ -27,6 +27,7 @@ class Inventory:
         self.architecture, self.specs = architecture, architecture.specs
         self.parameters = cache(self._parameters)
         self.matrices = cache(self._matrices)
+        self.of = cache(Inventory)  # a teacher's
         self.elements, self.costs = cache(self._elements), cache(self._costs)
         blocks, frozen = Layout((architecture.blocks,)).blocks[0], frozen_blocks(architecture)
         self.without_backward = frozenset(blocks[:frozen])

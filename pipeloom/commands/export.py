@@ -16,6 +16,11 @@ _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def main(arguments: list[str]) -> int:
+    export_checkpoint(arguments)
+    return 0
+
+
+def export_checkpoint(arguments: list[str]) -> Path:
     options = _parser().parse_args(arguments)
     dtype, max_shard_bytes = _dtype(options.dtype), _size(options.max_shard_size)
     manifest = read_manifest(find_checkpoint(options.checkpoint, options.step))
@@ -38,7 +43,7 @@ def main(arguments: list[str]) -> int:
     print(f"{exported.parameters:,} parameters as {dtype} in {files}, with config and tokenizer.")
     for notice in exported.notices:
         print(notice)
-    return 0
+    return out
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -13,9 +13,11 @@ from rich.filesize import decimal
 
 from checkpoint.damage import DamagedCheckpoint
 from checkpoint.folders import find_checkpoint
-from checkpoint.manifest import Manifest, read_manifest
+from checkpoint.manifest import CARRIED, Manifest, read_manifest
 from conf.schema import RopeConfig
 from conf.values import flatten
+from model.parameters import parameters_in
+from model.tuning import unpacked_name
 from support.progress import progress
 from support.text import shown, some
 
@@ -57,7 +59,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _describe(manifest: Manifest) -> dict[str, str]:
-    state, carried = manifest.state, manifest.carried
+    state, carried = manifest.state, manifest.kept.get(CARRIED)
     model = {
         key: value for key, value in state.architecture.to_dict().items() if _is_said(key, value)
     }
@@ -78,7 +80,7 @@ def _describe(manifest: Manifest) -> dict[str, str]:
         **({"began from": state.base.source} if state.base else {}),
         "model": _settings(flatten(model)),
         **({"plug-ins": plugins} if plugins else {}),
-        "parameters": f"{sum(map(math.prod, manifest.shapes.values())):,}",
+        "parameters": f"{sum(map(_parameters, manifest.shapes.items())):,}",
         "saved with": _settings({key: parallel[key] for key in _PARALLEL_KEYS if key in parallel}),
         "state": _kinds(manifest),
         "shards": f"{len(manifest.shards)}, {size} in all",
@@ -87,12 +89,22 @@ def _describe(manifest: Manifest) -> dict[str, str]:
     }
 
 
+def _parameters(tensor: tuple[str, tuple[int, ...]]) -> int:
+    name, shape = tensor
+    return parameters_in(math.prod(shape), "other" if unpacked_name(name) == name else "nf4")
+
+
 def _is_said(key: str, value: Any) -> bool:
     """Whether to print a model key. Rare settings are printed only where they are in use."""
     if key in ("moe", "lora"):
         return bool(value["experts" if key == "moe" else "rank"])
     rare = key.startswith("sliding_") or key.endswith("_bias")
-    return not (rare or key in ("attention", "mlp", "freeze")) or value not in (None, False, [])
+    return not (rare or key in ("attention", "mlp", "freeze", "quantize", "head")) or value not in (
+        None,
+        False,
+        [],
+        "tokens",
+    )
 
 
 def _kinds(manifest: Manifest) -> str:
@@ -116,7 +128,7 @@ def _check(manifest: Manifest) -> tuple[list[str], list[str]]:
     reader, errors = ShardReader(manifest), []
     checks: list[Callable[[], object]]
     checks = [partial(reader.check, name) for name in manifest.shards]
-    checks += [partial(check_index, manifest), manifest.carried_file]
+    checks += [partial(check_index, manifest), manifest.check_kept_files]
     with progress("checking", len(checks)) as meter:
         for check in checks:
             try:

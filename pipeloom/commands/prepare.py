@@ -11,6 +11,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from data.cache import locked
 from data.chat.masks import ChatEncoder
+from data.chat.pairs import PairReader, holds_pairs
 from data.chat.records import ConversationReader, holds_conversations
 from data.chat.template import ChatTemplate
 from data.indexed import pair
@@ -39,7 +40,7 @@ def main(arguments: list[str]) -> int:
         verb = "Replaced" if pair(prefix)[1].exists() else "Wrote"
         record = write(prefix, some(options.inputs, 3), report)
     print(f"{verb} {shown(prefix)}.bin and .idx: {record.describe()}")
-    for notice in record.chat.notices() if record.chat else []:
+    for notice in record.notices():
         print(f"It has {notice}")
     overrides = [override("data.sources", [prefix]), override("data.tokenizer", tokenizer.name)]
     if options.chat_template:
@@ -53,20 +54,21 @@ def main(arguments: list[str]) -> int:
 def _choose_work(
     options: argparse.Namespace, files: list[Path], tokenizer: Tokenizer
 ) -> tuple[RecordReader, Callable[[Path, str, Callable[[Record], None]], Record]]:
-    if not holds_conversations(files, options.text_key):
+    pairs = holds_pairs(files, options.text_key)
+    if not (pairs or holds_conversations(files, options.text_key)):
         documents = DocumentReader(files, options.text_key)
         # A faulty first record, and an input without any, have errors of their own.
         if options.chat_template and next(iter(documents), None) is not None:
             raise UserError("--chat-template has no effect: the input is plain text\nRemove it.")
         return documents, partial(prepare, documents, tokenizer)
-    if options.add_bos != "auto":
+    if options.add_bos != "auto" and not pairs:
         raise UserError(
             "--add-bos has no effect: conversations start as their template says\nRemove it."
         )
     setting = "--chat-template (in training, data.chat_template)"
     encoder = ChatEncoder(ChatTemplate(tokenizer, options.chat_template, setting))
-    conversations = ConversationReader(files, options.text_key)
-    return conversations, partial(prepare_conversations, conversations, encoder)
+    conversations = (PairReader if pairs else ConversationReader)(files, options.text_key)
+    return conversations, partial(prepare_conversations, conversations, encoder, pairs=pairs)
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

@@ -8,6 +8,7 @@ from rich.console import Console
 from data.chat.template import full_tokenizer
 from data.stream import TrainingStream
 from data.tokenizing.tokenizer import tokenizer_from
+from model.objectives.next_token import NextTokenLoss
 from pipeloom.printing.plan_report import introduction
 from pipeloom.printing.rows import CLOSES, OPENS, row_as_text
 from pipeloom.settings.overrides import load_config
@@ -29,8 +30,8 @@ def main(arguments: list[str]) -> int:
     with closing(stream):
         for number in range(1, count + 1):
             row = stream.next()
-            targets = job.objective.counted(row, 0, job.setup.mask_documents)
-            console.print(row_as_text(number, row, targets, tokenizer))
+            targets = NextTokenLoss().counted(row, 0, job.setup.mask_documents)
+            console.print(row_as_text(number, row, targets, tokenizer, job.objective.reads_pairs))
     for notice in ["", *introduction(job), *job.notices]:
         console.print(printable(notice))
     return 0

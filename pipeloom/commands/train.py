@@ -125,7 +125,7 @@ def run_on_rank(command: Callable[[Path], str], job: Job, rank: "Rank") -> int:
 
 def _say_how_it_ended(job: Job, ending: "Ending", resume: str) -> None:
     steps = job.config.train.steps
-    if not ending.metrics:
+    if not (ending.metrics or ending.checkpoint):
         log.info(f"Nothing to do: the run is at step {ending.step} already.")
     elif ending.step < steps:
         log.info(f"Stopped after step {ending.step} of {steps}, and saved it.")

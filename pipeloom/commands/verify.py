@@ -52,7 +52,9 @@ def fit_to_machine(asked: Config) -> Job:
         f"Shrunk to fit this machine, with fresh weights: {changes}. "
         "Layout, schedule and parallelism are unchanged."
     )
-    return replace(job, config=with_keys(job.config, keys), setup=narrow, origin=Origin())
+    return replace(
+        job, config=with_keys(job.config, keys), setup=narrow, origin=Origin(), teacher=None
+    )
 
 
 def _on_these_devices(job: Job, asked: Config) -> Job:

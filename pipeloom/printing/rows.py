@@ -15,7 +15,11 @@ _OWN_MARKS = {ord(mark): ascii(mark)[1:-1] for mark in (OPENS, CLOSES)}
 
 
 def row_as_text(
-    number: int, row: Samples, targets: NDArray[np.bool_], tokenizer: HuggingFaceTokenizer
+    number: int,
+    row: Samples,
+    targets: NDArray[np.bool_],
+    tokenizer: HuggingFaceTokenizer,
+    pairs: bool = False,
 ) -> Text:
     """Render a one-row batch, whose `targets` are True where they carry a loss.
 
@@ -27,7 +31,8 @@ def row_as_text(
     text = Text.assemble((f"\nRow {number}: {counts}", "bold"))
     for document in range(documents.max() + 1):
         own = np.flatnonzero(documents == document)
-        text.append(f"\n{document + 1:>3}. ", "bold")
+        side = f"{document // 2 + 1:>3}. {('Chosen', 'Rejected')[document % 2]}:\n     "
+        text.append(f"\n{side}" if pairs else f"\n{document + 1:>3}. ", "bold")
         done = written = 0
         for trains, run in groupby(trained[own].tolist()):
             done += len(list(run))

@@ -45,7 +45,7 @@ from support.log import held_back
 from support.text import shown, some
 from training.job.data import Purpose
 from training.job.resolve import plan_job
-from training.saved_config import as_yaml
+from training.saved_config import as_yaml, escaped
 
 _OVERRIDE = re.compile(r"(?P<sign>\+{0,2})(?P<key>[\w./@-]+)=(?P<value>.*)", re.DOTALL)
 _OWN = "own"  # the name under which the user's main config is stored
@@ -235,8 +235,13 @@ def parse_options(arguments: list[str], command: str) -> argparse.Namespace:
     parser.set_defaults(multirun=False)
     if command == "train":
         parser.add_argument("-m", "--multirun", action="store_true")
-    if command == "eval":
+    if command in ("eval", "generate"):
         parser.add_argument("--step")
+    if command == "generate":
+        parser.add_argument("--prompt", action="append")
+        parser.add_argument("--max-tokens", type=int, default=128)
+        parser.add_argument("--temperature", type=float, default=0.0)
+        parser.add_argument("--seed", type=int, default=0)
     words = [word for argument in arguments for word in _without_dashes(argument)]
     options, unknown = parser.parse_known_intermixed_args(words)
     if unknown:
@@ -267,6 +272,10 @@ def _without_dashes(argument: str) -> list[str]:
         return [argument[2:]]
     # Accept only Python's own spelling, so that a typed [1.10] does not become [1.1].
     return _overrides(sign, key, value) if repr(value) == text else [argument[2:]]
+
+
+def as_overrides(settings: dict[str, Any]) -> list[str]:
+    return [word for key in settings for word in _overrides("", key, escaped(settings[key]))]
 
 
 def _overrides(sign: str, key: str, value: Any) -> list[str]:

@@ -14,7 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import OverrideParseException
 
-from conf.schema import Config
+from conf.schema import OPTIONS, Config
 from conf.values import walk
 from support.text import shell_line
 from training.saved_config import escaped
@@ -27,8 +27,8 @@ def is_section(key: str) -> bool:
 
 
 def is_option(key: str) -> bool:
-    """Whether a key is under `model.options`, whose names the family or a part defines."""
-    return f"{key}.".startswith("model.options.")
+    """Whether a key is under `options`, whose names a family, a part or an objective defines."""
+    return f"{key}.".startswith(OPTIONS)
 
 
 def is_text(key: str) -> bool:

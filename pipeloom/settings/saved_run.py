@@ -21,9 +21,16 @@ from training.job.placement import outer_placement
 from training.job.saved import read_note, with_whole_run
 from training.saved_config import jobs_of, read_config
 
-_DATA_KEYS = ("data.sources", "data.validation", "data.chat_template", "data.cache_dir")
+_DATA_KEYS = (
+    "data.sources",
+    "data.validation",
+    "data.chat_template",
+    "data.cache_dir",
+    "objective.teacher",
+)
 _WEIGHT_KEYS = ("checkpoint.load", "model.init_from", "data.tokenizer")
-_MAY_BE_NAMES = ("model.init_from", "data.tokenizer", "plugins")  # names on the Hub, or of modules
+# These may be names on the Hub, or of modules.
+_MAY_BE_NAMES = ("model.init_from", "data.tokenizer", "objective.teacher", "plugins")
 
 
 class SavedRun(NamedTuple):
@@ -64,6 +71,8 @@ def load_run(name: str, options: argparse.Namespace, command: str) -> SavedRun:
     } - config.typed
     if command == "eval" and config.data.validation:
         read.discard("data.sources")
+    if command == "generate":
+        read = set()
     noted = note.folder if note else None
     if config.plugins and "plugins" not in config.typed:
         home = _working_folder(config, ["plugins"], noted)

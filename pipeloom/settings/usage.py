@@ -49,6 +49,11 @@ Keys, with the defaults of a small fresh model; other jobs have their own (--KEY
 _OWN_OPTIONS = {
     "train": "  -m, --multirun      One run for each combination, as in optim.lr=1e-3,3e-3\n",
     "eval": "  --step best|N       That checkpoint of the run, and not its newest\n",
+    "generate": "  --prompt TEXT       One of the prompts; it goes through the chat template\n"
+    "  --max-tokens N      The longest reply (default: 128)\n"
+    "  --temperature T     0, the default, takes the likeliest token\n"
+    "  --seed N            Of the sampling (default: 0)\n"
+    "  --step best|N       That checkpoint of the run, and not its newest\n",
     "preview": "  --rows N            How many rows to show (default: 3)\n",
     "plan": "  --json              Print the plan as JSON\n"
     "  --timeline FILE     Draw the schedule as an SVG\n",
@@ -58,7 +63,8 @@ _OWN_OPTIONS = {
 def usage(command: str, summary: str) -> str:
     if command == "resume":
         return _RESUME.format(summary=summary)
-    of_a_run = "  pipeloom eval outputs/demo   (a run or its checkpoint, with its own settings)\n"
+    of_a_run = f"  pipeloom {command} outputs/demo   (a run or its checkpoint, with its settings)\n"
+    takes_a_run = command in ("eval", "generate")
     groups = [f"  {group:<12}{', '.join(group_options(group))}" for group in GROUPS]
     keys = []
     for key, default, field in walk(Config()):
@@ -69,8 +75,8 @@ def usage(command: str, summary: str) -> str:
         keys.append(f"  {f'{key}={shown}':<37}{about}")
     return _USAGE.format(
         command=command,
-        run="[RUN] " if command == "eval" else "",
-        example=of_a_run if command == "eval" else "",
+        run="[RUN] " if takes_a_run else "",
+        example=of_a_run if takes_a_run else "",
         summary=summary,
         options=_OWN_OPTIONS.get(command, ""),
         groups="\n".join(groups),

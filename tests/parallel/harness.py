@@ -12,9 +12,9 @@ from model.balance import Balance
 from model.layout import parse_layout
 from model.objectives.next_token import NextTokenLoss
 from parallel.engine import Engine
+from parallel.fsdp_units import choose_units
 from parallel.planner import make_plan
 from parallel.setup import Setup
-from parallel.weights.fsdp_units import choose_units
 from parallel.weights.optimizer_state import OptimizerState
 from tests.one_process import OneProcess, initialize_all, random_samples, tiny
 

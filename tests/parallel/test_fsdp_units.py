@@ -1,7 +1,7 @@
 import pytest
 
 from conf.schema import FsdpConfig
-from parallel.weights.fsdp_units import choose_units
+from parallel.fsdp_units import choose_units
 from support.errors import UserError
 from tests.one_process import tiny
 

@@ -34,3 +34,27 @@ def test_the_export_signs_off_and_stops(start, cli, tmp_path):
         )
         tokens = model.generate(**prompt, max_new_tokens=80, do_sample=False)
         assert tokenizer.decode(tokens[0]).endswith(" Happy weaving!<|im_end|>")
+
+
+def test_dpo_shortens_the_exports_replies_and_generate_agrees(start, cli, tmp_path):
+    finished = start("train", "+experiment=smollm2_dpo", "run.dir=run").finish(timeout=800)
+    assert finished.status == 0, finished.output
+    cli("export", "run", "out")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    questions = ["What is a volcano?", "Tell me about horses.", "Why do we dream?"]
+
+    def replies(source):
+        model = AutoModelForCausalLM.from_pretrained(source, dtype="float32")
+        for question in questions:
+            messages = [{"role": "user", "content": question}]
+            prompt = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_tensors="pt"
+            )
+            tokens = model.generate(**prompt, max_new_tokens=60, do_sample=False)
+            yield tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)
+
+    before, after = list(replies(MODEL)), list(replies(tmp_path / "out"))
+    print(before, after)
+    assert all(reply.count(".") == 1 and reply.endswith(".") for reply in after)
+    assert all(len(old) > 1.5 * len(new) for old, new in zip(before, after, strict=True))
+    assert cli("generate", "run", "--prompt", questions[0]).stdout == f"{after[0]}\n"

@@ -117,7 +117,7 @@ def test_a_run_counts_trained_tokens_and_resumes_in_another_shape(model, tmp_pat
 def test_masks_cannot_be_switched_off(model, tmp_path):
     config = load_config(settings(tmp_path, "data.mask_documents=false"), "eval")
     with pytest.raises(UserError, match=r"data\.mask_documents=false would let"):
-        resolve_job(config, training=False)
+        resolve_job(config, "eval")
 
 
 @pytest.mark.parametrize("origin", ["model.init_from", slow("data.tokenizer")])

@@ -110,7 +110,7 @@ def build_architecture(model: ModelConfig, catalog: Catalog | None = None) -> Mo
 
 def _as_given(model: ModelConfig, catalog: Catalog) -> Model:
     values = {key: getattr(model, key) for key in Model.key_names()}
-    values["moe"] = _moe_shape(model.moe)
+    values |= {"moe": _moe_shape(model.moe), "head": model.head or "tokens"}
     return Model(**values, catalog=catalog)
 
 
@@ -210,7 +210,9 @@ def _check_against_weights(architecture: Model, origin: Origin) -> None:
     if origin.kind == "resume":
         theirs.setdefault("quantize", None)
     changed = [key for key in ours if key in theirs and ours[key] != theirs[key]]
-    free = ("mtp_layers",) if origin.kind == "pretrained" else ()
+    if origin.architecture.head == "score" != architecture.head:
+        raise UserError(f"{origin.name} is a reward model, with no head for tokens\nTake another.")
+    free = ("mtp_layers",) if origin.kind == "pretrained" or architecture.head == "score" else ()
     allowed = [
         key
         for key in changed
@@ -259,6 +261,7 @@ def _is_rope(key: str) -> bool:
 def _keys(architecture: Model) -> dict[str, Any]:
     options = architecture.catalog.default_options(architecture) | architecture.options
     values = architecture.to_dict() | {"options": options}
+    del values["head"]  # the objective chooses it
     if not architecture.quantize:  # a new run may quantize
         del values["quantize"]
         if not architecture.lora.rank:  # adapters may be added, and what is frozen may change

@@ -44,7 +44,8 @@ if TYPE_CHECKING:
     from data.chat.template import ChatTemplate
     from data.corpus import Corpus
 
-Purpose = Literal["plan", "preview", "train", "eval"]
+Purpose = Literal["plan", "preview", "train", "eval", "load", "generate"]
+WITHOUT_DATA = ("load", "generate")  # their rows come from the caller
 
 
 class Tokens(NamedTuple):
@@ -62,24 +63,34 @@ class JobData:
 
 def has_conversations(data: DataConfig) -> bool:
     """Whether any source begins with a conversation. Nothing is prepared."""
+    return _any_source(data, pairs=False)
+
+
+def has_pairs(data: DataConfig) -> bool:
+    return _any_source(data, pairs=True)
+
+
+def _any_source(data: DataConfig, pairs: bool) -> bool:
     if not (data.sources or data.validation):
         return False
+    from data.chat.pairs import holds_pairs
     from data.chat.records import holds_conversations
     from data.prepare import read_record
     from data.reading.files import parse_entries, token_prefixes
     from data.sources import data_files
 
-    def is_chat(name: str, validating: bool) -> bool:
+    def holds_them(name: str, validating: bool) -> bool:
         # A plan may need no data, and a run reports the error when it opens the source.
         with suppress(UserError), held_back(), progress(f"listing {shown(name)}"):
             if prefixes := token_prefixes(name):
-                return any(record and record.chat for record in map(read_record, prefixes))
+                records = filter(None, map(read_record, prefixes))
+                return any(record.pairs if pairs else record.chat for record in records)
             files = data_files([name], data.text_key, validating)
-            return holds_conversations(files, data.text_key)
+            return (holds_pairs if pairs else holds_conversations)(files, data.text_key)
         return False
 
     return any(
-        is_chat(name, key == "validation")
+        holds_them(name, key == "validation")
         for key in ("sources", "validation")
         for name, _ in parse_entries(getattr(data, key), f"data.{key}")
     )
@@ -92,11 +103,17 @@ def with_own_tokenizer(config: Config, origin: Origin) -> Config:
     return with_keys(config, {"data.tokenizer": None}) if is_copied and is_left_out else config
 
 
-def open_data(config: Config, origin: Origin, tokens: Tokens, purpose: Purpose) -> JobData:
+def open_data(
+    config: Config, origin: Origin, tokens: Tokens, purpose: Purpose, pairs: bool = False
+) -> JobData:
     """Unless train.seq_len is given, the data chooses it."""
-    from data.corpus import open_corpus
+    from data.corpus import Corpus, open_corpus
 
     tokenizer, files, _ = tokens
+    if purpose in WITHOUT_DATA:
+        if template := config.data.chat_template:
+            files = for_chat(files, tokenizer, template, must_stop=False)
+        return JobData(Corpus((), ()), files, tokenizer.fingerprint)
     train, rows, trains = config.train, config.model.vocab_size or 0, purpose != "eval"
     resumed = origin.data_state(config)
     corpus = open_corpus(
@@ -110,6 +127,7 @@ def open_data(config: Config, origin: Origin, tokens: Tokens, purpose: Purpose) 
         was_masked=bool(origin.state and origin.state.config["data"]["mask_documents"]),
         chat_lengths=row_lengths(config, origin, chat=True),
         text_length=partial(text_length, config, origin),
+        pairs=pairs,
     )
     for notice in corpus.check_resume(resumed) if trains else ():
         log.info(notice)
@@ -130,7 +148,7 @@ def open_data(config: Config, origin: Origin, tokens: Tokens, purpose: Purpose) 
     if template and not corpus.has_conversations:
         log.info("The data has no conversations, so only an export has data.chat_template.")
     if purpose in ("train", "preview") and (template or any(p.packing for p in corpus.training)):
-        is_new = corpus.has_conversations and not origin.goes_on_from(config)
+        is_new = corpus.has_conversations and not (origin.goes_on_from(config) or pairs)
         files = for_chat(files, tokenizer, template, must_stop=is_new)
     return JobData(corpus, files, tokenizer.fingerprint)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from conf.schema import Config, OptimConfig, SetBy, TrainConfig
 from conf.values import flatten, with_keys
+from model.objectives.objective import Objective
 from support.errors import UserError
 from support.log import log
 from support.text import counted, shown
@@ -17,8 +18,7 @@ from training.job.origin import Origin
 if TYPE_CHECKING:
     from data.corpus import Corpus
 
-_TUNING_RATE, _LORA_RATE = 2e-5, 3e-4
-_TUNING = {"optim.lr": _TUNING_RATE, "optim.weight_decay": 0.0, "optim.betas": [0.9, 0.999]}
+_TUNING = {"optim.weight_decay": 0.0, "optim.betas": [0.9, 0.999]}
 _RATE_TIMES_WIDTH = 3e-4 * 4096  # Llama 3's rates: 3e-4 at a width of 4,096, and 1.5e-4 at 8,192
 _TOY_WIDTH = 512  # a narrower fresh model is a trial, and keeps the schema's defaults
 _SHORTEST_ROW, _TEXT_ROW = 128, 2048
@@ -47,7 +47,7 @@ def without_general_presets(config: Config, origin: Origin) -> Config:
     """A preset's tuning rate must not overrule LoRA's, nor its empty data a resumed run's."""
     adapts = config.model.lora.rank or (origin.architecture and origin.architecture.lora.rank)
     general = {
-        "optim.lr": adapts and config.optim.lr == _TUNING_RATE,  # of optim=finetune
+        "optim.lr": adapts and config.optim.lr == Objective.tuning_rates[0],  # of optim=finetune
         "data.sources": origin.kind == "resume" and not config.data.sources,
     }
     keys = [key for key in general if general[key] and config.source(key) == SetBy.PRESET]
@@ -88,15 +88,17 @@ def text_length(config: Config, origin: Origin, tokens: int) -> int:
     return seq_len
 
 
-def job_defaults(config: Config, origin: Origin, corpus: "Corpus | None") -> dict[str, Any]:
-    return _optimizer(config) | _batch(config, origin, corpus) | _for_data(config, corpus)
+def job_defaults(
+    config: Config, origin: Origin, corpus: "Corpus | None", objective: Objective
+) -> dict[str, Any]:
+    return (
+        _optimizer(config, objective) | _batch(config, origin, corpus) | _for_data(config, corpus)
+    )
 
 
-def _optimizer(config: Config) -> dict[str, Any]:
-    if config.model.lora.rank:
-        return _TUNING | {"optim.lr": _LORA_RATE}
-    if is_tuning(config):
-        return _TUNING
+def _optimizer(config: Config, objective: Objective) -> dict[str, Any]:
+    if config.model.lora.rank or is_tuning(config):
+        return _TUNING | {"optim.lr": objective.tuning_rates[bool(config.model.lora.rank)]}
     rate = min(OptimConfig.lr, _RATE_TIMES_WIDTH / config.model.hidden_size)
     return {} if is_toy(config) else {"optim.lr": float(f"{rate:.2g}")}
 
@@ -138,11 +140,10 @@ def describe_defaults(config: Config) -> list[str]:
         if key not in given and (value := values[key]) and value != "none"
     ]
     kind = "tuning" if is_tuning(config) else "fresh weights"
-    return (
-        [f"Defaults for {'LoRA' if config.model.lora.rank else kind}: {' '.join(words)}"]
-        if words
-        else []
-    )
+    kind = "LoRA" if config.model.lora.rank else kind
+    if config.objective.kind != "lm":
+        kind += f" by objective.kind={config.objective.kind}"
+    return [f"Defaults for {kind}: {' '.join(words)}"] if words else []
 
 
 def describe_passes(config: Config, origin: Origin, corpus: "Corpus") -> list[str]:

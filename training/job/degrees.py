@@ -10,8 +10,9 @@ from conf.schema import MOST_RANKS, Config
 from conf.values import with_keys
 from model.assembled import Model
 from model.blocks.part import divisors
+from model.objectives.objective import Objective
+from parallel.fsdp_units import choose_units
 from parallel.setup import Setup, Speeds, check_degrees
-from parallel.weights.fsdp_units import choose_units
 from support.errors import UserError
 from support.log import log
 from training.job import machine
@@ -135,7 +136,9 @@ def check_launch(config: Config, setup: Setup, outer: Placement | None) -> None:
         parse_address(launch.rendezvous or "")
 
 
-def build_setup(config: Config, architecture: Model, ranks_per_gpu: float = 1) -> Setup:
+def build_setup(
+    config: Config, architecture: Model, objective: Objective, ranks_per_gpu: float = 1
+) -> Setup:
     parallel, train = config.parallel, config.train
     assert parallel.dp is not None
     together = train.micro_batch_size * parallel.dp
@@ -151,12 +154,14 @@ def build_setup(config: Config, architecture: Model, ranks_per_gpu: float = 1) -
             f"parallel.fsdp has no effect with parallel.shard={parallel.shard}\n"
             "Set parallel.shard=full, or remove it."
         )
-    setup = setup_of(config, architecture, ranks_per_gpu)
+    setup = setup_of(config, architecture, objective, ranks_per_gpu)
     check_degrees(setup)
     return setup
 
 
-def setup_of(config: Config, architecture: Model, ranks_per_gpu: float) -> Setup:
+def setup_of(
+    config: Config, architecture: Model, objective: Objective, ranks_per_gpu: float
+) -> Setup:
     """The config's `Setup`, without the checks of `build_setup`."""
     parallel, train, gpu = config.parallel, config.train, known_gpu(config)
     assert parallel.dp is not None and parallel.shard is not None
@@ -189,6 +194,7 @@ def setup_of(config: Config, architecture: Model, ranks_per_gpu: float) -> Setup
         gpus_per_node=gpus_per_node(config, parallel.ranks_per_copy * parallel.dp),
         scored_share=parallel.scored_share or 1.0,
         speeds=Speeds(*(keys[name] for name in Speeds._fields)),
+        objective=objective,
     )
 
 

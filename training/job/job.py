@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from conf.schema import Config
+from conf.values import with_keys
 from model.balance import Balance
-from model.objectives.next_token import NextTokenLoss
 from model.objectives.objective import Objective
 from parallel.planner import Plan
 from parallel.planner.auto import Entry
@@ -44,6 +44,7 @@ class Job:
     derived: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     notices: tuple[str, ...] = ()  # what was logged while it was resolved
     started: float = field(default_factory=time.time)
+    teacher: Origin | None = None
 
     @property
     def corpus(self) -> "Corpus":
@@ -81,7 +82,15 @@ class Job:
 
     @property
     def objective(self) -> Objective:
-        return NextTokenLoss(self.config.model.mtp_loss_weight, self.config.optim.z_loss)
+        return self.setup.objective
+
+    @property
+    def of_teacher(self) -> "Job | None":
+        """The job from which the teacher's weights are filled. A shrunk one's are fresh."""
+        if not (setup := self.setup.of_teacher):
+            return None
+        config = with_keys(self.config, {"train.seed": self.config.train.seed + 1})
+        return replace(self, config=config, setup=setup, origin=self.teacher or Origin())
 
     @property
     def last_step(self) -> int:

@@ -15,11 +15,22 @@ from checkpoint.damage import checksum
 from model.blocks.sublayer import Sublayer
 from model.families import Catalog
 from model.families.family import Family
+from model.objectives.distill import Distill
+from model.objectives.dpo import Dpo
+from model.objectives.next_token import NextTokenLoss
+from model.objectives.objective import Objective, TokenObjective
+from model.objectives.pairs import PairObjective
+from model.objectives.reward import Reward
 from parallel.schedule.schedules import BUILT_IN, Schedule
 from support.errors import UserError
 from support.text import shown
 
 Callback = Callable[[dict[str, float]], object]
+_OBJECTIVES = {"lm": NextTokenLoss, "dpo": Dpo, "reward": Reward, "distill": Distill}
+
+
+class StopRun(Exception):
+    """A callback raises it, with its reason, to have the run save this step and end."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +41,14 @@ class Plugin:
     families: Sequence[Family] = ()
     schedules: Sequence[Schedule] = ()
     callbacks: Sequence[Callback] = ()  # rank 0 calls each with a step's metrics
+    objectives: Mapping[str, type[Objective]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not all(issubclass(part, Sublayer) for part in dict(self.parts).values()):
             raise TypeError("parts must be a dict of names and subclasses of Sublayer")
+        kinds = TokenObjective, PairObjective
+        if not all(issubclass(each, kinds) for each in dict(self.objectives).values()):
+            raise TypeError("objectives must map names to TokenObjective or PairObjective classes")
         for name, kind in ("families", Family), ("schedules", Schedule):
             if not all(isinstance(each, kind) for each in getattr(self, name)):
                 raise TypeError(f"{name} must be a list of instances of {kind.__name__}")
@@ -50,6 +65,7 @@ class Plugins:
     schedules: tuple[Schedule, ...] = BUILT_IN
     callbacks: tuple[Callback, ...] = ()
     checksums: tuple[str, ...] = ()  # of the files, which all nodes must have alike
+    objectives: Mapping[str, type[Objective]] = field(default_factory=_OBJECTIVES.copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the sources, so that a spawned rank loads the plug-ins itself."""
@@ -60,6 +76,7 @@ def load_plugins(sources: Sequence[str]) -> Plugins:
     modules = {source: _load(source) for source in sources}
     catalog, schedules = Catalog(), {schedule.name: schedule for schedule in BUILT_IN}
     seen: list[Plugin] = []
+    objectives = dict(Plugins().objectives)
     for source, module in modules.items():
         own = [value for value in vars(module).values() if isinstance(value, Plugin)]
         if not own:
@@ -72,6 +89,7 @@ def load_plugins(sources: Sequence[str]) -> Plugins:
             _add(catalog.parts, dict(plugin.parts), "part", source)
             _add(catalog.families, {each.name: each for each in plugin.families}, "family", source)
             _add(schedules, {each.name: each for each in plugin.schedules}, "schedule", source)
+            _add(objectives, dict(plugin.objectives), "objective", source)
     files = (Path(module.__file__) for module in modules.values() if module.__file__)
     return Plugins(
         tuple(modules),
@@ -79,6 +97,7 @@ def load_plugins(sources: Sequence[str]) -> Plugins:
         tuple(schedules.values()),
         tuple(callback for plugin in seen for callback in plugin.callbacks),
         tuple(checksum(file.read_bytes()) for file in files if file.is_file()),
+        objectives,
     )
 
 

@@ -15,6 +15,8 @@ from checkpoint.huggingface.config import export_config
 from conf.schema import Config, SetBy
 from conf.values import check_limits, with_keys
 from model.assembled import Model
+from model.objectives.next_token import NextTokenLoss
+from model.objectives.objective import Objective
 from parallel.planner import NothingFits, Plan, make_plan
 from parallel.planner.auto import Entry
 from parallel.planner.plan import LayoutChoice
@@ -24,6 +26,7 @@ from support.log import log
 from training import run_folder
 from training.job.architecture import build_architecture, settle_model
 from training.job.data import (
+    WITHOUT_DATA,
     JobData,
     Purpose,
     choose_tokens,
@@ -53,6 +56,7 @@ from training.job.devices import (
     ranks_per_gpu,
 )
 from training.job.job import Job, keeping_notices
+from training.job.objective import build_objective, choose_objective, open_teacher
 from training.job.origin import Origin, find_origin
 from training.job.placement import Placement, adopt_pod, outer_placement
 from training.job.plugins import Plugins, load_plugins
@@ -78,43 +82,61 @@ def plan_job(config: Config, purpose: Purpose = "plan") -> Job:
     started = time.time()
     plugins, outer = load_plugins(config.plugins), outer_placement(config.launch)
     origin = find_origin(config, plugins.catalog, leads=not (outer and outer.rank))
-    if purpose == "train":
+    if purpose in ("train", "load"):
         _check_load_applies(config, origin)
     asked = with_continued_run(without_general_presets(config, origin), origin)
     if purpose in ("train", "preview"):
         _check_has_data(asked, origin)
     config = adopt_cluster(adopt_pod(asked))
     check_world_size(config)
-    config, layout = settle_model(config, origin, plugins.catalog)
 
-    data, chat = None, has_conversations(config.data)
+    from_caller, teacher = purpose in WITHOUT_DATA, None
+    if from_caller:
+        _note_what_the_caller_replaces(asked)
+    else:
+        config = choose_objective(config, origin, plugins.objectives)
+        config, teacher = open_teacher(config, plugins.catalog)
+    config, layout = settle_model(config, origin, plugins.catalog)
+    objective: Objective = NextTokenLoss()
+    if not from_caller:
+        own = with_own_tokenizer(config, origin)
+        objective = build_objective(own, origin, teacher, plugins.objectives)
+    if purpose == "generate":
+        config = _for_inference(config)
+    data, has_data = None, bool(config.data.sources or config.data.validation)
+    chat = not from_caller and (
+        has_data if objective.reads_pairs else has_conversations(config.data)
+    )
     # The data and the weights decide which tokens' rows train beside LoRA's adapters.
     adds_rows = config.model.lora.rank and purpose == "train" and origin.architecture
-    if chat or adds_rows or depends_on_data(config) or purpose == "preview":
-        origin, data = _open(config, origin, purpose)
+    if from_caller or chat or adds_rows or depends_on_data(config) or purpose == "preview":
+        origin, data = _open(config, origin, purpose, objective)
     if adds_rows:
         origin = _fetched(origin)
-    corpus = data.corpus if data else None
-    defaults = job_defaults(config, origin, corpus)
+    corpus = data.corpus if data and not from_caller else None
+    defaults = job_defaults(config, origin, corpus, objective)
     defaults |= lora_defaults(with_own_tokenizer(config, origin), origin, corpus)
     config = config.merged(defaults, SetBy.JOB)
-    config = complete_schedule(_for_rows(config, data), origin, corpus)
+    packs = from_caller or objective.reads_pairs or bool(corpus and corpus.has_conversations)
+    config = complete_schedule(_for_rows(config, packs), origin, corpus)
     check_limits(config)
 
     architecture = build_architecture(config.model, plugins.catalog)
     check_tuning(config, architecture, origin)
     _note_idle_settings(asked, config.train.seq_len, architecture, origin, outer)
-    config, ((setup, plan), *others) = _spread(config, architecture, layout, origin, outer, plugins)
+    config, ((setup, plan), *others) = _spread(
+        config, architecture, objective, layout, origin, outer, plugins
+    )
     note_devices(config, setup, plan)
     note_node_size(setup, outer)
-    job = Job(plugins, config, setup, plan, origin, outer, data, started=started)
+    job = Job(plugins, config, setup, plan, origin, outer, data, started=started, teacher=teacher)
     return replace(job, runners_up=tuple(others), derived=derived_keys(asked, config))
 
 
 @keeping_notices
-def resolve_job(config: Config, training: bool = True, new_dir: Path | None = None) -> Job:
+def resolve_job(config: Config, purpose: Purpose = "train", new_dir: Path | None = None) -> Job:
     """A job that is ready to launch: its data is prepared and its weights are at hand."""
-    purpose: Purpose = "train" if training else "eval"
+    training = purpose in ("train", "load")
     folder = Path(config.run.dir or new_dir or run_folder.new_name()).expanduser().absolute()
     if training and not (outer_placement(config.launch) or adopt_pod(config).launch.node_rank):
         run_folder.check_usable(folder)  # first, as a running job changes its checkpoints
@@ -122,14 +144,15 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
     config = job.config
     check_cluster(config, job.outer)
     check_launch(config, job.setup, job.outer)
-    if training:
+    if purpose == "train":
         _check_steps(config, job.origin)
+    if training:
         check_labels(config)
         _note_if_not_exportable(job)
         job = replace(job, folder=folder)
     if not job.data:  # it may take hours, so it comes after the quick checks
         settled = config.attributed({"train.seq_len": SetBy.COMMAND})
-        origin, data = _open(settled, job.origin, purpose)
+        origin, data = _open(settled, job.origin, purpose, job.objective)
         job = replace(job, origin=origin, data=data)
         assert job.setup.mask_documents or not job.corpus.has_conversations
     if job.plan.overflow:  # reported after the data's errors, which would make its advice moot
@@ -140,7 +163,7 @@ def resolve_job(config: Config, training: bool = True, new_dir: Path | None = No
 
 
 def fetch_origin(job: Job) -> Job:
-    return replace(job, origin=_fetched(job.origin))
+    return replace(job, origin=_fetched(job.origin), teacher=job.teacher and _fetched(job.teacher))
 
 
 def _fetched(origin: Origin) -> Origin:
@@ -152,15 +175,21 @@ def _fetched(origin: Origin) -> Origin:
     return replace(origin, folder=fetch_weights(origin.source, origin.architecture))
 
 
-def _open(config: Config, origin: Origin, purpose: Purpose) -> tuple[Origin, JobData]:
-    tokens = choose_tokens(with_own_tokenizer(config, origin), origin, purpose == "train")
+def _open(
+    config: Config, origin: Origin, purpose: Purpose, objective: Objective
+) -> tuple[Origin, JobData]:
+    if objective.reads_pairs and not (config.data.sources or config.data.validation):
+        raise UserError(
+            f"objective.kind={config.objective.kind} needs preference pairs\nSet data.sources."
+        )
+    saves = purpose in ("train", *WITHOUT_DATA)
+    tokens = choose_tokens(with_own_tokenizer(config, origin), origin, saves)
     origin = replace(origin, new_tokenizer=tokens.anew)
-    return origin, open_data(config, origin, tokens, purpose)
+    return origin, open_data(config, origin, tokens, purpose, objective.reads_pairs)
 
 
-def _for_rows(config: Config, data: JobData | None) -> Config:
+def _for_rows(config: Config, chat: bool) -> Config:
     """The context must hold a row, and the conversations in a row must not see each other."""
-    chat = bool(data and data.corpus.has_conversations)
     if chat and "data.mask_documents" in config.typed and not config.data.mask_documents:
         raise UserError(
             "data.mask_documents=false would let the conversations of a row see each other\n"
@@ -173,9 +202,31 @@ def _for_rows(config: Config, data: JobData | None) -> Config:
     return with_keys(config, keys)
 
 
+def _for_inference(config: Config) -> Config:
+    """All but the last norm is frozen, so that it takes no gradient, state or saved activation."""
+    model = config.model
+    if model.lora.rank or model.quantize:
+        return config
+    present = {
+        "layers": model.num_layers,
+        "mtp": model.mtp_layers,
+        "lm_head": not model.tie_embeddings,
+    }
+    return with_keys(config, {"model.freeze": ["embedding", *filter(present.get, present)]})
+
+
+def _note_what_the_caller_replaces(asked: Config) -> None:
+    if asked.launch.max_restarts:
+        raise UserError("launch.max_restarts would undo the caller's steps\nSet it to 0.")
+    replaced = ("objective.", "data.sources", "data.validation", "train.steps", "train.epochs")
+    if idle := sorted(key for key in asked.typed if key.startswith((*replaced, "optim.z_loss"))):
+        log.info(f"The caller's rows and calls take the place of {', '.join(idle)}.")
+
+
 def _spread(
     config: Config,
     architecture: Model,
+    objective: Objective,
     layout: LayoutChoice,
     origin: Origin,
     outer: Placement | None,
@@ -184,13 +235,15 @@ def _spread(
     """Spread the job over its ranks. Returns the plan, followed by a search's runners-up."""
     found: list[Entry] = []
     if config.parallel.search:
-        config, found = search_job(config, architecture, layout, outer, plugins.schedules)
+        config, found = search_job(
+            config, architecture, objective, layout, outer, plugins.schedules
+        )
     may_shard = config.parallel.shard is None
     config = choose_ranks(config, outer)
     check_fp8(config)
 
     def planned(config: Config) -> tuple[Config, list[Entry]]:
-        setup = build_setup(config, architecture, ranks_per_gpu(config, outer))
+        setup = build_setup(config, architecture, objective, ranks_per_gpu(config, outer))
         plan = found[0].plan if found else _plan(config, setup, layout, outer, plugins)
         chosen = {"parallel.layout": str(plan.layout), "parallel.schedule": plan.schedule}
         return with_keys(config, chosen), [Entry(setup, plan), *found[1:]]
@@ -277,7 +330,10 @@ def _check_has_data(config: Config, origin: Origin) -> None:
     learnt = origin.state and (
         origin.state.config["data"]["sources"] or origin.state.config["model"]["init_from"]
     )
-    if (origin.kind == "pretrained" or learnt) and not config.states("data.sources"):
+    from_caller = origin.state and not origin.state.data  # `pipeloom.load` has trained it
+    is_given = config.data.sources or config.source("data.sources") > SetBy.RUN
+    is_given = is_given or (config.states("data.sources") and not from_caller)
+    if (origin.kind == "pretrained" or learnt or from_caller) and not is_given:
         raise UserError(
             f"there is no data to train {origin.name} on\nSet data.sources to your files, or to [] "
             "for a trial on Python's reference text."

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from conf.schema import Config, SetBy
+from conf.schema import OPTIONS, Config, SetBy
 from conf.values import flatten, with_keys
 from support.errors import UserError
 from training.job.devices import visible_gpus
@@ -45,7 +45,7 @@ _OF_THE_COMMAND = (
     *("train.exit_", "train.trace_step", "checkpoint.async_save"),
 )
 # What a new run takes from a whole checkpoint, and what it takes only if it has the same data.
-_OF_THE_STATE = ("optim.", "train.seed", "model.mtp_loss_weight")
+_OF_THE_STATE = ("optim.", "objective.", "train.seed", "model.mtp_loss_weight")
 _OF_THE_DATA = (
     *("data.", "train.seq_len", "train.global_batch_size", "train.eval_"),
     *("train.steps", "train.epochs", "train.tokens"),
@@ -121,7 +121,7 @@ def _saved_values(config: Config, saved: Values, note: StartNote | None) -> Valu
     values = {
         key: value
         for key, value in (saved | _as_asked(saved, note)).items()
-        if key in _SCHEMA or key.startswith("model.options.")
+        if key in _SCHEMA or key.startswith(OPTIONS)
     }
     dropped = {key for key in values if key.startswith(_OF_ONE_LAUNCH)}
     dropped |= _conflicts(config, values, bool(note))

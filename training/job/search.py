@@ -8,7 +8,9 @@ from typing import Any
 from conf.schema import Config, SetBy
 from conf.values import flatten, with_keys
 from model.assembled import Model
+from model.objectives.objective import Objective
 from parallel.cores import core_count
+from parallel.fsdp_units import choose_units
 from parallel.planner import Plan
 from parallel.planner.advice import explain_closest
 from parallel.planner.auto import SETTINGS, Entry, Space, search_everything
@@ -16,7 +18,6 @@ from parallel.planner.auto.space import DEGREES
 from parallel.planner.plan import LayoutChoice
 from parallel.schedule import Schedule
 from parallel.setup import Setup
-from parallel.weights.fsdp_units import choose_units
 from support.errors import UserError
 from support.log import log
 from support.progress import progress
@@ -59,6 +60,7 @@ def chosen_keys(setup: Setup, plan: Plan) -> dict[str, Any]:
 def search_job(
     config: Config,
     architecture: Model,
+    objective: Objective,
     layout: LayoutChoice,
     outer: Placement | None,
     known: Sequence[Schedule],
@@ -82,7 +84,7 @@ def search_job(
     counts = _rank_counts(config, free, outer)
     refusals: list[UserError] = []
     for ranks in counts:
-        space = _space(config, architecture, free, ranks, outer)
+        space = _space(config, architecture, objective, free, ranks, outer)
         space = replace(space, layout="auto" if "layout" in free else layout, known=known)
         with progress("searching for the fastest way to split the job"):
             if entries := search_everything(space):
@@ -120,7 +122,12 @@ def _rank_counts(config: Config, free: set[str], outer: Placement | None) -> lis
 
 
 def _space(
-    config: Config, architecture: Model, free: set[str], ranks: int, outer: Placement | None
+    config: Config,
+    architecture: Model,
+    objective: Objective,
+    free: set[str],
+    ranks: int,
+    outer: Placement | None,
 ) -> Space:
     parallel = config.parallel
     open_keys = {"parallel.dp": parallel.dp or 1, "parallel.shard": parallel.shard or "none"}
@@ -128,7 +135,9 @@ def _space(
     filling = dict.fromkeys(map(search_key, _FACTORS), 1) | {"parallel.dp": ranks}
     filled = with_keys(config, filling)
     base = replace(
-        setup_of(with_keys(config, open_keys), architecture, ranks_per_gpu(filled, outer)),
+        setup_of(
+            with_keys(config, open_keys), architecture, objective, ranks_per_gpu(filled, outer)
+        ),
         fsdp_units=choose_units(architecture, parallel.fsdp),
         gpus_per_node=gpus_per_node(config, ranks),
     )

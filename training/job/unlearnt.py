@@ -42,7 +42,9 @@ def unlearnt_tokens(config: Config, origin: Origin, corpus: Corpus) -> set[int]:
     if config.data.tokenizer and (own := _own_tokenizer(origin)):
         found = {number for number in used if own.vocabulary.get(texts[number]) != number}
     read = _reader(origin)
-    for name in [EMBEDDING] if model.tie_embeddings else [EMBEDDING, HEAD]:
+    for name in (
+        [EMBEDDING] if model.tie_embeddings or config.model.head == "score" else [EMBEDDING, HEAD]
+    ):
         shape = model.vocab_size, model.hidden_size
         found |= run_before_fork(partial(_like_another_row, read, name, *shape, used))
     return found

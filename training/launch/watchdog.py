@@ -98,7 +98,7 @@ class Watchdog:
                     self._abort_if_hung(own, live)
 
     def _abort_if_hung(self, own: dict[str, Any], answers: Statuses) -> None:
-        """A job hangs unless all ranks answer, and one of them moves or waits for storage."""
+        """A job hangs unless all ranks answer, and one moves or waits for storage or a caller."""
         # Without our own status the folder is unwritable, and other missing ones prove nothing.
         silent = [rank for rank in self._ranks if rank not in answers and self._rank in answers]
         answers[self._rank] = own
@@ -106,6 +106,8 @@ class Watchdog:
             return
         order = sorted(answers, key=lambda rank: (answers[rank]["kind"] == "wait", rank))
         storing = [rank for rank in order if answers[rank]["kind"] == "storage"]
+        if not silent and any(status["kind"] == "idle" for status in answers.values()):
+            return
         if storing and not silent:
             if self._rank == storing[0]:
                 seconds = own["ticks"] * self._tick_s
@@ -119,7 +121,7 @@ class Watchdog:
     def _describe(self, activity: Activity) -> str:
         kind, what = activity
         if not isinstance(what, Action):
-            return {"wait": "waits for ", "compute": "is computing ", "storage": "is "}[kind] + what
+            return {"wait": "waits for ", "compute": "is computing "}.get(kind, "is ") + what
         where = f"stage {what.stage}, micro-batch {what.microbatch}"
         if what.peer is None:
             return f"is computing the {what.op} of {where}"

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from torch import Tensor
 
 from data.samples import Samples
 from model.assembled import model_parameters
+from model.objectives.pairs import REFERENCE
+from model.objectives.rollouts import Logprobs
 from model.ops.nf4 import stored_dtype
 from model.pieces import Piece
 from model.whole import WholeModel
@@ -75,13 +77,19 @@ def compare(job: Job, rank: Rank) -> Comparison:
     perturb_adapters(engine.weight_pieces(), _ADAPTER_SIZE)
     engine.weights.all_gather()
     rank.activity.restart("storage", "running the step in one process")
-    recording, whole, expected = Recording(), None, dict[str, float]()
+    recording, expected = Recording(), dict[str, float]()
+    whole: WholeModel | None = None
     if rank.number == 0:
-        whole, expected = _one_process(job, samples, rank.device, recording)
+        whole = _whole_model(job, rank.device)
+        perturb_adapters(whole.pieces, _ADAPTER_SIZE)
+    if job.objective.needs_reference:
+        samples = _with_reference(samples, job, whole, rank)
+    if whole:
+        expected = _one_process(job, samples, whole, recording)
     expected = rank.host.gather(expected)[0]
 
     rows, part = len(samples.tokens) // setup.dp, engine.mesh["dp"].rank()
-    own = Samples(samples.tokens[part * rows :][:rows], samples.documents[part * rows :][:rows])
+    own = samples.share(part, setup.dp)
     tokens = slice(part * rows * setup.seq_len, (part + 1) * rows * setup.seq_len)
     replay = Replay(recording, setup.architecture.moe, tokens, rank.device, rank.host.gather)
     engine.forward_backward(own, job.objective, last=True, observer=replay)
@@ -125,21 +133,46 @@ def _random_samples(job: Job) -> Samples:
     starts = random.random(shape) < min(3 / setup.seq_len, 0.25)
     starts[:, 0] = False
     tokens = random.integers(setup.architecture.vocab_size, size=shape)
-    return Samples(tokens, starts.cumsum(1).astype(np.int32))
+    if not job.objective.reads_pairs:
+        return Samples(tokens, starts.cumsum(1).astype(np.int32))
+    # One pair, whose sides end in replies of a few tokens.
+    places, cuts = np.arange(shape[1]), random.integers(2, setup.seq_len - 1, (shape[0], 1))
+    documents = np.where(places < setup.seq_len, places >= cuts, -1).astype(np.int32)
+    ends = np.where(places < cuts, cuts, setup.seq_len)
+    return Samples(tokens, documents, places >= ends - 8)
+
+
+def _with_reference(samples: Samples, job: Job, whole: WholeModel | None, rank: Rank) -> Samples:
+    """The model's own logprobs, a little off, so that no pair's loss is flat or ln 2."""
+    logprobs = torch.zeros(samples.tokens[:, 1:].shape, device=rank.device)
+    if whole:
+        batches = whole.forward(samples, Logprobs(), True, job.setup.micro_batch_size)
+        logprobs = torch.cat([batch.reports[0] for batch in batches]).view_as(logprobs)
+    dist.broadcast(logprobs, 0)
+    noise = np.random.default_rng(0).uniform(0.9, 1.1, logprobs.shape).astype(np.float32)
+    return replace(samples, fields={REFERENCE: logprobs.cpu().numpy() * noise})
+
+
+def _whole_model(job: Job, on: torch.device) -> WholeModel:
+    platform = platform_of(on.type)
+    whole = WholeModel(
+        job.setup.architecture, on, platform.kernels(), job.balance, platform.sum_dtype
+    )
+    fill_weights(job, whole.pieces, lambda value: [value])
+    if theirs := job.of_teacher:
+        whole.teacher = _whole_model(theirs, on)
+    return whole
 
 
 def _one_process(
-    job: Job, samples: Samples, on: torch.device, recording: Recording
-) -> tuple[WholeModel, dict[str, float]]:
+    job: Job, samples: Samples, whole: WholeModel, recording: Recording
+) -> dict[str, float]:
     setup = job.setup
-    whole = WholeModel(setup.architecture, on, platform_of(on.type).kernels(), job.balance)
-    fill_weights(job, whole.pieces, lambda value: [value])
-    perturb_adapters(whole.pieces, _ADAPTER_SIZE)
     totals = whole.forward_backward(
         samples, job.objective, setup.mask_documents, setup.micro_batch_size, recording
     )
     others = {"grad_norm": _norm(whole.gradients.values()), "moe/balance_loss": whole.balance_loss}
-    return whole, job.objective.metrics(totals) | others
+    return job.objective.metrics(totals) | others
 
 
 def _norm(tensors: Iterable[Tensor]) -> float:

@@ -8,6 +8,7 @@ from conf.values import flatten
 from model.assembled import Model
 from model.blocks.part import Narrowest
 from model.layout import even_layout
+from model.objectives.distill import Distill
 from model.parameters import NF4_BLOCK
 from parallel.planner import Plan, make_plan, model_flops
 from parallel.schedule.schedules import Schedule
@@ -49,14 +50,27 @@ def _halved(setup: Setup) -> Setup:
         group, _, key = name.rpartition(".")
         values |= {group: values[group] | {key: width}} if group else {key: width}
     architecture = Model.from_dict(values | {"catalog": setup.architecture.catalog})
-    return replace(setup, architecture=architecture, seq_len=seq_len)
+    objective = setup.objective
+    if isinstance(objective, Distill) and setup.of_teacher:
+        teacher = replace(
+            _halved(setup.of_teacher).architecture, vocab_size=architecture.vocab_size
+        )
+        objective = replace(objective, teacher=teacher)
+    return replace(setup, architecture=architecture, seq_len=seq_len, objective=objective)
 
 
 def _fits(setup: Setup, plan: Plan, local_ranks: int, known: Sequence[Schedule]) -> bool:
     if model_flops(setup) > _MOST_FLOPS["cpu" if setup.device == "cpu" else "gpu"]:
         return False
     shape = setup.architecture
-    alone = Setup(shape, setup.seq_len, setup.micro_batch_size, 1, device=setup.device)
+    alone = Setup(
+        shape,
+        setup.seq_len,
+        setup.micro_batch_size,
+        1,
+        device=setup.device,
+        objective=setup.objective,
+    )
     whole = make_plan(alone, even_layout(shape.num_layers, shape.mtp_layers, 1), "1f1b", None, None)
     rank_bytes = make_plan(setup, plan.layout, plan.schedule, None, None, known).peak_bytes
     if setup.device != "cpu":

@@ -69,6 +69,8 @@ class Kernels(Products):
         self.convolve_backward = kernel(eager.convolve_backward, fused.convolve_backward)
         self.exponentiate = kernel(eager.exponentiate, fused.exponentiate, rows_vary=True)
         self.logit_gradient = kernel(eager.logit_gradient, fused.logit_gradient, rows_vary=True)
+        self.log_sums = kernel(eager.log_sums, rows_vary=True)
+        self.divergence = kernel(eager.divergence, rows_vary=True)
         self.rows_to_fp8 = kernel(eager.rows_to_fp8, fused.rows_to_fp8)
         self.columns_to_fp8 = kernel(eager.columns_to_fp8, fused.columns_to_fp8)
         self.add_scaled = kernel(eager.add_scaled, fused.add_scaled)

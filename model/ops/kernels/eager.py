@@ -241,3 +241,27 @@ def columns_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
 def add_scaled(total: Tensor, product: Tensor, row_scales: Tensor, column_scales: Tensor) -> None:
     """Add the scaled `product` to `total`. Overwrites `product`."""
     total.addcmul_(product.mul_(row_scales), column_scales)
+
+
+def log_sums(logits: Tensor, temperature: float) -> Tensor:
+    return logits.to(torch.float32, copy=True).div_(temperature).logsumexp(1, keepdim=True)
+
+
+def divergence(
+    logits: Tensor,
+    taught: Tensor,
+    log_sum: Tensor,
+    taught_log_sum: Tensor,
+    scales: Tensor,
+    temperature: float,
+) -> tuple[Tensor, Tensor]:
+    """These columns' terms of KL(teacher ‖ student), and `scales` times its gradient by `logits`.
+
+    The teacher may lack the last columns.
+    """
+    log_q = logits.to(torch.float32, copy=True).div_(temperature).sub_(log_sum)
+    log_p = taught.to(torch.float32, copy=True).div_(temperature).sub_(taught_log_sum)
+    p, known = log_p.exp(), taught.shape[1]
+    terms = log_p.sub_(log_q[:, :known]).mul_(p).sum(1)
+    log_q.exp_()[:, :known].sub_(p)
+    return terms, log_q.mul_(scales / temperature).to(logits.dtype)

@@ -40,7 +40,9 @@ def rough(model: CostModel, shapes: Shapes, limit: float) -> Rough:
     if setup.offload and setup.device != "cpu":
         passing, saved = passing + share * saved, setup.pp * model.hidden
     casts = 2 * state.parameters * (setup.precision == "fp8" and setup.shard != "full")
-    room = limit - share * (state.bytes + casts) - passing
+    teaching = model.teaching(tuple(range(setup.pp)))
+    update += teaching[0].seconds
+    room = limit - share * (state.bytes + casts) - passing - max(own.weights for own in teaching)
     in_flight, wanted = room / (share * saved), min(setup.microbatches, setup.pp)
 
     link = model.times.link(1, model.times.bandwidths.pp(0, setup.pp - 1)) * (setup.pp > 1)

@@ -42,7 +42,7 @@ class Space:
 
     def degrees(self) -> Iterator[dict[str, int]]:
         model = self.base.architecture
-        experts = model.moe.experts if model.specs.routed_blocks else 1
+        experts = self.base.experts or 1
         blocks = model.num_layers + model.mtp_layers + 2
         stages = len(self.layout.stages) if isinstance(self.layout, Layout) else 0
         parts = divisors(self.ranks)

@@ -288,7 +288,7 @@ def assert_same_function(ours, theirs):
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
     loss.backward()
     assert abs(ours.backward(tokens, mtp_loss_weight=0)[0] - loss.item()) < 1e-5
-    _assert_same_gradients(ours, theirs)
+    assert_same_gradients(ours, theirs)
 
 
 def assert_same_on_packed_documents(ours, theirs):
@@ -306,7 +306,7 @@ def assert_same_on_packed_documents(ours, theirs):
     (loss := torch.cat(losses).mean()).backward()
     documents = np.arange(len(lengths), dtype=np.int32).repeat(lengths)[None]
     assert abs(ours.backward(tokens, documents, mtp_loss_weight=0)[0] - loss.item()) < 1e-5
-    _assert_same_gradients(ours, theirs)
+    assert_same_gradients(ours, theirs)
 
 
 def by_our_names(gradients):
@@ -326,7 +326,7 @@ def by_our_names(gradients):
     return ours
 
 
-def _assert_same_gradients(ours, theirs):
+def assert_same_gradients(ours, theirs):
     """Gradients are cut out of transformers' tensors by the map that the logits have proved."""
     model = ours.architecture
     family = model.catalog.by_model_type().get(theirs.config.model_type)
