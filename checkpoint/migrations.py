@@ -19,14 +19,11 @@ def upgrade(document: dict[str, Any]) -> dict[str, Any]:
     if "base" not in document:
         base = _base_from_config(document["state"]["config"])
         document = document | {"base": base and vars(base)}
-    state = document["state"]
-    if isinstance((train := state["config"].get("train", {})).get("compile"), bool):
-        config = state["config"] | {"train": train | {"compile": str(train["compile"]).lower()}}
-        document = document | {"state": state | {"config": config}}
-    if "objective" not in (state := document["state"])["config"]:
-        config = state["config"] | {"objective": {"kind": "lm"}}
-        document = document | {"state": state | {"config": config}}
-    return document
+    config = {"objective": {"kind": "lm"}} | document["state"]["config"]
+    config["optim"] = {"kind": "adamw"} | config.get("optim", {})
+    if isinstance((train := config.get("train", {})).get("compile"), bool):
+        config["train"] = train | {"compile": str(train["compile"]).lower()}
+    return document | {"state": document["state"] | {"config": config}}
 
 
 def _base_from_config(config: dict[str, Any]) -> Base | None:

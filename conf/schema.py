@@ -277,7 +277,8 @@ class TrainConfig(Group):
 
 @dataclass
 class OptimConfig(Group):
-    lr: float = key(3e-3, "Peak learning rate of AdamW", minimum=0)
+    kind: str = key("adamw", "The optimizer", choices=("adamw", "muon"), extensible=True)
+    lr: float = key(3e-3, "Peak learning rate", minimum=0)
     min_lr: float | None = key(None, "Final learning rate; unset: lr / 10", minimum=0)
     warmup_steps: int | None = key(None, "Steps of linear warm-up; unset: steps / 10", minimum=0)
     decay_style: str = key(
@@ -297,6 +298,7 @@ class OptimConfig(Group):
         0.0, "Weight of the logits' squared log-sum-exp in the objective", minimum=0
     )
     betas: list[float] = key([0.9, 0.95], "Adam's two decay rates", minimum=0, below=1)
+    momentum: float = key(0.95, "Muon's momentum", minimum=0, below=1)
     eps: float = key(1e-8, "Adam's epsilon", above=0)
     clip_norm: float = key(1.0, "Limit of the global gradient norm; 0: none", minimum=0)
     max_skipped_steps: int = key(3, "Non-finite steps in a row that end the run", minimum=1)

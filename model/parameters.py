@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 
 EMBEDDING, HEAD, SCORE = "embedding.weight", "lm_head.weight", "score.weight"
 # A `matrix` or a `bias` belongs to a linear layer or an expert. An `adapter` is added to a frozen
-# matrix. The head is an `embedding` too. `nf4` is a frozen matrix, packed into int32 words.
-Role = Literal["matrix", "bias", "embedding", "router", "adapter", "nf4", "other"]
+# matrix. The head is an `embedding` too. `nf4` is a frozen matrix, packed into int32 words, and a
+# `row` is the matrix of a layer with one output.
+Role = Literal["matrix", "row", "bias", "embedding", "router", "adapter", "nf4", "other"]
+LAYER_WEIGHTS = ("matrix", "row", "nf4")  # the roles of what a linear layer multiplies by
 NF4_BLOCK, NF4_WORDS = 64, 9  # a block's values take eight words, and its scale one
 # One of the rules of model/init.py, or a function that draws the whole tensor of a shape.
 Init = (
@@ -95,9 +97,9 @@ class ParameterSpec:
     called: bool = True  # read inside its own module's call, so FSDP can gather it there
     expert: tuple[int, int] | None = None  # (the expert's number, the number of experts)
     role: Role = "other"
-    published_in_fp32: bool = (
-        False  # so an export has it in fp32, and so does a rank if it is frozen
-    )
+    published_in_fp32: bool = False  # so an export has it in fp32, as a rank does if it is frozen
+    # If its rows belong in turn to several matrices, as a head's query and gate do: how many.
+    interleaves: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.shape:
@@ -116,7 +118,7 @@ class ParameterSpec:
     @property
     def linear(self) -> bool:
         """Whether it is the weight or the bias of a linear layer outside the experts."""
-        return self.role in ("matrix", "bias", "nf4") and not self.expert
+        return self.role in (*LAYER_WEIGHTS, "bias") and not self.expert
 
     @property
     def decays(self) -> bool:

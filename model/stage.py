@@ -11,7 +11,7 @@ from model.ops.linear import Linear
 from model.ops.nf4 import stored_dtype
 from model.ops.router import RouterModule
 from model.ops.weight import WeightModule
-from model.parameters import StoredTensor, stored_tensors
+from model.parameters import LAYER_WEIGHTS, StoredTensor, stored_tensors
 from model.tuning import unpacked_name
 
 
@@ -57,7 +57,7 @@ class Stage(nn.Module):
     def _tune(self, stored: StoredTensor, context: Context) -> None:
         """Tell a layer what model/tuning.py has made of its matrices."""
         spec, tuning = stored.spec, context.tuning
-        if spec.role not in ("matrix", "nf4"):
+        if spec.role not in LAYER_WEIGHTS:
             return
         module = spec.path.rpartition(".")[0]
         if isinstance(stack := self.get_submodule(module.rpartition(".")[0]), Linear):

@@ -31,3 +31,8 @@ def heads_of_a_rank(heads: int, ranks: int) -> int:
 def nf4_band(device: str) -> int:
     """The values that are dequantized at once: a cache's worth, or enough to fill a GPU."""
     return 1 << 18 if device == "cpu" else 1 << 24
+
+
+def matrices_at_once(elements: int) -> int:
+    """How many equal matrices of this size an optimizer transforms in one batch."""
+    return max((1 << 24) // elements, 1)

@@ -12,6 +12,7 @@ from model.architecture import Architecture
 from model.parameters import (
     EMBEDDING,
     HEAD,
+    LAYER_WEIGHTS,
     NF4_BLOCK,
     NF4_WORDS,
     SCORE,
@@ -130,7 +131,7 @@ def choose_tuning(
     """`table` is the untuned model's. `fuses_experts`: its files have one tensor for all."""
     lora, frozen = model.lora, select(model.freeze, "model.freeze")
     matrices = {
-        name for name, spec in table.items() if spec.role == "matrix" and spec.spread.trains
+        name for name, spec in table.items() if spec.role in LAYER_WEIGHTS and spec.spread.trains
     }
     # Not the projection that joins a multi-token layer's inputs, nor one-row gates.
     inner = {name for name in matrices if ".proj." not in name and table[name].shape[0] > 1}

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from conf.schema import OptimConfig
 from data.samples import Samples
 from model.balance import Balance
 from model.layout import Layout
@@ -32,14 +33,15 @@ from parallel.all_to_all import AllToAllGroup
 from parallel.device import DTYPES, platform_of
 from parallel.executor import Executor
 from parallel.expert_loads import ExpertLoads
-from parallel.mesh import Mesh
+from parallel.mesh import HostGroup, Mesh
 from parallel.p2p import Links
 from parallel.paired_passes import PairedPasses
 from parallel.schedule import Program, forward_program
 from parallel.setup import Setup
 from parallel.tensor import TensorParallelGroup
 from parallel.weights.buckets import BucketedWeights
-from parallel.weights.optimizer_state import OptimizerState
+from parallel.weights.matrices import Peers
+from parallel.weights.optimizer_state import OptimizerState, optimizer_state
 from parallel.weights.replicas import Replicas
 from parallel.weights.shard import Shard, Weights
 
@@ -94,7 +96,11 @@ class Engine:
         architecture, dtype = setup.architecture, DTYPES[setup.precision]
         self._expert_layers = len(architecture.specs.routed_blocks)
         expert_grid = setup.expert_grid if setup.experts else None
-        self.mesh: Mesh = student.mesh if student else Mesh(setup.grid, device, expert_grid)
+        self.mesh: Mesh = (
+            student.mesh
+            if student
+            else Mesh(setup.grid, device, expert_grid, setup.exchanges_matrices)
+        )
         mesh = self.mesh
         platform = platform_of(device.type)
         self._sum_dtype = platform.sum_dtype
@@ -162,6 +168,14 @@ class Engine:
 
     def weight_pieces(self) -> list[Piece]:
         return [piece for shard in self.weights.shards for piece in shard.pieces(shard.master)]
+
+    def new_optimizer(self, config: OptimConfig) -> OptimizerState:
+        """All ranks call this together."""
+        peers = None
+        if self.setup.exchanges_matrices:
+            host = HostGroup(self.setup.grid.groups("dp", "cp", "tp"))
+            peers = Peers(self.mesh["stage"], host.gather)
+        return optimizer_state(self.setup, self.weights.trained, config, self.device, peers)
 
     def owns(self, shard: Shard) -> bool:
         """Of the ranks with a copy of a shard, one counts it in the norm and saves it."""

@@ -14,7 +14,7 @@ from parallel.grid import Grid
 # The trainer's watchdog ends a stalled job, and says why. The backend must not time out before it.
 NO_TIMEOUT = timedelta(days=7)
 
-_DATA_AXES = {"dp", "dp_cp", "edp"}
+_DATA_AXES = {"dp", "dp_cp", "edp", "stage"}
 
 # torch 2.13 renamed these two.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -27,7 +27,13 @@ class Mesh:
     `dp_cp` is the group of ranks that hold the same weights and work on different tokens.
     """
 
-    def __init__(self, grid: Grid, device: torch.device, expert_grid: Grid | None = None) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        device: torch.device,
+        expert_grid: Grid | None = None,
+        whole_stage: bool = False,
+    ) -> None:
         self.grid, self.expert_grid, self.device = grid, expert_grid, device
         assert dist.group.WORLD is not None
         self.groups = [dist.group.WORLD]  # every group that this rank belongs to
@@ -35,6 +41,8 @@ class Mesh:
         members["dp_cp"] = grid.groups("dp", "cp")
         if expert_grid:
             members |= {axis: expert_grid.groups(axis) for axis in ("ep", "edp")}
+        if whole_stage:
+            members["stage"] = grid.groups("dp", "cp", "tp")
         self._along: dict[str, dist.ProcessGroup] = {}
         for axis, own in members.items():
             # Axes with the same ranks share a communicator, as each takes GPU memory. But a pass's
@@ -84,9 +92,10 @@ class Mesh:
 
 def _warm_up(group: dist.ProcessGroup, axes: set[str], size: int, device: torch.device) -> None:
     parts = torch.zeros(group.size(), max(1, size // 4 // group.size()), device=device)
-    if axes & {"ep", "cp"}:
+    if exchanging := axes & {"ep", "cp", "stage"}:
         dist.all_to_all_single(torch.empty_like(parts), parts, group=group)
-        return
+        if exchanging == axes:
+            return
     dist.all_reduce(parts, group=group)
     if axes:  # the others only sum the gradients of weights that stages share
         reduce_scatter(parts[group.rank()], parts.view(-1), group=group)
@@ -96,8 +105,11 @@ def _warm_up(group: dist.ProcessGroup, axes: set[str], size: int, device: torch.
 class HostGroup:
     """All ranks, on gloo, for small JSON messages. One thread at a time may use it."""
 
-    def __init__(self) -> None:
-        self.group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+    def __init__(self, groups: list[list[int]] | None = None) -> None:
+        """With `groups`, it is this rank's among them."""
+        groups = groups or [list(range(dist.get_world_size()))]
+        self.group: dist.ProcessGroup
+        self.group, _ = dist.new_subgroups_by_enumeration(groups, NO_TIMEOUT, "gloo")
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""

@@ -20,7 +20,7 @@ from parallel.fsdp_units import choose_units
 from parallel.gpus import ASSUMED, GROUPED_PRODUCTS, gpu_named
 from parallel.grid import Grid
 from parallel.optimizers.adamw import AdamW
-from parallel.optimizers.optimizer import Optimizer
+from parallel.optimizers.optimizer import MatrixOptimizer, Optimizer
 from support.errors import UserError
 
 
@@ -35,6 +35,13 @@ class Speeds(NamedTuple):
     cp_gbps: float | None = None
     ep_gbps: float | None = None
     network_gbps: float | None = None
+
+
+class Method(NamedTuple):
+    """What a job minimizes, and how."""
+
+    objective: Objective
+    optimizer: Optimizer
 
 
 @dataclass(frozen=True)
@@ -97,6 +104,11 @@ class Setup:
         teacher = self.objective.taught_by
         has_experts = isinstance(teacher, Model) and teacher.specs.routed_blocks
         return math.gcd(own, teacher.moe.experts) if teacher and has_experts else own
+
+    @property
+    def exchanges_matrices(self) -> bool:
+        """Whether a stage's ranks send each other the parts of the optimizer's matrices."""
+        return isinstance(self.optimizer, MatrixOptimizer) and self.world_size > self.pp
 
     @property
     def grid(self) -> Grid:

@@ -16,6 +16,7 @@ from model.families.settings import Settings, Unsupported
 from model.objectives.objective import TokenObjective
 from model.objectives.pairs import PairObjective, Replies
 from model.parameters import ParameterSpec, Spread
+from parallel.optimizers.optimizer import Optimizer
 from parallel.schedule import Action, Op, Schedule
 from parallel.schedule.orders import folded_ranks, looped_ranks
 from support.errors import UserError
@@ -37,6 +38,7 @@ __all__ = [
     "Narrowest",
     "Norm",
     "Op",
+    "Optimizer",
     "Output",
     "PairObjective",
     "ParameterSpec",

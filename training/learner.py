@@ -10,9 +10,7 @@ from checkpoint.folders import kept_start, start_folder
 from checkpoint.load import load_newest
 from checkpoint.manifest import CARRIED, REFERENCE_FILE, Manifest, RunState
 from conf.values import flatten
-from model.assembled import select_parameters
 from model.pieces import Piece
-from parallel.weights.optimizer_state import OptimizerState
 from parallel.weights.shard import Shard
 from support.log import log
 from support.progress import progress
@@ -36,14 +34,10 @@ Metrics = dict[str, float]
 class Learner:
     def __init__(self, job: Job, rank: Rank) -> None:
         self.job, self.rank = job, rank
-        config, setup = job.config, job.setup
         self.engine = build_engine(job, rank)
         if self.engine.attention_notice:
             log.info(self.engine.attention_notice)
-        spared = select_parameters(setup.architecture, config.optim.no_decay, "optim.no_decay")
-        self.optimizer = OptimizerState(
-            setup.optimizer, self.engine.weights.trained, config.optim, spared
-        )
+        self.optimizer = self.engine.new_optimizer(job.config.optim)
         self.steps_done = self.tokens = 0
         self.wants_to_save: Callable[[], bool] = lambda: False
         self.save_agreed = False  # some rank wanted to save in the last step, and all know it

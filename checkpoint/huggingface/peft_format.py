@@ -16,7 +16,7 @@ from model.assembled import Model, model_parameters, select_parameters
 from model.families.family import Family
 from model.families.settings import Settings, Unsupported
 from model.families.tensors import MTP, Naming, Shapes
-from model.parameters import EMBEDDING, HEAD
+from model.parameters import EMBEDDING, HEAD, LAYER_WEIGHTS
 from model.tuning import adapter_names, token_delta_name
 from support.log import log
 from support.text import shown
@@ -195,7 +195,7 @@ def _with_adapter(base: Model, config: Settings, shapes: Shapes, naming: Naming)
     family, rank = base.catalog.family(base), config.count("r")
     table, adapted, gate_up_rank = model_parameters(base), set(), None
     for name, spec in table.items():
-        if spec.role != "matrix" or name.startswith(MTP):
+        if spec.role not in LAYER_WEIGHTS or name.startswith(MTP):
             continue
         if adapter_names(PREFIX + module_of(name, family, naming))[0] in shapes:
             adapted.add(name)

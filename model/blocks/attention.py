@@ -77,7 +77,9 @@ class Attention(Sublayer):
         query, key = self.heads * self.head_dim, self.kv_heads * self.head_dim
         qkv = {"q_proj": query * (1 + self.gated), "k_proj": key}
         qkv |= {} if self.keys_are_values else {"v_proj": key}
-        parts: dict[str, Part] = {"qkv_proj": Projection(self.hidden, qkv, "column", self.qkv_bias)}
+        with_gate = {"q_proj": (self.head_dim,) * 2} if self.gated else {}
+        first = Projection(self.hidden, qkv, "column", self.qkv_bias, interleaves=with_gate)
+        parts: dict[str, Part] = {"qkv_proj": first}
         if self.head_norm:
             parts["q_norm"] = replace(self.head_norm, heads=self.heads)
             parts["k_norm"] = replace(self.head_norm, heads=self.kv_heads)

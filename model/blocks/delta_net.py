@@ -74,8 +74,10 @@ class DeltaNet(Sublayer):
 
     def parts(self) -> dict[str, Part]:
         inputs = {name: self.key_heads * sum(widths) for name, widths in self._inputs.items()}
+        qkv = tuple(self.qkv_widths)
+        each = {"in_proj_qkv": qkv, "in_proj_qkvz": (*qkv, qkv[2]), "in_proj_ba": (self.group,) * 2}
         return {
-            "in_proj": Projection(self.hidden, inputs, "column"),
+            "in_proj": Projection(self.hidden, inputs, "column", interleaves=each),
             "norm": self._norm,
             "out_proj": Projection(self.value_heads * self.value_dim, self.hidden, "row"),
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -34,6 +35,7 @@ class Projection(Part):
     trains: bool = True
     ends_sublayer: bool = False  # if so, it gets the smaller residual init, like every `row`
     is_gate: bool = False  # if so, like a router, it is never multiplied in fp8
+    interleaves: Mapping[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
 
     @property
     def width(self) -> int:
@@ -48,8 +50,12 @@ class Projection(Part):
         spread = Spread(_TP_DIMS.get(self.split), summed_over, self.trains)
         weight, bias = f"{path}.weight", f"{path}.bias"
         specs = [
-            ParameterSpec(f"{name}.weight", (n, self.inputs), init, weight, spread, role="matrix")
-            for name, n in modules.items()
+            ParameterSpec(
+                *(f"{inside(parent, name)}.weight", (rows, self.inputs), init, weight, spread),
+                role="matrix" if self.width > 1 else "row",
+                interleaves=self.interleaves.get(name, ()),
+            )
+            for name, rows in outputs.items()
         ]
         spread = spread._replace(tp_dim=0 if self.split == "column" else None)
         return specs + [

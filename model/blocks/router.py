@@ -39,7 +39,7 @@ class Router(Part):
             ParameterSpec(
                 weight, (self.experts, self.hidden), "normal", weight, by_tokens, role="router"
             ),
-            *([replace(trained, role="router")] if self.logit_bias else []),
+            *([replace(trained, role="other")] if self.logit_bias else []),
             ParameterSpec(
                 bias,
                 (self.experts,),

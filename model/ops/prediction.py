@@ -127,10 +127,10 @@ class TokenPrediction(HeadPrediction):
             both = logits[:, : len(own)], lesson.logits(taught_x[chunk])[:, :known]
             log_sums = torch.stack([kernels.log_sums(each, temperature) for each in both])
             scales = counted[chunk, None] * kl_weight
-            grad: Tensor
-            divergences[chunk], grad = kernels.divergence(
+            found: tuple[Tensor, Tensor] = kernels.divergence(
                 *both, *tp.stack(log_sums).logsumexp(0), scales, temperature
             )
+            divergences[chunk], grad = found
             return grad
 
         logprobs = self._run(weights, z_weight, divergence)

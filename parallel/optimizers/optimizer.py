@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from conf.schema import OptimConfig
 from model.parameters import Role
@@ -26,13 +26,15 @@ class Update(NamedTuple):
     grad_scale: float  # what clipping divides the gradients by; at least 1
 
 
-class Optimizer(Protocol):
+class Optimizer:
+    """It works element by element, as a rank's slices begin and end anywhere."""
+
     def state(self, role: Role) -> tuple[str, ...]:
         """The fp32 tensors that it keeps beside each parameter, by their kinds in checkpoints.
 
         They have the parameter's shape, start at zero, and are sharded with its master weights.
         """
-        ...
+        raise NotImplementedError
 
     def update_bytes(self, role: Role) -> int:
         """The memory traffic of updating one element: its gradient is read, the rest rewritten."""
@@ -40,3 +42,20 @@ class Optimizer(Protocol):
 
     def update(self, group: ParameterGroup, update: Update, config: OptimConfig) -> None:
         """Change the weights and the state in place, without waiting for the device."""
+        raise NotImplementedError
+
+
+class MatrixOptimizer(Optimizer):
+    """For some roles, `update` only leaves a direction in `grads`.
+
+    Each whole matrix of directions is then transformed, and lr times that is taken off its weights.
+    """
+
+    matrix_roles: tuple[Role, ...] = ()
+
+    def transform(self, directions: Tensor) -> Tensor:
+        """Of [matrices, rows, columns], in the run's precision."""
+        raise NotImplementedError
+
+    def flops(self, rows: int, columns: int) -> float:
+        raise NotImplementedError

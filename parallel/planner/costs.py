@@ -1,5 +1,6 @@
 """Puts a price in time and memory on each block, stage and rank of a layout."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +10,10 @@ from typing import NamedTuple
 
 from model.blocks.costs import Footprint, in_sequence
 from model.layout import Block, Layout
-from parallel.planner.state import BlockSize, Inventory, State, StateSizes, total
-from parallel.planner.times import Passes, Spent, Times
+from model.tiles import matrices_at_once
+from parallel.optimizers.optimizer import MatrixOptimizer
+from parallel.planner.state import BlockSize, Inventory, State, StateSizes, Transforms, total
+from parallel.planner.times import Passes, Spent, Times, summed
 from parallel.schedule import Schedule, StageCost
 from parallel.schedule.build import fixed_orders
 from parallel.schedule.orders import Orders
@@ -29,6 +32,7 @@ class BlockCost:
     size: BlockSize
     has_backward: bool = True
     waits: tuple[float, float] = (0.0, 0.0)  # all-to-all waits in forward and backward
+    transforms: Transforms = Transforms()
 
 
 Blocks = tuple[BlockCost, ...]
@@ -53,7 +57,7 @@ class CostModel:
         # A search meets the same few stages again and again.
         self.stage, self.state = cache(self._stage), cache(self._state)
         self.orders, self.in_flight = cache(self._orders), cache(self._in_flight)
-        self.teaching = cache(self._teaching)
+        self.teaching, self.transforming = cache(self._teaching), cache(self._transforming)
 
     @cached_property
     def blocks(self) -> dict[str, list[BlockCost]]:
@@ -83,7 +87,11 @@ class CostModel:
         size = self.sizes.of_block(block)
         has_backward = block not in self.inventory.without_backward
         passes, spent = self.times.block(effort, size.used, footprint.saved, has_backward)
-        return BlockCost(passes, spent, footprint, size, has_backward, self.times.hideable(effort))
+        waits, transforms = (
+            self.times.hideable(effort),
+            self.inventory.transforms(block, self.setup.optimizer),
+        )
+        return BlockCost(passes, spent, footprint, size, has_backward, waits, transforms)
 
     def _stage(
         self, blocks: Blocks, incoming: int, outgoing: int, receives: bool, sends_at: float
@@ -138,6 +146,26 @@ class CostModel:
             ranks.append(Teaching(seconds, weights, lessons, scratch + 4 * model.hidden))
         return ranks
 
+    def _transforming(self, blocks: Blocks) -> tuple[Spent, int]:
+        """The seconds and the buffers in which a stage's ranks transform their blocks' matrices."""
+        setup, own = self.setup, [block.transforms for block in blocks if block.transforms.flops]
+        if not own:
+            return Spent(), 0
+        ranks, shapes = setup.world_size // setup.pp, Counter[tuple[int, ...]]()
+        for each in own:
+            shapes.update(dict(each.shapes))
+        copies = setup.degrees["dp_cp"] if setup.shard == "none" else 1  # that get each result
+        flops = max(sum(each.flops for each in own) / ranks, *(each.costliest for each in own))
+        moved = (1 + copies) * self.work.element * sum(each.elements for each in own) / ranks
+        scratch = 0
+        for shape, count in shapes.items():
+            size = math.prod(shape)
+            batch = min(matrices_at_once(size), math.ceil(count / ranks))
+            # The batch, two iterates and two Gram matrices, and the rounds before and after it.
+            beside = (1 + copies) * (2 if ranks > 1 else 1) * size
+            scratch = max(scratch, batch * (3 * size + 2 * min(shape) ** 2 + beside))
+        return self.times.transforms(flops, moved * (ranks > 1)), self.work.element * scratch
+
     def _state(self, blocks: Blocks) -> State:
         return self.sizes.state([block.size for block in blocks])
 
@@ -180,9 +208,12 @@ class Pipeline:
         return trains.index(True)
 
     @cached_property
+    def held(self) -> list[Blocks]:
+        return [sum((self.blocks[stage] for stage in own), ()) for own in self.rank_stages]
+
+    @cached_property
     def states(self) -> list[State]:
-        held = (sum((self.blocks[stage] for stage in own), ()) for own in self.rank_stages)
-        states = list(map(self.model.state, held))
+        states = list(map(self.model.state, self.held))
         if not self.model.setup.of_teacher:
             return states
         pairs = zip(states, self.teaching, strict=True)
@@ -223,8 +254,10 @@ class Pipeline:
     def spent_in_updates(self) -> list[Spent]:
         holders = Counter(name for state in self.states for name in state.shared)
         times = []
-        for state, teaching in zip(self.states, self.teaching, strict=True):
+        for state, teaching, held in zip(self.states, self.teaching, self.held, strict=True):
             shared = total(size for name, size in state.shared.items() if holders[name] > 1)
             spent = self.model.times.update(state.elements, shared)
-            times.append(spent._replace(compute=spent.compute + teaching.seconds))
+            if teaching.seconds or isinstance(self.model.setup.optimizer, MatrixOptimizer):
+                spent = summed([spent, Spent(teaching.seconds), self.model.transforming(held)[0]])
+            times.append(spent)
         return times

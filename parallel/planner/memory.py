@@ -31,7 +31,12 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
     changes = {stage: _changes(pipeline, stage) for stage in pipeline.rank_stages[rank]}
     size, receive = pipeline.boundary_bytes, Op.RECV
     activations = buffers = 0
-    peak = (scratch := pipeline.teaching[rank].scratch, scratch, 0)
+    # A teacher runs before any activation is saved, and the optimizer after all are freed.
+    teaching, updating = (
+        pipeline.teaching[rank],
+        pipeline.model.transforming(pipeline.held[rank])[1],
+    )
+    peak = max((teaching.scratch, teaching.scratch, 0), (updating, 0, updating))
     state, setup = pipeline.states[rank], pipeline.model.setup
     # A sent tensor is freed when its send ends, or on a GPU after a number of passes.
     by_passes, passes = setup.device != "cpu" and setup.overlap_p2p, 0

@@ -12,6 +12,7 @@ from model.blocks.costs import Effort, Footprint, Load, Workload
 from model.layout import Block, Layout
 from model.parameters import ParameterSpec, Role, Spread, parameters_in
 from model.tiles import nf4_band
+from parallel.optimizers.optimizer import MatrixOptimizer, Optimizer
 from parallel.setup import Setup
 
 _EXPERTS = "experts"
@@ -27,6 +28,7 @@ class Inventory:
         self.architecture, self.specs = architecture, architecture.specs
         self.parameters = cache(self._parameters)
         self.matrices = cache(self._matrices)
+        self.transforms = cache(self._transforms)
         self.of = cache(Inventory)  # a teacher's
         self.elements, self.costs = cache(self._elements), cache(self._costs)
         blocks, frozen = Layout((architecture.blocks,)).blocks[0], frozen_blocks(architecture)
@@ -51,6 +53,18 @@ class Inventory:
             if spec.role == "matrix":
                 sizes[f"{spec.path} {spec.expert}"] += size
         return sizes
+
+    def _transforms(self, block: Block, optimizer: Optimizer) -> "Transforms":
+        if not isinstance(optimizer, MatrixOptimizer):
+            return Transforms()
+        specs = (spec for spec in self.parameters(block) if spec.spread.trains)
+        shapes = Counter(spec.shape for spec in specs if spec.role in optimizer.matrix_roles)
+        return Transforms(
+            sum(count * optimizer.flops(*shape) for shape, count in shapes.items()),
+            max((optimizer.flops(*shape) for shape in shapes), default=0),
+            sum(count * math.prod(shape) for shape, count in shapes.items()),
+            tuple(shapes.items()),
+        )
 
     def _parameters(self, block: Block) -> list[ParameterSpec]:
         return block_parameters(self.architecture, block)
@@ -109,6 +123,15 @@ class Inventory:
             if spec.spread.trains and spec.role != "adapter":
                 training.add(module)
         return tuple(each for each in adapters.items() if each[0] not in training)
+
+
+class Transforms(NamedTuple):
+    """An optimizer's work on a block's whole matrices, over all ranks."""
+
+    flops: float = 0
+    costliest: float = 0  # one matrix, which one rank transforms alone
+    elements: int = 0
+    shapes: tuple[tuple[tuple[int, ...], int], ...] = ()  # each with its count
 
 
 class Count(NamedTuple):

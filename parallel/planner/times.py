@@ -92,6 +92,11 @@ class Times:
             dp=size * self._over_dp(*own.trained_elsewhere),
         )
 
+    def transforms(self, flops: float, moved: float) -> Spent:
+        """An optimizer's products, and the bytes of whole matrices that travel beside them."""
+        compute = flops / self.hardware.matmul_flops
+        return Spent(compute, dp=self._beside(compute, moved / self.bandwidths.stage) - compute)
+
     def _load(self, load: Load) -> Spent:
         setup, hardware, rates = self.setup, self.hardware, self.bandwidths
         fused = 0.5 if setup.compile else 1.0  # what is left of elementwise traffic

@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 
 from conf.schema import OptimConfig
-from parallel.optimizers.optimizer import Optimizer, ParameterGroup, Update
+from model.assembled import select_parameters
+from parallel.device import DTYPES
+from parallel.optimizers.optimizer import MatrixOptimizer, Optimizer, ParameterGroup, Update
+from parallel.setup import Setup
+from parallel.weights.matrices import Peers, WholeMatrices
 from parallel.weights.shard import Shard
 
 
@@ -17,9 +21,11 @@ class OptimizerState:
         shards: list[Shard],
         config: OptimConfig,
         no_decay: Collection[str] = (),
+        matrices: WholeMatrices | None = None,
     ) -> None:
         """`no_decay` names the matrices without weight decay. Vectors never have any."""
-        self._optimizer, self._config = optimizer, config
+        assert bool(matrices) == isinstance(optimizer, MatrixOptimizer)
+        self._optimizer, self._config, self._matrices = optimizer, config, matrices
         self.steps = 0  # the updates begun; fewer than the run's steps, if some were skipped
         self.tensors: dict[str, list[tuple[Shard, Tensor]]] = {}  # by kind, laid out as the shard
         self._groups: dict[object, ParameterGroup] = {}
@@ -44,6 +50,8 @@ class OptimizerState:
         self.steps += 1
         for group in self._groups.values():
             self._optimizer.update(group, update, self._config)
+        if self._matrices:
+            self._matrices.step(lr)
 
     def _add(self, tensors: list[Tensor], kinds: tuple[str, ...], decays: bool) -> None:
         weight_decay = self._config.weight_decay if decays else 0.0
@@ -52,3 +60,20 @@ class OptimizerState:
         lists = group.weights, group.grads, *group.state.values()
         for own, tensor in zip(lists, tensors, strict=True):
             own.append(tensor)
+
+
+def optimizer_state(
+    setup: Setup,
+    shards: list[Shard],
+    config: OptimConfig,
+    device: torch.device,
+    peers: Peers | None = None,
+) -> OptimizerState:
+    """Without `peers`, the shards must hold whole matrices."""
+    optimizer, model, matrices = setup.optimizer, setup.architecture, None
+    if isinstance(optimizer, MatrixOptimizer):
+        own = [shard for shard in shards if shard.spec.role in optimizer.matrix_roles]
+        dtype = DTYPES[setup.precision]
+        matrices = WholeMatrices(optimizer, own, model.all_parameters, dtype, device, peers)
+    no_decay = select_parameters(model, config.no_decay, "optim.no_decay")
+    return OptimizerState(optimizer, shards, config, no_decay, matrices)

@@ -116,6 +116,8 @@ def _report(comparison: "Comparison") -> list[str]:
         ]
     lines += ["Worst raw gradients, as a share of each one's largest entry:"]
     lines += _rows(comparison.gradients)
+    if comparison.updates:
+        lines += ["Worst updates from equal gradients, likewise:", *_rows(comparison.updates)]
     verdict = "OK: equal to" if comparison.matches else "MISMATCH: not equal to"
     return [*lines, "", f"{verdict} one process within {comparison.tolerance:g}."]
 

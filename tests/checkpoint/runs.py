@@ -42,7 +42,7 @@ def gather(value):
 
 def state_at(step, architecture=TINY):
     config = {"model": {"max_positions": 64}, "parallel": {"pp": 1, "layout": "even"}}
-    config["objective"] = {"kind": "lm"}
+    config |= {"objective": {"kind": "lm"}, "optim": {"kind": "adamw"}}
     return RunState(step, 100 * step, step, "run-id", {"at": [step]}, config, architecture, "print")
 
 

@@ -23,6 +23,7 @@ _OWN = {
     "all-blocking": "parallel.pp=2 parallel.dp=2 parallel.tp=2 parallel.shard=none "
     "parallel.overlap_p2p=false model.tie_embeddings=true train.global_batch_size=128",
     "context": "parallel.pp=2 parallel.cp=2 parallel.schedule=zero_bubble data.mask_documents=true",
+    "muon": "parallel.dp=2 parallel.tp=2 optim.kind=muon train.global_batch_size=128",
     "lora": "parallel.pp=2 model.lora.rank=16",
     "fp32-masks": "train.precision=fp32 data.mask_documents=true",
     "gemma3": "parallel.pp=2 model.family=gemma3 model.sliding_window=48 "

@@ -20,7 +20,6 @@ from parallel.device import claim_device
 from parallel.device.cuda_attention import CudaAttention
 from parallel.engine import Engine
 from parallel.planner.state import StateSizes
-from parallel.weights.optimizer_state import OptimizerState
 from pipeloom.settings.overrides import load_config
 from training.job.job import Job
 from training.job.machine import gpu_memory_bytes
@@ -58,9 +57,7 @@ class LoneRank:
         number = setup.grid.moved(0, pp=pipeline_rank, tp=setup.tp - 1)
         dist.init_process_group("nccl", store=self._store, rank=number, world_size=setup.world_size)
         self.engine = Engine(setup, plan.layout, plan.program, self.device, balance=job.balance)
-        self.optimizer = OptimizerState(
-            setup.optimizer, self.engine.weights.trained, job.config.optim
-        )
+        self.optimizer = self.engine.new_optimizer(job.config.optim)
         self._objective = job.objective
         shape = setup.microbatches * setup.micro_batch_size, setup.seq_len + 1
         documents = np.broadcast_to(np.arange(shape[1], dtype=np.int32) // 1000, shape)

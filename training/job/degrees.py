@@ -10,9 +10,8 @@ from conf.schema import MOST_RANKS, Config
 from conf.values import with_keys
 from model.assembled import Model
 from model.blocks.part import divisors
-from model.objectives.objective import Objective
 from parallel.fsdp_units import choose_units
-from parallel.setup import Setup, Speeds, check_degrees
+from parallel.setup import Method, Setup, Speeds, check_degrees
 from support.errors import UserError
 from support.log import log
 from training.job import machine
@@ -137,7 +136,7 @@ def check_launch(config: Config, setup: Setup, outer: Placement | None) -> None:
 
 
 def build_setup(
-    config: Config, architecture: Model, objective: Objective, ranks_per_gpu: float = 1
+    config: Config, architecture: Model, method: Method, ranks_per_gpu: float = 1
 ) -> Setup:
     parallel, train = config.parallel, config.train
     assert parallel.dp is not None
@@ -154,14 +153,12 @@ def build_setup(
             f"parallel.fsdp has no effect with parallel.shard={parallel.shard}\n"
             "Set parallel.shard=full, or remove it."
         )
-    setup = setup_of(config, architecture, objective, ranks_per_gpu)
+    setup = setup_of(config, architecture, method, ranks_per_gpu)
     check_degrees(setup)
     return setup
 
 
-def setup_of(
-    config: Config, architecture: Model, objective: Objective, ranks_per_gpu: float
-) -> Setup:
+def setup_of(config: Config, architecture: Model, method: Method, ranks_per_gpu: float) -> Setup:
     """The config's `Setup`, without the checks of `build_setup`."""
     parallel, train, gpu = config.parallel, config.train, known_gpu(config)
     assert parallel.dp is not None and parallel.shard is not None
@@ -194,7 +191,8 @@ def setup_of(
         gpus_per_node=gpus_per_node(config, parallel.ranks_per_copy * parallel.dp),
         scored_share=parallel.scored_share or 1.0,
         speeds=Speeds(*(keys[name] for name in Speeds._fields)),
-        objective=objective,
+        objective=method.objective,
+        optimizer=method.optimizer,
     )
 
 

@@ -115,12 +115,13 @@ def memory_limit_bytes(config: Config, setup: Setup, outer: Placement | None) ->
 
 
 def _nvlink_peers(setup: Setup) -> int:
-    """How many ranks of its own node a rank sends to in the all-to-alls of ep and of cp."""
+    """How many ranks of its own node a rank sends to in the all-to-alls of ep, cp and Muon."""
     gpu = gpu_of(setup)
     if setup.device != "cuda" or setup.ranks_per_gpu > 1 or not gpu.has_nvlink:
         return 0
     node = setup.gpus_per_node or gpu.per_node
-    return min(setup.ep, node) - 1 + min(setup.cp, math.ceil(node / setup.tp)) - 1
+    for_matrices = min(setup.world_size // setup.pp, node) - 1 if setup.exchanges_matrices else 0
+    return min(setup.ep, node) - 1 + min(setup.cp, math.ceil(node / setup.tp)) - 1 + for_matrices
 
 
 def limit_is_assumed(config: Config) -> bool:

@@ -21,12 +21,16 @@ from model.objectives.next_token import NextTokenLoss
 from model.objectives.objective import Objective, TokenObjective
 from model.objectives.pairs import PairObjective
 from model.objectives.reward import Reward
+from parallel.optimizers.adamw import AdamW
+from parallel.optimizers.muon import Muon
+from parallel.optimizers.optimizer import Optimizer
 from parallel.schedule.schedules import BUILT_IN, Schedule
 from support.errors import UserError
 from support.text import shown
 
 Callback = Callable[[dict[str, float]], object]
 _OBJECTIVES = {"lm": NextTokenLoss, "dpo": Dpo, "reward": Reward, "distill": Distill}
+_OPTIMIZERS = {"adamw": AdamW(), "muon": Muon()}
 
 
 class StopRun(Exception):
@@ -42,10 +46,13 @@ class Plugin:
     schedules: Sequence[Schedule] = ()
     callbacks: Sequence[Callback] = ()  # rank 0 calls each with a step's metrics
     objectives: Mapping[str, type[Objective]] = field(default_factory=dict)
+    optimizers: Mapping[str, Optimizer] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not all(issubclass(part, Sublayer) for part in dict(self.parts).values()):
             raise TypeError("parts must be a dict of names and subclasses of Sublayer")
+        if not all(isinstance(each, Optimizer) for each in dict(self.optimizers).values()):
+            raise TypeError("optimizers must map names to instances of Optimizer")
         kinds = TokenObjective, PairObjective
         if not all(issubclass(each, kinds) for each in dict(self.objectives).values()):
             raise TypeError("objectives must map names to TokenObjective or PairObjective classes")
@@ -66,6 +73,7 @@ class Plugins:
     callbacks: tuple[Callback, ...] = ()
     checksums: tuple[str, ...] = ()  # of the files, which all nodes must have alike
     objectives: Mapping[str, type[Objective]] = field(default_factory=_OBJECTIVES.copy)
+    optimizers: Mapping[str, Optimizer] = field(default_factory=_OPTIMIZERS.copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the sources, so that a spawned rank loads the plug-ins itself."""
@@ -76,7 +84,7 @@ def load_plugins(sources: Sequence[str]) -> Plugins:
     modules = {source: _load(source) for source in sources}
     catalog, schedules = Catalog(), {schedule.name: schedule for schedule in BUILT_IN}
     seen: list[Plugin] = []
-    objectives = dict(Plugins().objectives)
+    objectives, optimizers = dict(Plugins().objectives), dict(Plugins().optimizers)
     for source, module in modules.items():
         own = [value for value in vars(module).values() if isinstance(value, Plugin)]
         if not own:
@@ -90,6 +98,7 @@ def load_plugins(sources: Sequence[str]) -> Plugins:
             _add(catalog.families, {each.name: each for each in plugin.families}, "family", source)
             _add(schedules, {each.name: each for each in plugin.schedules}, "schedule", source)
             _add(objectives, dict(plugin.objectives), "objective", source)
+            _add(optimizers, dict(plugin.optimizers), "optimizer", source)
     files = (Path(module.__file__) for module in modules.values() if module.__file__)
     return Plugins(
         tuple(modules),
@@ -98,6 +107,7 @@ def load_plugins(sources: Sequence[str]) -> Plugins:
         tuple(callback for plugin in seen for callback in plugin.callbacks),
         tuple(checksum(file.read_bytes()) for file in files if file.is_file()),
         objectives,
+        optimizers,
     )
 
 

@@ -20,7 +20,7 @@ from model.objectives.objective import Objective
 from parallel.planner import NothingFits, Plan, make_plan
 from parallel.planner.auto import Entry
 from parallel.planner.plan import LayoutChoice
-from parallel.setup import Setup
+from parallel.setup import Method, Setup
 from support.errors import UserError
 from support.log import log
 from training import run_folder
@@ -56,7 +56,7 @@ from training.job.devices import (
     ranks_per_gpu,
 )
 from training.job.job import Job, keeping_notices
-from training.job.objective import build_objective, choose_objective, open_teacher
+from training.job.method import build_objective, choose_objective, choose_optimizer, open_teacher
 from training.job.origin import Origin, find_origin
 from training.job.placement import Placement, adopt_pod, outer_placement
 from training.job.plugins import Plugins, load_plugins
@@ -123,9 +123,12 @@ def plan_job(config: Config, purpose: Purpose = "plan") -> Job:
 
     architecture = build_architecture(config.model, plugins.catalog)
     check_tuning(config, architecture, origin)
+    method = Method(
+        objective, choose_optimizer(config, origin, architecture, plugins.optimizers, purpose)
+    )
     _note_idle_settings(asked, config.train.seq_len, architecture, origin, outer)
     config, ((setup, plan), *others) = _spread(
-        config, architecture, objective, layout, origin, outer, plugins
+        config, architecture, method, layout, origin, outer, plugins
     )
     note_devices(config, setup, plan)
     note_node_size(setup, outer)
@@ -226,7 +229,7 @@ def _note_what_the_caller_replaces(asked: Config) -> None:
 def _spread(
     config: Config,
     architecture: Model,
-    objective: Objective,
+    method: Method,
     layout: LayoutChoice,
     origin: Origin,
     outer: Placement | None,
@@ -235,15 +238,13 @@ def _spread(
     """Spread the job over its ranks. Returns the plan, followed by a search's runners-up."""
     found: list[Entry] = []
     if config.parallel.search:
-        config, found = search_job(
-            config, architecture, objective, layout, outer, plugins.schedules
-        )
+        config, found = search_job(config, architecture, method, layout, outer, plugins.schedules)
     may_shard = config.parallel.shard is None
     config = choose_ranks(config, outer)
     check_fp8(config)
 
     def planned(config: Config) -> tuple[Config, list[Entry]]:
-        setup = build_setup(config, architecture, objective, ranks_per_gpu(config, outer))
+        setup = build_setup(config, architecture, method, ranks_per_gpu(config, outer))
         plan = found[0].plan if found else _plan(config, setup, layout, outer, plugins)
         chosen = {"parallel.layout": str(plan.layout), "parallel.schedule": plan.schedule}
         return with_keys(config, chosen), [Entry(setup, plan), *found[1:]]

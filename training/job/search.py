@@ -8,7 +8,6 @@ from typing import Any
 from conf.schema import Config, SetBy
 from conf.values import flatten, with_keys
 from model.assembled import Model
-from model.objectives.objective import Objective
 from parallel.cores import core_count
 from parallel.fsdp_units import choose_units
 from parallel.planner import Plan
@@ -17,7 +16,7 @@ from parallel.planner.auto import SETTINGS, Entry, Space, search_everything
 from parallel.planner.auto.space import DEGREES
 from parallel.planner.plan import LayoutChoice
 from parallel.schedule import Schedule
-from parallel.setup import Setup
+from parallel.setup import Method, Setup
 from support.errors import UserError
 from support.log import log
 from support.progress import progress
@@ -60,7 +59,7 @@ def chosen_keys(setup: Setup, plan: Plan) -> dict[str, Any]:
 def search_job(
     config: Config,
     architecture: Model,
-    objective: Objective,
+    method: Method,
     layout: LayoutChoice,
     outer: Placement | None,
     known: Sequence[Schedule],
@@ -84,7 +83,7 @@ def search_job(
     counts = _rank_counts(config, free, outer)
     refusals: list[UserError] = []
     for ranks in counts:
-        space = _space(config, architecture, objective, free, ranks, outer)
+        space = _space(config, architecture, method, free, ranks, outer)
         space = replace(space, layout="auto" if "layout" in free else layout, known=known)
         with progress("searching for the fastest way to split the job"):
             if entries := search_everything(space):
@@ -124,7 +123,7 @@ def _rank_counts(config: Config, free: set[str], outer: Placement | None) -> lis
 def _space(
     config: Config,
     architecture: Model,
-    objective: Objective,
+    method: Method,
     free: set[str],
     ranks: int,
     outer: Placement | None,
@@ -135,9 +134,7 @@ def _space(
     filling = dict.fromkeys(map(search_key, _FACTORS), 1) | {"parallel.dp": ranks}
     filled = with_keys(config, filling)
     base = replace(
-        setup_of(
-            with_keys(config, open_keys), architecture, objective, ranks_per_gpu(filled, outer)
-        ),
+        setup_of(with_keys(config, open_keys), architecture, method, ranks_per_gpu(filled, outer)),
         fsdp_units=choose_units(architecture, parallel.fsdp),
         gpus_per_node=gpus_per_node(config, ranks),
     )

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from checkpoint.shards import view_of
 from data.samples import Samples
 from model.assembled import model_parameters
 from model.objectives.pairs import REFERENCE
@@ -21,6 +22,9 @@ from model.pieces import Piece
 from model.whole import WholeModel
 from parallel.device import platform_of
 from parallel.engine import Engine
+from parallel.optimizers.adamw import AdamW
+from parallel.weights.optimizer_state import optimizer_state
+from parallel.weights.shard import Shard
 from training.job.job import Job
 from training.launch.rank import Rank
 from training.verify.replay import Recording, Replay
@@ -61,11 +65,13 @@ class Comparison:
     miscounted: list[str]  # parameters that the ranks would not count and save exactly once
     tolerance: float
     routing: RoutingMatch | None = None
+    updates: list[Difference] = field(default_factory=list)  # unless the optimizer is AdamW
 
     @property
     def matches(self) -> bool:
         sizes = [self.gradients[0].size, *(relative(*pair) for pair in self.scalars.values())]
         sizes += [self.routing.score_difference] if self.routing else []
+        sizes += [each.size for each in self.updates[:1]]
         return max(sizes) <= self.tolerance and not (self.weights[0].size or self.miscounted)
 
 
@@ -108,7 +114,31 @@ def compare(job: Job, rank: Rank) -> Comparison:
         _miscounted(engine, rank),
         TOLERANCE[setup.precision],
         RoutingMatch(sum(decisions), sum(near_ties), max(differences)) if any(decisions) else None,
+        [] if isinstance(setup.optimizer, AdamW) else _updates(job, rank, engine, whole),
     )
+
+
+def _updates(job: Job, rank: Rank, engine: Engine, whole: WholeModel | None) -> list[Difference]:
+    """One step from zero weights and from the same gradients, as it may magnify their rounding."""
+    table, shards = job.setup.architecture.all_parameters, []
+    for name, grad in whole.gradients.items() if whole else ():
+        assert whole
+        flat, boxes = whole.weights[name].zero_().view(-1), ((name, table[name].box()),)
+        shards.append(Shard(flat, grad.view(-1), table[name], boxes, 0))
+    trained = engine.weights.trained
+    gradients = [piece for shard in trained for piece in shard.pieces(shard.grad)]
+    for _, own in _beside(gradients, whole.gradients if whole else {}, job, rank, True):
+        for piece, expected in own:
+            piece.tensor.copy_(expected)
+    engine.weights.wait_for_all_gather()
+    for shard in trained:
+        shard.master.zero_()
+    if whole:
+        optimizer_state(job.setup, shards, job.config.optim, rank.device).step(1.0, 0.0)
+    engine.new_optimizer(job.config.optim).step(1.0, 0.0)
+    found = [piece for shard in trained for piece in shard.pieces(shard.master)]
+    reference = {name: whole.weights[name] for name in whole.gradients} if whole else {}
+    return _differences(found, reference, job, rank, gradients=True)
 
 
 def relative(ours: float, reference: float) -> float:
@@ -180,28 +210,35 @@ def _norm(tensors: Iterable[Tensor]) -> float:
     return math.hypot(*(tensor.norm().item() for tensor in wide))
 
 
+def _beside(
+    pieces: list[Piece], reference: dict[str, Tensor], job: Job, rank: Rank, trained_only: bool
+) -> Iterator[tuple[Tensor, list[tuple[Piece, Tensor]]]]:
+    """Each of rank 0's `reference` in turn, and this rank's pieces of it with their regions."""
+    by_name = defaultdict(list)
+    for piece in pieces:
+        by_name[piece.name].append(piece)
+    for name, spec in model_parameters(job.setup.architecture).items():
+        if trained_only and not spec.spread.trains:
+            continue
+        empty = partial(torch.empty, spec.shape, dtype=stored_dtype(spec), device=rank.device)
+        dist.broadcast(expected := reference[name] if reference else empty(), 0)
+        whole = Piece(name, (0,) * expected.dim(), expected)
+        yield expected, [(piece, view_of(whole, piece.box)) for piece in by_name[name]]
+
+
 def _differences(
     pieces: list[Piece], reference: dict[str, Tensor], job: Job, rank: Rank, gradients: bool = False
 ) -> list[Difference]:
     own: dict[str, float] = {}
-    by_name = defaultdict(list)
-    for piece in pieces:
-        by_name[piece.name].append(piece)
     peaks = (tensor.abs().max().item() for tensor in reference.values())
     largest = rank.host.gather(max(peaks, default=0))[0]
-    for name, spec in model_parameters(job.setup.architecture).items():
-        if gradients and not spec.spread.trains:
-            continue
-        empty = partial(torch.empty, spec.shape, dtype=stored_dtype(spec), device=rank.device)
-        expected = reference[name] if reference else empty()
-        dist.broadcast(expected, 0)
+    for expected, pairs in _beside(pieces, reference, job, rank, gradients):
         magnitude = expected.abs().max().item()
         if gradients and magnitude < _ROUNDING * largest:
             magnitude = largest
-        for piece in by_name[name]:
-            part = expected[tuple(slice(o, o + n) for o, n in zip(*piece.box, strict=True))]
+        for piece, part in pairs:
             error = (piece.tensor - part.to(piece.tensor.dtype)).abs().max().item()
-            own[name] = max(_share(error, magnitude), own.get(name, 0))
+            own[piece.name] = max(_share(error, magnitude), own.get(piece.name, 0))
     found = [
         Difference(size, name, number)
         for number, sizes in enumerate(rank.host.gather(own))

@@ -103,7 +103,13 @@ class Space:
         return self.shapes(setup)[0][1] * setup.microbatches > _LONG_PROGRAM
 
     def limit(self, setup: Setup) -> int | None:
-        key = setup.shard == "full", setup.cp, setup.tp, setup.ep  # what the reserve depends on
+        key = (
+            setup.shard == "full",
+            setup.cp,
+            setup.tp,
+            setup.ep,
+            setup.pp,
+        )  # the reserve depends on these
         if key not in self._limits:
             self._limits[key] = self.memory_limit(setup)
         return self._limits[key]

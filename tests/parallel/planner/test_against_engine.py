@@ -5,11 +5,18 @@ import pytest
 import torch
 
 from benchmarks.tensor_memory import tensor_memory
-from conf.schema import LoraConfig, MoeShape
+from conf.schema import LoraConfig, MoeShape, OptimConfig
 from data.samples import Samples
+from model.objectives.distill import Distill
+from model.objectives.dpo import Dpo
+from model.objectives.pairs import REFERENCE
+from model.objectives.reward import Reward
 from parallel.engine import Engine
+from parallel.optimizers.muon import Muon
 from parallel.planner import make_plan
-from tests.parallel.harness import adamw, case, train_step
+from tests.marks import slow
+from tests.one_process import tiny
+from tests.parallel.harness import case
 
 SHAPE = {"hidden_size": 64, "head_dim": 16, "ffn_size": 176, "vocab_size": 601}
 TIED = {"tie_embeddings": True}
@@ -68,6 +75,19 @@ CASES = {
     "tp beyond the key heads": sized("EttL", tp=4),
     "one rank, documents": sized("EttL", mask_documents=True),
 }
+PAIRS = {"pp": 2, "mask_documents": True}
+TEACHER = tiny(**SHAPE | {"hidden_size": 96}, num_layers=4, freeze=["*"])
+METHODS = {
+    "muon": sized("Ett|tL", pp=2, optimizer=Muon()),
+    "muon, sharded": sized("EtttL", dp=2, tp=2, shard="optimizer", optimizer=Muon()),
+    "nf4": sized("Ett|tL", model={"lora": LoraConfig(4), "quantize": "nf4", "ffn_size": 192}, pp=2),
+    "lora on experts": sized(
+        "Ett|tL", model={"moe": MoeShape(8, 2, 88), "lora": LoraConfig(4, 8, ["experts"])}, pp=2
+    ),
+    "dpo": sized("Ett|tL", objective=Dpo(), **PAIRS),
+    "reward": sized("Ett|tL", model={"head": Reward().head}, objective=Reward(), **PAIRS),
+    "distill": sized("Ett|tL", pp=2, objective=Distill(0.0, 0.0, 2.0, 0.5, TEACHER, 601)),
+}
 
 
 def draw_small(engine):
@@ -85,22 +105,29 @@ def train_and_measure(case, program):
         engine = Engine(case.setup, case.layout, program, torch.device("cpu"))
         if case.setup.ep > 1:  # else the weights may stay zero, which takes as much room
             draw_small(engine)
-        optimizer = adamw(engine)
+        optimizer = engine.new_optimizer(OptimConfig(lr=1e-3, min_lr=0.0))
         short = case.own_samples(engine)
         samples = Samples(short.tokens, short.documents // 8)  # longer documents
-        train_step(engine, samples, optimizer, 1e-3)
+        if isinstance(objective := case.setup.objective, Dpo | Reward):
+            halves = np.broadcast_to(np.arange(49, dtype=np.int32) // 25, short.tokens.shape)
+            scored, fields = np.diff(halves, prepend=-1) == 0, np.zeros_like(halves[:, 1:], "f")
+            samples = Samples(short.tokens, halves.copy(), scored, {REFERENCE: fields})
+        engine.forward_backward(samples, objective, last=True)
+        engine.optim_step(optimizer, 1e-3)
+        engine.weights.wait_for_all_gather()
     held = 0
     for shard in engine.weights.shards:
         spread = shard.spec.spread
         is_split = case.setup.shard != "none" and not spread.buffer
         parts = case.setup.degrees[spread.data_axis] if is_split else 1
-        held += parts * sum(piece.tensor.numel() for piece in shard.pieces(shard.master))
+        count = sum(piece.tensor.numel() for piece in shard.pieces(shard.master))
+        held += parts * (count if shard.master.is_floating_point() else count // 9 * 64)  # NF4
     return held, memory.peak_bytes
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES, *map(slow, METHODS)])
 def test_parameters_are_exact_and_peak_memory_is_within_a_tenth(ranks, name):
-    case = CASES[name]
+    case = (CASES | METHODS)[name]
     setup = case.setup
     plan = make_plan(setup, case.layout, case.schedule, None, None)
     measured = np.array(ranks.run(setup.world_size, train_and_measure, case, plan.program))

@@ -1,4 +1,4 @@
-"""From the `objective` keys and the data to what a job minimizes."""
+"""From the keys and the data to what a job minimizes, and with which optimizer."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
@@ -6,16 +6,18 @@ from typing import Any
 
 from checkpoint.huggingface.carried import padding_id
 from checkpoint.huggingface.repository import Repository
-from conf.schema import Config, ObjectiveConfig, SetBy
+from conf.schema import Config, ObjectiveConfig, OptimConfig, SetBy
 from conf.values import with_keys
+from model.assembled import Model
 from model.families import Catalog
 from model.objectives.distill import Distill
 from model.objectives.objective import Objective
 from model.objectives.reward import Reward
+from parallel.optimizers.optimizer import MatrixOptimizer, Optimizer
 from support.errors import UserError
 from support.log import log
 from support.text import shown
-from training.job.data import has_pairs, job_tokenizer, published_tokenizer
+from training.job.data import Purpose, has_pairs, job_tokenizer, published_tokenizer
 from training.job.origin import Origin, from_pretrained
 
 Kinds = Mapping[str, type[Objective]]
@@ -117,3 +119,34 @@ def _of_teacher(config: Config, origin: Origin, teacher: Origin) -> dict[str, An
     frozen = model.freeze if model.lora.rank else ["*"]
     fitted = replace(model, vocab_size=rows, mtp_layers=0, freeze=frozen)
     return {"teacher": fitted, "teacher_rows": model.vocab_size}
+
+
+def choose_optimizer(
+    config: Config, origin: Origin, model: Model, kinds: Mapping[str, Optimizer], purpose: Purpose
+) -> Optimizer:
+    if purpose in ("eval", "generate"):  # nothing is updated
+        return kinds["adamw"]
+    kind, state = config.optim.kind, origin.goes_on_from(config)
+    if kind not in kinds:
+        raise UserError(
+            f"optim.kind={shown(kind)} is not known\nChoose from {', '.join(kinds)}. For others, "
+            "name their file in plugins=[...]."
+        )
+    if state and (before := state.config["optim"]["kind"]) != kind:
+        raise UserError(
+            f"{origin.name} has the state of optim.kind={before}, and none for {kind}\nTo change "
+            "the optimizer, give it as checkpoint.load with checkpoint.weights_only=true, in a new "
+            "run.dir."
+        )
+    if kind == "adamw" and config.optim.momentum != OptimConfig.momentum:
+        raise UserError("optim.momentum has no effect with optim.kind=adamw\nSet optim.betas.")
+    optimizer, trained = kinds[kind], (s for s in model.all_parameters.values() if s.spread.trains)
+    if isinstance(optimizer, MatrixOptimizer) and not any(
+        spec.role in optimizer.matrix_roles and spec.name not in model.tuning.frozen
+        for spec in trained
+    ):
+        raise UserError(
+            f"optim.kind={kind} has no effect: no layer's matrix trains, and adapters stay on "
+            "AdamW\nRemove it."
+        )
+    return optimizer
