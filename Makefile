@@ -52,3 +52,5 @@ bench: setup
 	$(BIN)/python -m benchmarks.chat
 	$(BIN)/python -m benchmarks.hybrid
 	$(BIN)/python -m benchmarks.adapters
+	$(BIN)/python -m benchmarks.preferences
+	$(BIN)/python -m benchmarks.own_loop

@@ -9,14 +9,11 @@ import sys
 import tempfile
 from contextlib import ExitStack
 
-import torch
-
 from benchmarks.peers.trl_trainer import SftTrainer
 from benchmarks.ranks import Ranks
 from benchmarks.rounds import alternate, paired_ratio
-from benchmarks.trainer import Pipeloom, make_job
+from benchmarks.trainer import Pipeloom, make_job, peak_resident_bytes
 from data.stream import TrainingStream
-from parallel.device import peak_memory_bytes
 
 WORKLOAD = [
     *("train.seq_len=256", "train.global_batch_size=8", "train.micro_batch_size=1"),
@@ -41,7 +38,7 @@ def main(arguments=None):
             ranks["Pipeloom", way] = alive.enter_context(ours)
             ranks["TRL", way] = alive.enter_context(Ranks(1, "cpu", SftTrainer, job, _batches(job)))
         times = alternate({name: own.step for name, own in ranks.items()}, options.rounds, warmup=1)
-        peaks = {name: sum(own.ask(_peak_bytes)) for name, own in ranks.items()}
+        peaks = {name: sum(own.ask(peak_resident_bytes)) for name, own in ranks.items()}
 
     print("\n| Run | Step | Peak GiB of its processes | First loss |\n|---|---|---|---|")
     firsts = [own.history[0].loss for own in ranks.values()]
@@ -65,10 +62,6 @@ def _batches(job):
     batches = [stream.next() for _ in range(train.steps)]
     stream.close()
     return batches
-
-
-def _peak_bytes(contender):
-    return peak_memory_bytes(torch.device("cpu"))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from model.assembled import model_parameters
 from model.init import initialize
 from model.pieces import Piece
 from parallel.activity import ActivityLog
-from parallel.device import claim_device
+from parallel.device import claim_device, peak_memory_bytes
 from parallel.mesh import HostGroup
 from pipeloom.settings.overrides import load_config
 from support.errors import UserError
@@ -53,6 +53,10 @@ class Pipeloom:
     def step(self):
         metrics = self.trainer.step()
         return metrics["loss"], metrics["grad_norm"]
+
+
+def peak_resident_bytes(contender):
+    return peak_memory_bytes(torch.device("cpu"))
 
 
 def first_weights(job, device):

@@ -39,7 +39,7 @@ class Trainer(Learner):
         self._speeds = Speedometer(job, rank)
         if job.objective.needs_reference and not job.is_finished:
             steps = chain(
-                self._coming_steps(), validation_steps(job) if config.train.eval_every else ()
+                self.coming_steps(), validation_steps(job) if config.train.eval_every else ()
             )
             self.reference = complete_reference(
                 self.reference, self.loaded, rank, self.engine, steps, self.wants_to_stop
@@ -87,8 +87,8 @@ class Trainer(Learner):
         shape = train.seq_len, train.global_batch_size, train.seed
         return TrainingStream(self.job.corpus, *shape, dp_rank, dp, state)
 
-    def _coming_steps(self) -> Iterator[Samples]:
-        """All dp ranks' rows, until the run ends or has had a whole epoch of every source."""
+    def coming_steps(self) -> Iterator[Samples]:
+        """All dp ranks' rows, until the run ends or has surely had all of every source."""
         with closing(self._open_stream(0, 1)) as stream:
             start = stream.epochs()
             for _ in range(self.steps_done, self.job.config.train.steps):

@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer, at its fastest on a CPU: packed rows, fp32, no recompute, fused AdamW."""
+"""TRL's trainers, at their fastest on a CPU: fp32, no recompute, fused AdamW."""
 
 import queue
 import threading
@@ -7,14 +7,11 @@ import numpy as np
 import torch
 
 
-class SftTrainer:
-    """It is given Pipeloom's own rows. Its loop runs in a thread, which pauses after each step."""
+class _Stepwise:
+    """A trainer's loop runs in a thread, which pauses after each step."""
 
-    def __init__(self, device, job, batches):
-        from datasets import Dataset
-        from peft import LoraConfig
-        from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
-        from trl import SFTConfig, SFTTrainer
+    def _start(self, trainer):
+        from transformers import TrainerCallback
 
         self._go, self._done = go, done = queue.Queue(), queue.Queue()
 
@@ -25,38 +22,6 @@ class SftTrainer:
             def on_log(self, *_, logs, **__):
                 done.put((logs.get("loss"), logs.get("grad_norm")))
 
-        config, name, lora = job.config, job.config.model.init_from, job.config.model.lora
-        settings = SFTConfig(
-            output_dir=str(job.run_dir),
-            use_cpu=True,
-            bf16=False,
-            gradient_checkpointing=False,
-            optim="adamw_torch_fused",
-            learning_rate=config.optim.lr,
-            per_device_train_batch_size=config.train.global_batch_size,
-            max_steps=len(batches),
-            train_sampling_strategy="sequential",
-            dataset_kwargs={"skip_prepare_dataset": True},
-            remove_unused_columns=False,
-            logging_steps=1,
-            log_level="error",
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        adapters = lora.rank and LoraConfig(
-            r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear"
-        )
-        trainer = SFTTrainer(
-            AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-            settings,
-            data_collator=lambda rows: {
-                key: torch.tensor([r[key] for r in rows]) for key in rows[0]
-            },
-            train_dataset=Dataset.from_list([row for batch in batches for row in _rows(batch)]),
-            processing_class=AutoTokenizer.from_pretrained(name),
-            peft_config=adapters or None,
-        )
         trainer.callback_handler.callbacks = [trainer.callback_handler.callbacks[0], Pause()]
         threading.Thread(target=self._train, args=[trainer], daemon=True).start()
 
@@ -71,6 +36,89 @@ class SftTrainer:
         if isinstance(result := self._done.get(), Exception):
             raise result
         return result
+
+
+class SftTrainer(_Stepwise):
+    """It is given Pipeloom's own packed rows."""
+
+    def __init__(self, device, job, batches):
+        from datasets import Dataset
+        from peft import LoraConfig
+        from trl import SFTConfig, SFTTrainer
+
+        settings = SFTConfig(
+            per_device_train_batch_size=job.config.train.global_batch_size,
+            dataset_kwargs={"skip_prepare_dataset": True},
+            remove_unused_columns=False,
+            **_settings(job),
+        )
+        lora = job.config.model.lora
+        adapters = lora.rank and LoraConfig(
+            r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear"
+        )
+        trainer = SFTTrainer(
+            args=settings,
+            data_collator=lambda rows: {
+                key: torch.tensor([r[key] for r in rows]) for key in rows[0]
+            },
+            train_dataset=Dataset.from_list([row for batch in batches for row in _rows(batch)]),
+            peft_config=adapters or None,
+            **_model(job),
+        )
+        self._start(trainer)
+
+
+class DpoTrainer(_Stepwise):
+    """Each step takes all the records. As with `precompute_ref_log_probs`, there is no second
+    model, but that pass is made inside the step, so that it is timed."""
+
+    def __init__(self, device, job, records, pairs_at_once):
+        from datasets import Dataset
+        from trl import DPOConfig, DPOTrainer
+
+        class ScoresFirst(DPOTrainer):
+            def _precompute_ref_logps(self, dataset, *_):
+                return dataset
+
+            def compute_loss(self, model, inputs, *arguments, **options):
+                scores = self.compute_ref_log_probs(model, inputs)
+                inputs["ref_chosen_logps"], inputs["ref_rejected_logps"] = scores
+                return super().compute_loss(model, inputs, *arguments, **options)
+
+        settings = DPOConfig(
+            per_device_train_batch_size=pairs_at_once,
+            gradient_accumulation_steps=len(records) // pairs_at_once,
+            precompute_ref_log_probs=True,
+            **_settings(job),
+        )
+        data = Dataset.from_list(records)
+        self._start(ScoresFirst(args=settings, train_dataset=data, **_model(job)))
+
+
+def _settings(job):
+    return {
+        "output_dir": str(job.run_dir),
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "learning_rate": job.config.optim.lr,
+        "max_steps": job.config.train.steps,
+        "train_sampling_strategy": "sequential",
+        "logging_steps": 1,
+        "log_level": "error",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def _model(job):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = job.config.model.init_from
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return {"model": model, "processing_class": AutoTokenizer.from_pretrained(name)}
 
 
 def _rows(samples):

@@ -217,6 +217,8 @@ MEGATRON_FLAGS: dict[str, str | None] = {
     "--clip-grad": "optim.clip_norm",
     "--adam-beta1": "optim.betas",
     "--adam-beta2": "optim.betas",
+    "--optimizer": "optim.kind",
+    "--muon-momentum": "optim.momentum",
     "--adam-eps": "optim.eps",
     "--data-path": "data.sources",
     "--valid-data-path": "data.validation",

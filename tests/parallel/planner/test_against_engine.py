@@ -75,12 +75,14 @@ CASES = {
     "tp beyond the key heads": sized("EttL", tp=4),
     "one rank, documents": sized("EttL", mask_documents=True),
 }
+NF4 = {"lora": LoraConfig(4), "quantize": "nf4", "ffn_size": 192}
 PAIRS = {"pp": 2, "mask_documents": True}
 TEACHER = tiny(**SHAPE | {"hidden_size": 96}, num_layers=4, freeze=["*"])
 METHODS = {
     "muon": sized("Ett|tL", pp=2, optimizer=Muon()),
     "muon, sharded": sized("EtttL", dp=2, tp=2, shard="optimizer", optimizer=Muon()),
-    "nf4": sized("Ett|tL", model={"lora": LoraConfig(4), "quantize": "nf4", "ffn_size": 192}, pp=2),
+    # The plan always leaves room for unpacking a band, which in so small a model needs long rows.
+    "nf4": sized("Ett|tL", model=NF4, pp=2, seq_len=200),
     "lora on experts": sized(
         "Ett|tL", model={"moe": MoeShape(8, 2, 88), "lora": LoraConfig(4, 8, ["experts"])}, pp=2
     ),
