@@ -40,6 +40,7 @@ class Source:
     template: str = ""  # the fingerprint of its chat template
     text_key: str = field(default="", compare=False)  # empty if it came as tokens
     pairs: bool = False  # each conversation is a chosen one and then a rejected one
+    plain_pairs: bool = field(default=False, compare=False)  # none of them had the chat template
 
     def open(self) -> TokenFile:
         return TokenFile(self.prefix, self.contents, self.stamps)
@@ -232,6 +233,7 @@ class SourceFinder:
         if record := read_record(prefix):
             self._check_record(source, record)
             template = record.chat.template_fingerprint if record.chat else ""
+            remarks = record.chat.remarks if record.chat else {}
             source = replace(
                 source,
                 start_ids=tuple(record.start_ids),
@@ -239,6 +241,7 @@ class SourceFinder:
                 files=record.files or 1,
                 template=template,
                 pairs=bool(record.pairs),
+                plain_pairs=remarks.get("plain_pair", -1) >= record.documents,
             )
         if source.pairs != self._pairs:
             raise UserError(

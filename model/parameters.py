@@ -84,6 +84,14 @@ class Spread(NamedTuple):
         return "pp" in self.summed_over
 
 
+class Fused(NamedTuple):
+    """An expert's matrix in the parameter that transformers has for those of all experts."""
+
+    name: str = ""
+    place: int = 0  # among the expert's `parts` matrices in it
+    parts: int = 1
+
+
 @dataclass(frozen=True)
 class ParameterSpec:
     """One use of a logical parameter. A shared parameter has one name and several paths."""
@@ -100,6 +108,7 @@ class ParameterSpec:
     published_in_fp32: bool = False  # so an export has it in fp32, as a rank does if it is frozen
     # If its rows belong in turn to several matrices, as a head's query and gate do: how many.
     interleaves: tuple[int, ...] = ()
+    fused: Fused = Fused()
 
     def __post_init__(self) -> None:
         if not self.shape:

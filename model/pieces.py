@@ -25,7 +25,7 @@ class Piece(NamedTuple):
         return Box(self.offsets, tuple(self.tensor.shape))
 
 
-def row_blocks(piece: Piece, elements: int = _BLOCK_ELEMENTS) -> Iterator[Piece]:
+def row_blocks(piece: Piece, elements: int = 0) -> Iterator[Piece]:
     """Views of a piece, small enough that a copy of one costs little memory."""
     first, *others = piece.offsets
     for rows in _row_ranges(piece.box.shape, elements):
@@ -39,9 +39,9 @@ def empty_row_blocks(name: str, shape: tuple[int, ...]) -> Iterator[Piece]:
         yield Piece(name, offsets, torch.empty(len(rows), *shape[1:], dtype=torch.float32))
 
 
-def _row_ranges(shape: tuple[int, ...], elements: int = _BLOCK_ELEMENTS) -> Iterator[range]:
+def _row_ranges(shape: tuple[int, ...], elements: int = 0) -> Iterator[range]:
     if math.prod(shape):
-        step = max(elements // math.prod(shape[1:]), 1)
+        step = max((elements or _BLOCK_ELEMENTS) // math.prod(shape[1:]), 1)
         yield from (range(at, min(at + step, shape[0])) for at in range(0, shape[0], step))
 
 

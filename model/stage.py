@@ -69,7 +69,7 @@ class Stage(nn.Module):
             if unpacked_name(name) in tuning.adapted:
                 layer.adapted_columns.append(slice(start, start + box.shape[0]))
             start += box.shape[0]
-        if layer.adapted_columns and tuning.shares_a(spec.name):
+        if layer.adapted_columns and spec.name in tuning.sharing_a:
             layer.adapted_columns = [slice(0, start)]
 
     def block_of(self, path: str) -> nn.Module:

@@ -4,7 +4,7 @@ It rewrites the table that the blocks' specs fill, so no part has to know of it.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -36,6 +36,7 @@ class Tuning:
     with_tokens: frozenset[str] = frozenset()  # the embedding and the head, if rows of them train
     gate_up_rank: int = 0  # if set, an expert's gate and up share one A of this rank
     quantized: frozenset[str] = frozenset()
+    sharing_a: frozenset[str] = frozenset()
 
     def apply(self, specs: list[ParameterSpec]) -> list[ParameterSpec]:
         if not self.frozen:
@@ -43,14 +44,11 @@ class Tuning:
         modules = groupby(specs, key=lambda spec: spec.path.rpartition(".")[0])
         return [spec for module, own in modules for spec in self._of_module(module, list(own))]
 
-    def shares_a(self, weight: str) -> bool:
-        return bool(self.gate_up_rank) and ".experts." in weight and ".down_proj." not in weight
-
     def factors(self, weight: str) -> tuple[str, str]:
         """The names of an adapted matrix's A and B."""
         a, b = adapter_names(weight)
-        if self.shares_a(weight):
-            a, _ = adapter_names(f"{weight.rsplit('.', 2)[0]}.gate_up_proj")
+        if weight in self.sharing_a:
+            a, _ = adapter_names(f"{expert_of(weight)}.gate_up_proj")
         return a, b
 
     def _of_module(self, module: str, specs: list[ParameterSpec]) -> Iterator[ParameterSpec]:
@@ -84,7 +82,7 @@ class Tuning:
 
     def _factor(self, matrix: ParameterSpec, dim: int, path: str) -> ParameterSpec:
         """The factor that shares `dim` with the matrix: A its inputs, and B its outputs."""
-        rank = self.gate_up_rank if self.shares_a(matrix.name) else self.rank
+        rank = self.gate_up_rank if matrix.name in self.sharing_a else self.rank
         shape = (rank, matrix.shape[1]) if dim else (matrix.shape[0], rank)
         init: Init = "fan_in" if dim else "zeros"
         # If tp splits the matrix's other dimension, the factor is replicated.
@@ -164,6 +162,9 @@ def choose_tuning(
             f"model.lora.gate_up_rank=0 gives an adapter that peft cannot load into a "
             f"{model.family}\nRemove it."
         )
+    # peft loads an expert's gate and up without its down only in the fused form.
+    needs_fusing = fuses_experts or bool(without_down(map(table.__getitem__, adapted)))
+    gate_up_rank = lora.rank * needs_fusing if lora.gate_up_rank is None else lora.gate_up_rank
     tokens = tuple(sorted(set(lora.tokens or ())))
     with_tokens = ({EMBEDDING, HEAD} & table.keys()) - frozen if tokens else set()
     return Tuning(
@@ -173,9 +174,22 @@ def choose_tuning(
         (lora.alpha or 2 * lora.rank) / lora.rank,
         tokens,
         frozenset(with_tokens),
-        lora.gate_up_rank or lora.rank * fuses_experts,
+        gate_up_rank,
         frozenset(quantizable - in_full),
+        frozenset(name for name in adapted if gate_up_rank and table[name].fused.parts > 1),
     )
+
+
+def without_down(adapted: Iterable[ParameterSpec]) -> set[str]:
+    """The experts whose gate and up have an adapter, and whose down has none."""
+    both, down = set[str](), set[str]()
+    for spec in (spec for spec in adapted if spec.expert):
+        (both if spec.fused.parts > 1 else down).add(expert_of(spec.name))
+    return both - down
+
+
+def expert_of(weight: str) -> str:
+    return weight.rsplit(".", 2)[0]
 
 
 def _check_whole_stacks(experts: list[ParameterSpec], adapted: set[str]) -> None:
@@ -186,5 +200,5 @@ def _check_whole_stacks(experts: list[ParameterSpec], adapted: set[str]) -> None
     if mixed := [path for path, kinds in stacks.items() if len(kinds) > 1]:
         raise UserError(
             f"model.lora.targets gives adapters to only some of the matrices in {min(mixed)}\n"
-            "Name all experts of a layer, and gate_proj together with up_proj."
+            "Name all experts of a layer, and their gate together with their up."
         )

@@ -34,7 +34,7 @@ class ExpertLoads:
             if group.size() > 1:
                 dist.all_reduce(self._loads, group=group)
         losses = [loss for tally in tallies for loss in tally.balance_losses()]
-        totals[0] = torch.stack(losses).sum() / self._all_layers
+        totals[0] = torch.stack(losses).sum() / (self._all_layers * len(tallies))
         if mesh.is_first("dp", "cp", "tp"):
             totals[1 + mesh["pp"].rank()] = highest_load(self._loads.to(dtype))
         return totals

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -241,8 +242,13 @@ def _check_token_shares(setup: Setup) -> None:
 def _check_nf4(setup: Setup) -> None:
     cut = setup.architecture.nf4_blocks_across_tp if setup.architecture.quantize else {}
     if uneven := [name for name, blocks in cut.items() if blocks % setup.tp]:
+        working = []
+        for tp in divisors(math.gcd(*cut.values())):
+            with suppress(UserError):
+                check_degrees(replace(setup, tp=tp, ep=1, sequence_parallel=False))
+                working.append(str(tp))
         raise UserError(
             f"parallel.tp={setup.tp} would cut a block of {NF4_BLOCK} values in {uneven[0]}, which "
             "model.quantize=nf4 scales together\nSet parallel.tp to one of "
-            f"{', '.join(map(str, divisors(math.gcd(*cut.values()))))}."
+            f"{', '.join(working)}."
         )

@@ -3,8 +3,8 @@
 from pipeloom.api import Run, eval, export, plan, train
 from pipeloom.child import Error
 from pipeloom.imports import CallersFirst
-from pipeloom.steps import Result, Trainer, load
+from pipeloom.steps import Result, Stepper, load
 
-__all__ = ["Error", "Result", "Run", "Trainer", "eval", "export", "load", "plan", "train"]
+__all__ = ["Error", "Result", "Run", "Stepper", "eval", "export", "load", "plan", "train"]
 
 CallersFirst.install()

@@ -70,7 +70,8 @@ def _train(arguments: list[str], answer_file: Path) -> int:
 
 
 def _eval(arguments: list[str], answer_file: Path) -> int:
-    return _status(evaluate(arguments, partial(_give, answer_file)), answer_file)
+    outcome = evaluate(arguments, partial(_give, answer_file))
+    return _status(outcome, answer_file) if outcome else 0
 
 
 def _export(arguments: list[str], answer_file: Path) -> int:

@@ -39,15 +39,15 @@ class Result:
     logprobs: list[list[float]] = field(repr=False)
 
 
-def load(overrides: Settings = ()) -> "Trainer":
+def load(overrides: Settings = ()) -> "Stepper":
     """Start the ranks. On any node but the first, it serves that one's calls, and then exits."""
     ours, theirs = Pipe()
     with theirs:
         child = Child("load", overrides, theirs.fileno())
-    return Trainer(child, ours)
+    return Stepper(child, ours)
 
 
-class Trainer:
+class Stepper:
     """A row is a dict. Its `tokens` are n ids, and each other field has n − 1 numbers."""
 
     def __init__(self, child: Child, connection: Connection) -> None:
@@ -84,15 +84,17 @@ class Trainer:
         self, rows: Iterable[Row], loss: str = "cross_entropy", **bounds: float
     ) -> Result:
         """Add the gradient of a plain sum over the targets, each times its `weights`."""
-        if loss not in _LOSSES:
+        if loss not in list(_LOSSES):
             raise Error(f"loss is {loss!r}\nChoose from {', '.join(_LOSSES)}.")
         needed, usual = _LOSSES[loss]
         if odd := [key for key in bounds if key not in usual]:
             raise Error(f"{odd[0]} has no effect with loss={loss}\nRemove it.")
         given = {key: _number(key, value) for key, value in bounds.items()}
+        if (settings := {"low": 0, "high": 0} | usual | given)["low"] > settings["high"]:
+            raise Error("low is above high\nGive the bounds of the ratio, such as 0.8 and 1.2.")
         if not (arrays := self._arrays(rows, needed, ("weights",))):
             return Result(0.0, [])
-        self._has_gradient, settings = True, {"low": 0, "high": 0} | usual | given
+        self._has_gradient = True
         total, tensors = self._call("forward_backward", arrays, loss=loss, **settings)
         return Result(total, _by_row(tensors, arrays))
 
@@ -172,7 +174,7 @@ class Trainer:
     ) -> Arrays:
         """The rows' fields, laid end to end."""
         columns: dict[str, list[Any]] = {name: [] for name in ("tokens", *needed, *optional)}
-        for number, row in enumerate(rows):
+        for number, row in enumerate(rows if isinstance(rows, Iterable) else [rows]):
             where = f"row {number}"
             if not isinstance(row, Mapping):
                 raise Error(f"{where} is no dict\nWrite the rows like [{{'tokens': [1, 2]}}].")

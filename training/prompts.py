@@ -6,6 +6,7 @@ from typing import Any
 
 from checkpoint.huggingface.carried import DATA_RULES, generation_stops
 from data.chat.conversation import Message
+from data.chat.records import as_conversation
 from data.chat.template import ChatTemplate, full_tokenizer
 from data.reading.fields import named
 from data.reading.records import as_document
@@ -42,7 +43,9 @@ class Prompts:
             text, start = prompt, self._start_ids
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            text = self._template.render(messages, {}, prompt=True)
+            # They are read as in training, where a reply ends them.
+            whole = as_conversation({"messages": [*messages, {"role": "assistant", "content": ""}]})
+            text = self._template.render(whole.messages[:-1], {}, prompt=True)
         as_document(text)
         return [*start, *self._tokenizer.encode_with_offsets([text])[0][0]]
 

@@ -128,6 +128,14 @@ class Session:
         self._tokens, self._started = 0, time.perf_counter()
         self._recorder.start()
         self._recorder.log(metrics)
+        wishes = self._rank.host.gather_numbers(
+            [learner.wants_to_save(), self._recorder.is_asked_to_stop]
+        )
+        learner.save_agreed, stops = map(any, zip(*wishes, strict=True))
+        if stops or self._saving.is_due():
+            self.save()
+        if stops:
+            raise RunFailure(f"a callback has ended the run, and step {self.step} is saved")
         return metrics, b""
 
     def generate(self, prompts: list[list[int]], stop: list[int] | None, **settings: Any) -> Answer:

@@ -90,7 +90,7 @@ class _Filler:
         model, std = self._job.setup.architecture, config.model.init_std
         packed = {piece.name for piece in new if model.all_parameters[piece.name].role == "nf4"}
         fill_quantized((piece for piece in new if piece.name in packed), self._fill)
-        initialize((p for p in new if p.name not in packed), model, config.train.seed, std)
+        initialize([p for p in new if p.name not in packed], model, config.train.seed, std)
         added_rows = [piece for piece in new if piece.name in self._shapes]
         _center(added_rows, self._shapes, self._read_weights, std)
 

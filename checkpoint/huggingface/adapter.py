@@ -31,7 +31,7 @@ from data.tokenizing.tokenizer_files import as_json
 from model.families.tensors import Naming
 from model.parameters import SCORE
 from model.pieces import Piece
-from model.tuning import token_delta_name
+from model.tuning import token_delta_name, without_down
 from support.errors import UserError
 from support.text import shown
 
@@ -51,7 +51,8 @@ def import_adapter(
                 fill_base([Piece(under[name], (token, 0), row[None]) for token, row in rows])
                 values -= base
             (top, left), (height, width) = offsets, tensor.shape
-            tensor.copy_(values[top : top + height, left : left + width])
+            own = values[top : top + height, left : left + width]
+            tensor[: len(own)].copy_(own)  # the rows of tokens that this run adds come last
 
 
 def export_adapter(manifest: Manifest, out: Path, dtype: torch.dtype) -> Exported:
@@ -73,6 +74,10 @@ def export_adapter(manifest: Manifest, out: Path, dtype: torch.dtype) -> Exporte
             "nf4 and no double quantization, or use the merged export."
         )
     tuning = model.tuning
+    if not tuning.gate_up_rank and without_down(
+        map(model.all_parameters.__getitem__, tuning.adapted)
+    ):
+        notices.append("With transformers 5, peft drops these experts' adapters. Merge instead.")
     tensors, weights = MergedWeights(model, ShardReader(manifest).fill), dict[str, torch.Tensor]()
     # Token rows are whole rows, which rounding would set back to the base's.
     rows = {token_delta_name(n): tensors.rows(n, tuning.tokens) for n in tuning.with_tokens}

@@ -16,8 +16,8 @@ from model.assembled import Model, model_parameters, select_parameters
 from model.families.family import Family
 from model.families.settings import Settings, Unsupported
 from model.families.tensors import MTP, Naming, Shapes
-from model.parameters import EMBEDDING, HEAD, LAYER_WEIGHTS
-from model.tuning import adapter_names, token_delta_name
+from model.parameters import EMBEDDING, HEAD, LAYER_WEIGHTS, ParameterSpec
+from model.tuning import adapter_names, expert_of, token_delta_name, without_down
 from support.log import log
 from support.text import shown
 
@@ -42,7 +42,7 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Place(NamedTuple):
+class PeftSlice(NamedTuple):
     """One of our trained tensors, as `rows` and `columns` of one of peft's."""
 
     tensor: str
@@ -55,48 +55,47 @@ class Place(NamedTuple):
 class PeftAdapter:
     file: Path
     model: Model  # the base, with the settings of this adapter
-    places: dict[str, Place]
+    places: dict[str, PeftSlice]
 
 
 def module_of(name: str, family: Family, naming: Naming) -> str:
     return naming.spell(family.published_name(name)).removesuffix(".weight")
 
 
-def _stack_of(expert_matrix: str, family: Family, naming: Naming) -> str:
+def _stack_of(matrix: ParameterSpec, family: Family, naming: Naming) -> str:
     """The parameter in which transformers holds this matrix for all experts."""
-    module = module_of(expert_matrix, family, naming).rsplit(".", 2)[0]
-    kind = "down_proj" if ".down_proj." in expert_matrix else "gate_up_proj"
+    module, kind = module_of(matrix.name, family, naming).rsplit(".", 2)[0], matrix.fused.name
     return f"{module.replace('.block_sparse_moe.', '.mlp.')}.{kind}"  # as only Mixtral's files say
 
 
-def adapter_places(model: Model, family: Family, naming: Naming) -> dict[str, Place]:
+def adapter_places(model: Model, family: Family, naming: Naming) -> dict[str, PeftSlice]:
     """Experts whose gate and up share an A take peft's fused form, and others a module each."""
     tuning, table, published = model.tuning, model.all_parameters, model.map_tensors((), family)
-    places = {}
+    places, alone = {}, without_down(map(table.__getitem__, tuning.adapted))
     for name in sorted(name for name in tuning.adapted if not name.startswith(MTP)):
         (a, b), rows = tuning.factors(name), published[name].rows
         (rank, inputs), outputs = table[a].shape, table[b].shape[0]
         if not (tuning.gate_up_rank and (expert := table[name].expert)):
             theirs = adapter_names(PREFIX + module_of(name, family, naming))
-            places[a] = Place(theirs[0], (rank, inputs), range(rank))
-            places[b] = Place(theirs[1], (outputs, rank), rows or range(outputs))
+            places[a] = PeftSlice(theirs[0], (rank, inputs), range(rank))
+            places[b] = PeftSlice(theirs[1], (outputs, rank), rows or range(outputs))
             continue
-        (number, count), is_down = expert, ".down_proj." in name
-        module = PREFIX + _stack_of(name, family, naming).rpartition(".")[0]
+        (number, count), fused = expert, table[name].fused
+        module = PREFIX + _stack_of(table[name], family, naming).rpartition(".")[0]
         # peft wraps the module once for each parameter, so gate and up's wrapper may be inside.
-        is_inner = not is_down and f"{name.rsplit('.', 2)[0]}.down_proj.weight" in tuning.adapted
+        is_inner = fused.parts > 1 and expert_of(name) not in alone
         theirs = adapter_names(f"{module}.base_layer" if is_inner else module)
-        start = outputs * (".up_proj." in name)
+        start = outputs * fused.place
         own = range(number * rank, (number + 1) * rank)
-        places[a] = Place(theirs[0], (count * rank, inputs), own)
-        shape = outputs * (1 if is_down else 2), count * rank
+        places[a] = PeftSlice(theirs[0], (count * rank, inputs), own)
+        shape = outputs * fused.parts, count * rank
         rows = rows or range(start, start + outputs)
-        places[b] = Place(theirs[1], shape, rows, slice(number, None, count))
+        places[b] = PeftSlice(theirs[1], shape, rows, slice(number, None, count))
     for name in sorted(tuning.with_tokens):
         # Despite its name, peft's tensor holds the rows themselves, in the order of its config.
         delta, order = token_delta_name(name), list(dict.fromkeys(model.lora.tokens or ()))
         tensor = PREFIX + module_of(name, family, naming) + _TOKEN_ROWS
-        places[delta] = Place(tensor, table[delta].shape, list(map(order.index, tuning.tokens)))
+        places[delta] = PeftSlice(tensor, table[delta].shape, list(map(order.index, tuning.tokens)))
     return places
 
 
@@ -105,17 +104,17 @@ def adapter_targets(model: Model, family: Family, naming: Naming) -> dict[str, A
     tuning, modules, stacks = model.tuning, set(), set()
     for name in (name for name in tuning.adapted if not name.startswith(MTP)):
         module = module_of(name, family, naming)
-        if not model.all_parameters[name].expert:
+        if not (spec := model.all_parameters[name]).expert:
             modules.add(module)
         elif tuning.gate_up_rank:
-            stacks.add(_stack_of(name, family, naming))
+            stacks.add(_stack_of(spec, family, naming))
         else:  # peft finds the stack by this name, and joins the experts' adapters for it
-            experts = _stack_of(name, family, naming).rpartition(".")[0]
+            experts = _stack_of(spec, family, naming).rpartition(".")[0]
             modules.add(f"{experts}.{module.rpartition('.')[2]}")
     keys: dict[str, Any] = {"target_modules": sorted(modules)}
     if stacks:
         keys["target_parameters"] = sorted(stacks)
-    if stacks and tuning.gate_up_rank != tuning.rank:
+    if any("gate_up" in each for each in stacks) and tuning.gate_up_rank != tuning.rank:
         keys["rank_pattern"] = {r".*\.gate_up_proj": tuning.gate_up_rank}
         keys["alpha_pattern"] = {r".*\.gate_up_proj": tuning.scale * tuning.gate_up_rank}
     return keys
@@ -160,8 +159,8 @@ def read_adapter(repository: Repository, base: Model) -> PeftAdapter:
         problem = f"{name} is {shapes.get(name, 'missing')}, and should be {expected.get(name)}"
         raise repository.error(
             problem if name in expected else f"{name} is no adapter of a layer's matrix",
-            "Check that it names the right base. Else merge it with peft's merge_and_unload, and "
-            "give the result.",
+            "Routers, the embedding and the head take no adapter here. If it names the right base, "
+            "merge it with peft's merge_and_unload, and give the result.",
         )
     if config.get("lora_dropout"):
         log.info(f"{shown(repository.name)} had lora_dropout. Training goes on without dropout.")
@@ -201,12 +200,12 @@ def _with_adapter(base: Model, config: Settings, shapes: Shapes, naming: Naming)
             adapted.add(name)
             gate_up_rank = 0 if spec.expert else gate_up_rank
         elif spec.expert:
-            module, _, kind = _stack_of(name, family, naming).rpartition(".")
-            outputs, inputs = spec.shape[0] * (1 if kind == "down_proj" else 2), spec.shape[1]
+            module = _stack_of(spec, family, naming).rpartition(".")[0]
+            outputs, inputs = spec.shape[0] * spec.fused.parts, spec.shape[1]
             for a, b in map(adapter_names, (PREFIX + module, f"{PREFIX}{module}.base_layer")):
                 if (shapes.get(b, ())[:1], shapes.get(a, ())[1:]) == ((outputs,), (inputs,)):
                     adapted.add(name)
-                    is_down, own = kind == "down_proj", shapes[a][0] // spec.expert[1]
+                    is_down, own = spec.fused.parts == 1, shapes[a][0] // spec.expert[1]
                     gate_up_rank = gate_up_rank or rank if is_down else own
     if not adapted:
         raise Unsupported("no target is a matrix of its base's layers")
@@ -235,7 +234,8 @@ def _check_patterns(config: Settings, rank: int, alpha: float, gate_up_rank: int
     for key, usual, own in ("rank_pattern", rank, ratio), ("alpha_pattern", alpha, scaled):
         given = config.group(key)
         is_odd = any(
-            value != usual * (own if "gate_up_proj" in pattern else 1)
+            not isinstance(value, int | float)
+            or not math.isclose(value, usual * (own if "gate_up_proj" in pattern else 1))
             for pattern, value in given.items()
         )
         if is_odd or (own != 1 and not given):

@@ -18,7 +18,7 @@ import numpy as np
 from data.chat.conversation import Conversation, parse_json, role_of, shape_of
 from data.chat.dialects import ANSWERS, KEYS, QUESTIONS, as_messages_or_text, filled_fields
 from data.chat.masks import ChatEncoder, EncodedChat
-from data.chat.records import MAX_BYTES, as_conversation
+from data.chat.records import as_conversation
 from data.reading.fields import BadRecord, Record, named, plain_key
 from data.reading.records import RecordReader, as_document
 from support.errors import UserError
@@ -27,7 +27,8 @@ from support.text import some
 _CHOSEN = ("chosen", "chosen_response")
 _REJECTED = ("rejected", "rejected_response", "rejected_messages")
 _LISTS = ("messages", "conversations", "conversation")
-_OF_A_CHAT = ("system", "system_prompt", "history", "tools", *_LISTS, *QUESTIONS)
+_OF_A_CHAT = {"system", "system_prompt", "history", "tools", "context", *_LISTS, *QUESTIONS}
+_OF_A_CHAT.remove("prompt")
 _BATCH_PAIRS = 64
 
 
@@ -51,6 +52,7 @@ class PairReader(RecordReader):
             found = {
                 "marked_bad": not sides,
                 "plain_pair": sides and isinstance(sides[0], Text),
+                "shared_prompt": sides and isinstance(sides[0], Text) and "prompt" not in fields,
                 "equal_replies": sides and sides[0] == sides[1],
                 "margin": fields.get("margin"),
             }
@@ -90,22 +92,20 @@ def _sides(fields: Record, keys: list[str]) -> tuple[Conversation | Text, ...]:
             f"this is no preference pair (it has: {some(keys)})\nGive it a prompt, a chosen and a "
             "rejected reply. To train on conversations, set objective.kind=lm."
         )
-    prompt = as_messages_or_text(rest.get("prompt"))
-    is_chat = any(rest.get(key) for key in _OF_A_CHAT if key != "prompt")
-    if not is_chat and all(isinstance(each, str) for each in (prompt, chosen, rejected)):
-        return _as_texts(prompt, chosen, rejected)
+    prompt, names = as_messages_or_text(rest.get("prompt")), set(map(plain_key, keys))
+    # By the keys and not their values, so that all rows of a table are read alike.
+    if names.isdisjoint(_OF_A_CHAT) and all(isinstance(x, str) for x in (prompt, chosen, rejected)):
+        if "prompt" not in names:  # it is what both begin with
+            prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071
+            chosen, rejected = (reply.removeprefix(prompt) for reply in (chosen, rejected))
+        if not prompt.strip():
+            raise BadRecord(f"this pair has no prompt (it has: {some(keys)})\nGive it a prompt.")
+        for reply in chosen, rejected:  # it gets a conversation's checks, but not its template
+            as_document(prompt + reply)
+            if not as_conversation(rest | {"prompt": prompt, "completion": reply}).trained:
+                return ()
+        return Text(prompt, chosen), Text(prompt, rejected)
     return _after_the_prompt(*(_conversation(rest, listed, side) for side in (chosen, rejected)))
-
-
-def _as_texts(prompt: str, *replies: str) -> tuple[Text, ...]:
-    if not prompt:  # it is what both begin with
-        prompt = os.path.commonprefix(replies).removesuffix(" ")  # noqa: RUF071 (these are no paths)
-        replies = tuple(reply.removeprefix(prompt) for reply in replies)
-    for reply in replies:
-        as_document(prompt + reply)
-        if len(prompt + reply) > MAX_BYTES:
-            raise BadRecord(f"a side has over {MAX_BYTES:,} characters\nShorten or remove it.")
-    return tuple(Text(prompt, reply) for reply in replies)
 
 
 def _conversation(rest: Record, listed: str | None, side: Any) -> Conversation:
@@ -118,7 +118,9 @@ def _conversation(rest: Record, listed: str | None, side: Any) -> Conversation:
     rest = {key: value for key, value in rest.items() if key not in ANSWERS}
     if replies and isinstance(replies[0], dict) and role_of(replies[0]) != "assistant":
         others = {key: value for key, value in rest.items() if key not in (*_LISTS, *QUESTIONS)}
-        return as_conversation(others | {"messages": replies})  # it holds its prompt
+        asked = as_messages_or_text(rest.get("prompt"))
+        holds_prompt = not (asked and isinstance(asked, list)) or asked[-1] in replies
+        return as_conversation(others | {"messages": replies if holds_prompt else asked + replies})
     if listed and shape_of(rest):
         return as_conversation(rest | {listed: [*rest[listed], *replies]})
     return as_conversation(rest | {"completion": replies})

@@ -23,6 +23,7 @@ REMARKS = {
     "marked_bad": "marked as not to be trained, and so left out",
     "plain_pair": "of plain text, which gets no chat template, as in TRL; for one, rename the key "
     "prompt to question",
+    "shared_prompt": "with no key prompt, so that the prompt is what both texts begin with",
     "equal_replies": "with two equal replies, which teach nothing",
     "margin": "with a margin, which no objective uses",
 }

@@ -12,7 +12,7 @@ from model.blocks.part import Narrowest, Part, check_divides
 from model.blocks.projection import Projection
 from model.blocks.router import Router
 from model.blocks.sublayer import Shortcuts, Sublayer
-from model.parameters import Init, ParameterSpec, Role, Spread
+from model.parameters import Fused, Init, ParameterSpec, Role, Spread
 from support.errors import UserError
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ class Experts(Part):
                     called=False,
                     expert=(number, self.count),
                     role=role,
+                    fused=Fused(f"{stored}_proj", names.index(name), len(names)),
                 )
                 for kind, own_shape, own_init, role in kinds[: 1 + self.bias]
                 for number in range(self.count)

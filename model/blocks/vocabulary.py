@@ -114,7 +114,7 @@ class Logits(_Vocabulary):
 
 
 @dataclass(frozen=True)
-class Score(Logits):
+class RewardHead(Logits):
     """A reward model's head, which has a single row."""
 
     def parameters(self, path: str) -> list[ParameterSpec]:

@@ -8,7 +8,7 @@ from model.blocks.decoder import DecoderLayer
 from model.blocks.model_spec import ModelSpec
 from model.blocks.mtp import MultiTokenLayer
 from model.blocks.sublayer import Sublayer
-from model.blocks.vocabulary import Score
+from model.blocks.vocabulary import RewardHead
 from model.families.deepseek_v3 import DeepseekV3
 from model.families.family import Family
 from model.families.gemma3 import Gemma3
@@ -74,7 +74,7 @@ class Catalog:
         except Unsupported as error:
             raise UserError(f"in model.options, {error}\nCorrect or remove it.") from error
         if model.head == "score":
-            output = replace(output, head=Score(1, model.hidden_size))
+            output = replace(output, head=RewardHead(1, model.hidden_size))
         final_norm = None
         if family.mtp_capacity and model.mtp_layers:
             final_norm = replace(output.norm, shared_as="norm.weight")

@@ -14,7 +14,7 @@ from model.microbatch import Lesson, Microbatch
 from model.ops.context import Context
 from model.ops.embedding import VocabularyMatrix
 from model.ops.kernels.products import project
-from model.ops.prediction import HeadPrediction, Scores, TokenPrediction
+from model.ops.prediction import HeadPrediction, ScorePrediction, TokenPrediction
 from model.ops.weight_gradients import gradient_buffer
 
 
@@ -71,7 +71,7 @@ class Head(VocabularyMatrix):
 class ScoreHead(Head):
     """A reward model's: one row, which every tp rank has."""
 
-    prediction = Scores
+    prediction = ScorePrediction
 
 
 class _HeadWithGradients(torch.autograd.Function):

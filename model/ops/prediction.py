@@ -85,7 +85,7 @@ class HeadPrediction(Prediction):
         raise NotImplementedError
 
 
-class Scores(HeadPrediction):
+class ScorePrediction(HeadPrediction):
     def logprobs(self, weights: Weights | None = None, z_weight: float = 0.0) -> Tensor:
         x, row, tp = self.x.float(), self.head.weight.float(), self.context.tp
         if self.trains and weights is not None:

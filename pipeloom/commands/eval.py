@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pipeloom.commands.ranks import errors_shown_once
 from pipeloom.settings.overrides import parse_options, print_settings
 from pipeloom.settings.weights import config_for_weights
+from support.errors import UserError
 from support.log import log
 from training.job.job import Job
 from training.job.resolve import resolve_job
@@ -22,19 +23,25 @@ Result = dict[str, Any]
 
 
 def main(arguments: list[str]) -> int:
-    return evaluate(arguments, _print).status
+    outcome = evaluate(arguments, _print)
+    return outcome.status if outcome else 0
 
 
-def evaluate(arguments: list[str], take: Callable[[Result], None]) -> "Outcome":
-    """Each rank calls `take` with the result."""
+def evaluate(arguments: list[str], take: Callable[[Result], None]) -> "Outcome | None":
+    """Each rank calls `take` with the result. With `--cfg`, none starts."""
     with errors_shown_once():
         options = parse_options(arguments, "eval")
         config, folder = config_for_weights(options, "eval")
         with chdir(folder):
             if options.cfg:
                 print_settings([config], "eval")
-                raise SystemExit(0)
+                return None
             job = resolve_job(config, "eval")
+            if job.objective.needs_reference and not job.origin.goes_on_from(job.config):
+                raise UserError(
+                    f"{job.origin.name} has no reference but itself, so every pair would tie\n"
+                    "Give the folder of a DPO run, or set objective.loss=simpo."
+                )
             from training.launch.processes import launch
 
             return launch(partial(_evaluate, take), job)

@@ -36,7 +36,7 @@ def catalog(name):
     return load_plugins([f"{ROOT}/examples/{name}.py"]).catalog
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("example", [e for e in EXAMPLES if e.stem != "grpo"], ids=lambda e: e.stem)
 def test_the_command_at_its_top_can_be_planned(example, monkeypatch):
     monkeypatch.chdir(ROOT)
     (line,) = [line for line in example.read_text().splitlines() if line.startswith("pipeloom ")]

@@ -157,7 +157,7 @@ def test_the_search_finds_the_recompute_that_makes_room_for_a_better_layout(plan
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ("cluster.gpu=T4", "not a GPU that the planner knows\nChoose from A100-40, "),
+        ("cluster.gpu=T4", "not a GPU that the planner knows\nChoose from A10, A100-40, "),
         ("cluster.gpus=12 cluster.gpus_per_node=8", "whole nodes.*\nSet cluster.gpus=8"),
         ("cluster.gpu=A100-80 train.precision=fp8", "fp8 cannot run on A100-80"),
         ("cluster.gpus=8 train.device=cpu", "no effect with train.device=cpu"),

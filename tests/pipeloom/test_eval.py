@@ -86,7 +86,7 @@ def test_published_weights_are_evaluated_trained_on_and_validated_alike(cli, tmp
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"), [([], "no weights to evaluate"), (["run.dir=typo"], "does not exist")]
+    ("arguments", "words"), [([], "no weights to load"), (["run.dir=typo"], "does not exist")]
 )
 def test_fresh_weights_are_never_evaluated(cli, arguments, words):
     assert words in cli("eval", *arguments, status=2).stderr

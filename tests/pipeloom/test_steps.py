@@ -41,6 +41,7 @@ BAD_ROWS = [
     ([{"tokens": [1, 2]}], "has no weights"),
     ([{"tokens": [1, 2], "weight": [1]}], "has 'weight'"),
     (ROWS[0], "is no dict"),
+    (None, "is no dict"),
 ]
 
 
@@ -199,3 +200,31 @@ def test_the_grpo_example_raises_its_reward():
     assert done.returncode == 0, done.stderr
     rewards = list(map(float, re.findall(r"reward (\S+)", done.stdout)))
     assert "pp=2" in done.stdout and rewards[0] < 0.1 and rewards[-1] > 0.8
+
+
+@pytest.mark.system
+def test_a_mixture_is_split_into_calls_freely_and_the_run_is_saved_when_it_should(tmp_path):
+    (tmp_path / "stop.py").write_text(
+        "from pipeloom.extend import Plugin, StopRun\n"
+        "def stop(metrics):\n    if metrics['step'] == 3:\n        raise StopRun('enough')\n"
+        "plugin = Plugin(callbacks=[stop])\n"
+    )
+    keys = ["model.moe.experts=4", "parallel.dp=3", "checkpoint.every=2", "plugins=[stop.py]"]
+    with pipeloom.load(["model.num_layers=2", *keys, "run.dir=run"]) as trainer:
+        steps, rows = [], [row | {"weights": row["weights"] / 1000} for row in ROWS]
+        for calls in [rows], [rows[:2], rows[2:5], rows[5:]]:
+            for own in calls:
+                trainer.forward_backward(own)
+            steps.append(trainer.optim_step(0))
+        assert steps[1]["grad_norm"] == pytest.approx(steps[0]["grad_norm"], rel=1e-5)
+        assert steps[1]["moe/balance_loss"] < 1.5
+        parts = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
+        first, second = trainer.encode([parts, [{"role": "user", "content": "hi"}]])
+        assert first == second
+        with pytest.raises(pipeloom.Error, match="low is above high"):
+            trainer.forward_backward([], "ppo", low=1.5)
+        trainer.forward_backward(rows)
+        with pytest.raises(pipeloom.Error, match="step 3 is saved"):
+            trainer.optim_step()
+    saved = sorted(each.name for each in (tmp_path / "run/checkpoints").glob("step_*"))
+    assert saved == ["step_00000002", "step_00000003"]

@@ -12,9 +12,11 @@ import transformers
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
+from model.parameters import EMBEDDING
+from model.tuning import token_delta_name
 from pipeloom.settings.overrides import load_config
 from support.errors import UserError
-from tests.checkpoint.huggingface.models import edit_json
+from tests.checkpoint.huggingface.models import edit_json, random_model
 from tests.checkpoint.runs import alone
 from tests.hub_server import NAME, HubServer
 from tests.marks import slow
@@ -123,11 +125,47 @@ def test_both_exports_of_expert_adapters_load_and_come_back(cli, tmp_path, case,
     torch.testing.assert_close(ours.logits(TOKENS), expected[:, :-1], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("matrices", "more"),
+    [
+        (["gate_proj", "up_proj"], []),
+        (["down_proj"], ["model.lora.gate_up_rank=8"]),
+        (["*"], ["model.lora.rank=6", "model.lora.alpha=10", "model.lora.gate_up_rank=8"]),
+    ],
+)
+def test_adapters_on_some_of_the_experts_matrices_load_and_come_back(cli, tmp_path, matrices, more):
+    base, targets = base_model(tmp_path / "base", "qwen3_moe"), [f"experts.*.{m}" for m in matrices]
+    cli("train", *JOB, f"model.lora.targets={targets}", *more, "run.dir=run")
+    cli("export", "run", "adapter", "--adapter")
+    before = base(IDS).logits[:, :-1]
+    after = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(IDS).logits[:, :-1]
+    assert (after - before).abs().max() > 1e-2
+    ours, _ = loaded(tmp_path / "adapter")
+    torch.testing.assert_close(ours.logits(TOKENS), after, rtol=1e-4, atol=1e-4)
+
+
+def test_an_adapters_token_row_does_not_reach_added_tokens(tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], trainable_token_indices=[9])
+    random_model("llama", vocab_size=250, tie_word_embeddings=True).save_pretrained(
+        tmp_path / "base"
+    )
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    theirs = peft.get_peft_model(base, config)
+    for factor in (each for each in theirs.parameters() if each.requires_grad):
+        factor.detach().add_(1)
+    theirs.save_pretrained(tmp_path / "adapter")
+    ours, _ = loaded(tmp_path / "adapter", "model.vocab_size=261")
+    first, *added = ours.weights[token_delta_name(EMBEDDING)]
+    assert first.allclose(torch.ones(())) and added and not torch.stack(added).any()
+
+
 def test_a_run_from_an_adapter_keeps_its_settings_and_its_base(cli, tmp_path):
     pefts_adapter(tmp_path, "llama", target_modules=["q_proj", "down_proj"], lora_dropout=0.1)
     job = [each for each in JOB if not each.startswith("model.")] + ["model.init_from=adapter"]
     assert "without dropout" in cli("train", *job, "run.dir=one").stdout
     cli("train", *job, "parallel.tp=2", "train.exit_at_step=1", "run.dir=run")
+    job.append("model.init_from=./adapter/")
     cli("train", *job, "parallel.dp=2", "train.exit_at_step=null", "run.dir=run")
     expected = runs.results(tmp_path / "one")
     assert runs.results(tmp_path / "run") == [pytest.approx(row, rel=2e-5) for row in expected]
@@ -194,7 +232,7 @@ def test_an_adapter_on_the_head_is_not_dropped(tmp_path):
 
 @pytest.mark.parametrize(
     ("targets", "words"),
-    [("experts.1", "Name all experts"), ("experts.*.up_proj", "together with up_proj")],
+    [("experts.1", "Name all experts"), ("experts.*.up_proj", "together with their up")],
 )
 def test_a_part_of_a_stack_takes_no_adapter(targets, words):
     settings = ["model.moe.experts=4", "model.lora.rank=2", f"model.lora.targets=['{targets}']"]

@@ -28,7 +28,7 @@ from tests.marks import slow
 from tests.training import faults, runs
 from tests.training.jobs import assert_gone, assert_one_error, family, upset
 from tests.training.runs import STEPS, checkpoint, results, saved_steps, train
-from training import evaluate, saving, trainer
+from training import evaluate, learner, saving
 
 unbroken = runs.unbroken
 VALIDATING = ["train.eval_every=2", "data.validation_fraction=0.0002"]
@@ -149,7 +149,7 @@ def test_weights_that_are_not_finite_are_never_saved(cli, tmp_path, steps):
 
 def save_a_nan():
     def plant(own):
-        own._trainer.engine.weight_pieces()[-1].tensor[0] = math.nan
+        own._learner.engine.weight_pieces()[-1].tensor[0] = math.nan
 
     saving.Saving._check_finite = plant
 
@@ -296,7 +296,7 @@ def slow_down_and_report_at_once():
     progress._FIRST_S = 0.05
     for owner, name in (Engine, "forward"), (save, "write_shard"):
         faults.before(owner, name, lambda *_: time.sleep(0.3))
-    faults.before(trainer, "load_newest", lambda *_: time.sleep(0.3))
+    faults.before(learner, "load_newest", lambda *_: time.sleep(0.3))
 
 
 def test_loading_saving_and_validating_show_progress(cli, tmp_path):

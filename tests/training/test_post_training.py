@@ -254,3 +254,29 @@ def test_generate_takes_a_run_without_its_data(cli, tmp_path, files):
     (tmp_path / "pairs.jsonl").unlink()
     say = partial(cli, "generate", "run", "--prompt", "Hi", "--max-tokens", 5, "--temperature", 1)
     assert say("--seed", 1).stdout == say("--seed", 1, "parallel.tp=2").stdout != say().stdout
+
+
+def test_a_plug_ins_own_default_is_in_the_saved_settings(tmp_path, files):
+    (tmp_path / "mine.py").write_text(
+        "from dataclasses import dataclass\nfrom pipeloom.extend import PairObjective, Plugin\n"
+        "@dataclass(frozen=True)\nclass Mine(PairObjective):\n    beta: float = 5.0\n"
+        "plugin = Plugin(objectives={'mine': Mine})\n"
+    )
+    job = plan_job(load_config([*JOB, "plugins=[mine.py]", "objective.kind=mine"], "plan"))
+    assert job.objective.beta == job.config.objective.beta == 5
+
+
+@pytest.mark.parametrize(("key", "has_template"), [("prompt", False), ("question", True)])
+def test_only_a_base_model_that_saw_a_chat_template_keeps_one(tmp_path, files, key, has_template):
+    write_records(
+        tmp_path / "pairs.jsonl", [{key: f"{n}?", "chosen": "a", "rejected": "b"} for n in range(9)]
+    )
+    job = plan_job(
+        load_config([*JOB, "data.tokenizer=bytes", "train.seq_len=256"], "train"), "train"
+    )
+    assert ("chat_template.jinja" in job.tokenizer_files) == has_template
+
+
+def test_weights_are_not_scored_against_themselves(cli, files):
+    done = cli("eval", "model.init_from=model", "data.validation=[pairs.jsonl]", status=2)
+    assert "no reference but itself" in done.stderr

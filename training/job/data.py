@@ -147,7 +147,8 @@ def open_data(
     template = config.data.chat_template
     if template and not corpus.has_conversations:
         log.info("The data has no conversations, so only an export has data.chat_template.")
-    if purpose in ("train", "preview") and (template or any(p.packing for p in corpus.training)):
+    is_templated = any(part.packing and not part.source.plain_pairs for part in corpus.training)
+    if purpose in ("train", "preview") and (template or is_templated):
         is_new = corpus.has_conversations and not (origin.goes_on_from(config) or pairs)
         files = for_chat(files, tokenizer, template, must_stop=is_new)
     return JobData(corpus, files, tokenizer.fingerprint)

@@ -4,7 +4,10 @@ import math
 import os
 import shutil
 import sysconfig
+from importlib.metadata import version
 from pathlib import Path
+
+from packaging.version import Version
 
 from conf.schema import MOST_RANKS, Config
 from conf.values import with_keys
@@ -122,6 +125,12 @@ def check_launch(config: Config, setup: Setup, outer: Placement | None) -> None:
     if setup.compile and (missing := _missing_to_compile(setup.device)):
         raise UserError(
             f"train.compile=true needs {missing}\nInstall that, or set train.compile=auto."
+        )
+    is_old = Version(version("torch")) < Version("2.12.dev0")
+    if is_old and setup.architecture.quantize and setup.shard == "full":
+        raise UserError(
+            "before torch 2.12, FSDP cannot hold the integers of model.quantize\n"
+            "Upgrade torch, or set parallel.shard=none."
         )
     if outer:
         return

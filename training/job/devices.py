@@ -205,7 +205,7 @@ def note_devices(config: Config, setup: Setup, plan: Plan) -> None:
     if setup.device == "cuda" and setup.precision != "fp32" and (odd := _unaligned_matrix(setup)):
         log.info(
             f"Matrix products will be slow: GPUs want multiples of 8, and {odd}. "
-            "Change the model's widths or parallel.tp."
+            f"Change {'model.lora.rank' if '.lora_' in odd else 'the widths or parallel.tp'}."
         )
 
 

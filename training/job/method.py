@@ -45,7 +45,10 @@ def choose_objective(config: Config, origin: Origin, kinds: Kinds) -> Config:
     keys: dict[str, Any] = {"objective.kind": kind, "model.head": head}
     if head == "score" and not config.states("model.mtp_layers"):
         keys["model.mtp_layers"] = 0
-    defaults = {"model.mtp_loss_weight": 0.0} if kinds[kind].reads_pairs else {}
+    # A plug-in may have its own default for a key, such as its beta.
+    own, usual = vars(kinds[kind]()), vars(ObjectiveConfig())
+    defaults = {f"objective.{k}": own[k] for k in usual if own.get(k, usual[k]) != usual[k]}
+    defaults |= {"model.mtp_loss_weight": 0.0} if kinds[kind].reads_pairs else {}
     defaults |= {"objective.beta": 2.0} if config.objective.loss == "simpo" else {}
     return with_keys(config.merged(defaults, SetBy.JOB), keys)
 
@@ -93,8 +96,7 @@ def build_objective(
         raise UserError(f"{shown(idle[0])} has no effect with {named}\nRemove it.")
     if kind.head == "score" and config.model.mtp_layers:
         raise UserError(f"with {named}, there is no head for multi-token layers\nRemove them.")
-    # A plug-in's own default for a key, such as its beta, holds unless the key is given.
-    values = {key: given[key] for key in own & given.keys() if config.source(f"objective.{key}")}
+    values = {key: given[key] for key in own & given.keys()}
     if teacher:
         values |= _of_teacher(config, origin, teacher)
     if issubclass(kind, Reward):

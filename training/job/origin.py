@@ -173,7 +173,8 @@ def _kept_start(run_dir: Path, load: str | None) -> Path | None:
 def _began_from(name: str, state: RunState) -> bool:
     """Whether this `model.init_from` is the run's own, by any spelling, or moved elsewhere."""
     asked, base = Base.named(name), state.base
-    if name == state.config["model"]["init_from"]:
+    before = state.config["model"]["init_from"]
+    if before and Path(name).expanduser().resolve() == Path(before).expanduser().resolve():
         return True
     if base and asked.name == base.name and asked.revision in (None, base.revision):
         return True

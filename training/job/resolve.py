@@ -71,6 +71,11 @@ _LESS_MEMORY = (
     {"parallel.recompute": "full"},
     {"parallel.recompute": "full", "parallel.shard": "full"},
 )
+_UP_TO_THE_CALLER = (
+    *("objective.", "data.sources", "data.validation", "model.mtp_loss_weight"),
+    *("train.steps", "train.epochs", "train.tokens", "train.eval_", "train.exit_"),
+    *("optim.z_loss", "optim.warmup", "optim.decay_", "optim.wsd_", "optim.min_lr"),
+)
 
 
 @keeping_notices
@@ -92,7 +97,7 @@ def plan_job(config: Config, purpose: Purpose = "plan") -> Job:
 
     from_caller, teacher = purpose in WITHOUT_DATA, None
     if from_caller:
-        _note_what_the_caller_replaces(asked)
+        config = _for_a_caller(config, origin, purpose)
     else:
         config = choose_objective(config, origin, plugins.objectives)
         config, teacher = open_teacher(config, plugins.catalog)
@@ -117,6 +122,10 @@ def plan_job(config: Config, purpose: Purpose = "plan") -> Job:
     defaults = job_defaults(config, origin, corpus, objective)
     defaults |= lora_defaults(with_own_tokenizer(config, origin), origin, corpus)
     config = config.merged(defaults, SetBy.JOB)
+    if from_caller and not config.states("train.global_batch_size"):  # it only bounds the memory
+        together = (config.parallel.dp or 1) * config.train.micro_batch_size
+        rows = -(-config.train.global_batch_size // together) * together
+        config = with_keys(config, {"train.global_batch_size": rows})
     packs = from_caller or objective.reads_pairs or bool(corpus and corpus.has_conversations)
     config = complete_schedule(_for_rows(config, packs), origin, corpus)
     check_limits(config)
@@ -218,12 +227,20 @@ def _for_inference(config: Config) -> Config:
     return with_keys(config, {"model.freeze": ["embedding", *filter(present.get, present)]})
 
 
-def _note_what_the_caller_replaces(asked: Config) -> None:
-    if asked.launch.max_restarts:
+def _for_a_caller(config: Config, origin: Origin, purpose: Purpose) -> Config:
+    """For `load` and `generate`, which have no data, schedule or objective of their own."""
+    if origin.architecture and origin.architecture.head == "score":
+        raise UserError(
+            f"{origin.name} is a reward model, which predicts no tokens\nGive a language model."
+        )
+    if purpose == "generate":
+        return with_keys(config, {"launch.max_restarts": 0})
+    if config.launch.max_restarts:
         raise UserError("launch.max_restarts would undo the caller's steps\nSet it to 0.")
-    replaced = ("objective.", "data.sources", "data.validation", "train.steps", "train.epochs")
-    if idle := sorted(key for key in asked.typed if key.startswith((*replaced, "optim.z_loss"))):
+    if idle := sorted(key for key in config.typed if key.startswith(_UP_TO_THE_CALLER)):
         log.info(f"The caller's rows and calls take the place of {', '.join(idle)}.")
+    # These are means over a call, so the gradient would depend on how the rows are split.
+    return config.merged({"model.moe.balance_weight": 0.0, "model.moe.z_weight": 0.0}, SetBy.JOB)
 
 
 def _spread(

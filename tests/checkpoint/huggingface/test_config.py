@@ -62,7 +62,8 @@ PACKED_INT8 = {
 REFUSED = [
     ("model_type is 'gemma'", {"model_type": "gemma"}),
     ("model_type is None", {"model_type": ...}),
-    ("LlamaForSequenceClassification", {"architectures": ["LlamaForSequenceClassification"]}),
+    ("LlamaForTokenClassification", {"architectures": ["LlamaForTokenClassification"]}),
+    ("id2label has several", {"architectures": ["LlamaForSequenceClassification"]}),
     ('hidden_act is "gelu"', {"hidden_act": "gelu"}),
     ("attention_dropout is 0.1", {"attention_dropout": 0.1}),
     ("is_causal is false", {"is_causal": False}),

@@ -21,6 +21,7 @@ REPLIES = {
     for key, text in {"chosen": GOOD, "rejected": BAD}.items()
 }
 WHOLE = {key: ASKED + reply for key, reply in REPLIES.items()}
+PLAIN = {"prompt": "It is", "chosen": " so red", "rejected": " so blue"}
 FORMS = {
     "trl": {"prompt": ASKED, **REPLIES},
     "trl-implicit": WHOLE,
@@ -34,6 +35,7 @@ FORMS = {
         "chosen": {"from": "gpt", "value": GOOD},
         "rejected": {"from": "gpt", "value": BAD},
     },
+    "empty-system": {"system": "", "prompt": "Why?", "chosen": GOOD, "rejected": BAD},
     "swift": {"messages": WHOLE["chosen"], "rejected_response": BAD},
     "swift-messages": {"messages": WHOLE["chosen"], "rejected_messages": WHOLE["rejected"]},
     "swift-query": {"query": "Why?", "response": GOOD, "rejected_response": BAD},
@@ -68,6 +70,19 @@ def test_every_form_gives_the_same_pair(encoder, tmp_path, form, suffix):
     )
 
 
+def test_a_prompt_is_kept_before_sides_that_begin_with_a_question(encoder, tmp_path):
+    write_records(
+        path := tmp_path / "pairs.jsonl", [{"prompt": chat("Hi", "Ho")["messages"], **WHOLE}]
+    )
+    text, replies = read(encoder, path)
+    assert text.count("Ho") == 2 and replies == [f"{GOOD}<|im_end|>\n", f"{BAD}<|im_end|>\n"]
+
+
+def test_a_plain_pair_that_is_marked_bad_is_left_out(tmp_path):
+    write_records(path := tmp_path / "pairs.jsonl", [{**PLAIN, "label": False}])
+    assert [pair.sides for pair in PairReader([path], "auto")] == [()]
+
+
 def test_earlier_replies_belong_to_the_prompt(encoder, tmp_path):
     record = {"system": "Be brief.", "history": [["Hi", "Hello"]], **FORMS["alpaca"]}
     write_records(path := tmp_path / "pairs.jsonl", [record])
@@ -95,6 +110,9 @@ def test_plain_text_gets_an_end_token_and_no_template(encoder, tmp_path, record)
         ({**FORMS["orca"], "rejected": None}, "no preference pair"),
         ({"chosen": WHOLE["chosen"], "rejected": chat("How?", BAD)["messages"]}, "do not part"),
         ({**FORMS["orca"], "images": ["a.png"]}, "it has images"),
+        ({**PLAIN, "images": ["a.png"]}, "it has images"),
+        ({**PLAIN, "prompt": None}, "has no prompt"),
+        ({"Frage": "Why?", "chosen": GOOD, "rejected": BAD}, "has no prompt .it has: Frage"),
     ],
 )
 def test_a_bad_record_is_refused_with_its_place(encoder, tmp_path, record, words):
