@@ -48,7 +48,7 @@ def main(arguments=None):
         job = make_job([*settings, f"train.global_batch_size={rows}"], folder, "smollm2_dpo")
         print(f"torch {torch.__version__}; {rows} rows, {job.plan.layout} by {job.plan.schedule}")
         contenders = {"Pipeloom": (job.setup.world_size, ScoresFirst, job)} | {
-            f"TRL, {count} at once": (1, DpoTrainer, job, list(map(json.loads, lines)), count)
+            f"TRL, {count} at once": (1, DpoTrainer, job, list(map(_as_messages, lines)), count)
             for count in options.at_once
         }
         ranks = {
@@ -68,6 +68,14 @@ def main(arguments=None):
     if differ := max(norms.values()) / min(norms.values()) > 1.001:
         print("error: the first gradients differ")
     return int(differ)
+
+
+def _as_messages(line):
+    record = json.loads(line)
+    replies = {
+        key: [{"role": "assistant", "content": record[key]}] for key in ("chosen", "rejected")
+    }
+    return {"prompt": [{"role": "user", "content": record["question"]}], **replies}
 
 
 if __name__ == "__main__":
