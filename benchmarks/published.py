@@ -20,6 +20,12 @@ JOBS = {
         train.seq_len=8192 train.micro_batch_size=1 train.global_batch_size=8""",
         6667,
     ),
+    "Llama 3 70B, 64 GPUs": (
+        """model=llama3_70b cluster.gpus=64 parallel.shard=full parallel.cp=2
+        parallel.recompute=full train.seq_len=8192 train.micro_batch_size=1
+        train.global_batch_size=128""",
+        867,
+    ),
     "Qwen3-30B-A3B, 8 GPUs": (
         """model=qwen3_30b_a3b cluster.gpus=8 parallel.shard=full parallel.ep=8
         parallel.search=[recompute] train.seq_len=4096 train.micro_batch_size=4

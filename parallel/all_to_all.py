@@ -13,8 +13,8 @@ from parallel.paired_passes import PairedPasses
 
 
 class AllToAllGroup(ExchangeGroup):
-    def __init__(self, group: dist.ProcessGroup, pair: PairedPasses) -> None:
-        self._pair = pair
+    def __init__(self, group: dist.ProcessGroup, pair: PairedPasses, on_node: int = 1) -> None:
+        self._pair, self.on_node = pair, on_node
         self.group, self.rank, self.size = group, group.rank(), group.size()
 
     def sum(self, values: Tensor) -> Tensor:

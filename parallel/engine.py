@@ -122,7 +122,9 @@ class Engine:
             setup.recompute,
             tp or TensorGroup(),
             kernels,
-            ep=AllToAllGroup(mesh["ep"], pair) if setup.ep > 1 else ExchangeGroup(),
+            ep=AllToAllGroup(mesh["ep"], pair, setup.ep_on_node)
+            if setup.ep > 1
+            else ExchangeGroup(),
             cp=AllToAllGroup(mesh["cp"], pair) if setup.cp > 1 else ExchangeGroup(),
             balance=balance or Balance(),
             fp8=fp8,

@@ -107,6 +107,13 @@ class Setup:
         return math.gcd(own, teacher.moe.experts) if teacher and has_experts else own
 
     @property
+    def ep_on_node(self) -> int:
+        """If an ep group spans nodes, how many of its consecutive ranks share one. Else 1."""
+        gpu = gpu_named(self.gpu or ASSUMED) if self.device != "cpu" else None
+        per_node = self.gpus_per_node or (gpu.per_node if gpu else self.ep)
+        return math.gcd(self.ep, per_node) if self.ep > per_node else 1
+
+    @property
     def exchanges_matrices(self) -> bool:
         """Whether a stage's ranks send each other the parts of the optimizer's matrices."""
         return isinstance(self.optimizer, MatrixOptimizer) and self.world_size > self.pp
@@ -167,6 +174,7 @@ class Setup:
             device=self.device,
             ep=self.ep,
             ep_imbalance=self.ep_imbalance,
+            ep_on_node=self.ep_on_node,
             cp=self.cp,
             fp8=self.precision == "fp8",
             grouped_products=self.precision == "bf16" and attention.capability in GROUPED_PRODUCTS,

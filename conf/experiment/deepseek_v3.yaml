@@ -8,7 +8,8 @@ parallel:
   pp: 16
   dp: 64
   ep: 64
-  layout: Et*3|(tt|)*29,m|L
+  layout: Ett|(tt|)*15,t|(tt|)*14,mL
+  schedule: dualpipev  # hides the all-to-all
   shard: optimizer
   recompute: full
 

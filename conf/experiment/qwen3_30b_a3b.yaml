@@ -8,7 +8,8 @@ parallel:
   pp: 2
   dp: 8
   ep: 8
-  layout: Et*13|t*13|t*13|t*9L
+  layout: Et*11|t*13|t*13|t*11L
+  schedule: dualpipev  # hides the all-to-all
   shard: optimizer
 
 train:

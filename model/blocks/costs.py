@@ -33,6 +33,7 @@ class Workload:
     scored_share: float = 1.0  # of the tokens, on average; only those get logits
     attention: AttentionKernels = AttentionKernels()
     scores_first: bool = False  # the head runs once more, without gradients
+    ep_on_node: int = 1  # see Setup
     teacher_width: int = 0  # the head computes a teacher's logits too, from states this wide
 
     def attention_kernel(self, shape: AttentionShape) -> AttentionKernel:
@@ -102,6 +103,7 @@ class Load:
     cp_exchanges: float = 0
     cp_bytes: float = 0
     fp8_products: float = 0  # FLOPs
+    node_bytes: float = 0  # that ep passes on inside a node
 
     def __add__(self, other: "Load") -> "Load":
         return Load(*map(add, vars(self).values(), vars(other).values()))

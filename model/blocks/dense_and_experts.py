@@ -41,7 +41,7 @@ class DenseAndExperts(Sublayer):
         return [*super().parameters(path), scales]
 
     def forward(self, own: Any, x: Tensor, batch: Microbatch) -> Tensor:
-        from model.ops.experts import start_experts
+        from model.ops.dispatch import start_experts
         from model.ops.groups import join_shares, own_share
 
         tp = own.context.tp

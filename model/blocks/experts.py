@@ -139,7 +139,7 @@ class Mixture(Sublayer):
         return parts
 
     def forward(self, own: Any, x: Tensor, batch: Microbatch) -> Tensor:
-        from model.ops.experts import start_experts
+        from model.ops.dispatch import start_experts
         from model.ops.groups import join_shares, own_share
 
         tp, tokens = own.context.tp, len(batch.own_tokens)
@@ -172,18 +172,28 @@ class Mixture(Sublayer):
         joins = work.tp > 1 and not work.sequence_parallel
         each = Load(elementwise=6 * work.between(self.router.hidden), operations=2, tp_sums=joins)
         if work.ep > 1:
-            sent = self.experts.rows(work) * self.router.hidden * work.element
-            each += Load(elementwise=4 * sent, operations=4, ep_exchanges=3, ep_bytes=2 * sent)
+            far, near = (self._sent(work, stops) for stops in (work.ep // work.ep_on_node, work.ep))
+            each += Load(elementwise=4 * far, operations=6, ep_exchanges=3, ep_bytes=2 * far)
+            if work.ep_on_node > 1:
+                each += Load(
+                    elementwise=4 * near, operations=6, ep_exchanges=3, node_bytes=2 * near
+                )
             effort += Effort(Load(ep_exchanges=1))  # the all-to-all of the token counts
         return effort + Effort(each, each)
 
+    def _sent(self, work: Workload, stops: int) -> float:
+        """The bytes of the busiest rank's tokens, once for each of the `stops` that they reach."""
+        row = self.router.hidden * work.element + 8 * self.router.top_k
+        return self.experts.rows(work) * row * self.router.reached(stops) / self.router.top_k
+
     def footprint(self, work: Workload) -> Footprint:
+        """At worst, no two of a token's experts share a rank."""
         experts, has_ep = self.experts, work.ep > 1
         hidden, own = work.between(experts.hidden), _one_rank(work).between(experts.hidden)
         # A row for each token and chosen expert: outside the experts, inside them, and its indices.
         rows = experts.rows(work)
         outer, inner = (rows * width * work.element for width in (experts.hidden, experts.width))
-        indices = rows * (72 if has_ep else 48)
+        indices = rows * (56 + 5 * experts.top_k + 24 * (work.ep_on_node > 1) if has_ep else 48)
         received = outer if has_ep else 0  # by the all-to-all: inputs, or the outputs' gradient
         output_grad = received or own
 

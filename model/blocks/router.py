@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -52,6 +53,13 @@ class Router(Part):
 
     def flops(self, seq_len: int) -> float:
         return 2 * self.hidden * self.experts
+
+    def reached(self, stops: int) -> float:
+        """Among so many equal runs of experts, in how many an evenly routed token has one."""
+        share = self.top_groups / self.groups if stops > self.groups else 1
+        allowed, run = round(self.experts * share), self.experts // stops
+        missed = math.comb(max(allowed - run, 0), self.top_k) / math.comb(allowed, self.top_k)
+        return min(stops * share * (1 - missed), self.top_groups * math.ceil(stops / self.groups))
 
     def effort(self, work: Workload) -> Effort:
         flops, scores = work.token_share * self.flops(work.seq_len), self.score_bytes(work)

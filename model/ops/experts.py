@@ -1,28 +1,25 @@
-"""A rank's experts, and the way of tokens to them and back."""
+"""A rank's experts."""
 
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from model.microbatch import Microbatch
 from model.ops.context import Context
-from model.ops.groups import ExchangeGroup
 from model.ops.kernels import Kernels
 from model.ops.kernels.products import Groups
 from model.ops.weight import Weight, WeightModule
 
 
 class Sorting(NamedTuple):
-    """Maps between tokens and rows sorted by expert. A token has a row for each chosen expert."""
+    """Maps between tokens and rows, which are sorted by their expert, rank or node."""
 
     slots: Tensor  # [rows]: which of the flattened [tokens, top_k] choices each row is
     tokens: Tensor  # [rows]: the token that each row belongs to
     places: Tensor  # [tokens, top_k]: the row of each choice
-    routed: Tensor | None  # [tokens]: False for padding, which has no rows; None if there is none
+    routed: Tensor | None  # [tokens, top_k]: False for a choice without a row; None if all have one
     kernels: Kernels
 
     def spread(self, x: Tensor) -> Tensor:
@@ -42,28 +39,6 @@ class Sorting(NamedTuple):
             return values[self.places]
         flat = values.new_zeros(self.places.numel()).scatter_(0, self.slots, values)
         return flat.view_as(self.places)
-
-
-class _SpreadRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, sorting: Sorting) -> Tensor:
-        ctx.sorting = sorting
-        return sorting.spread(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.sorting.collect(grad), None
-
-
-class _CollectRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sorting: Sorting) -> Tensor:
-        ctx.sorting = sorting
-        return sorting.collect(rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.sorting.spread(grad), None
 
 
 class ExpertsModule(nn.Module):
@@ -147,80 +122,3 @@ class _Experts(torch.autograd.Function):
         )
         weights_grad = sorting.unsort(scales_grad)
         return x_grad, weights_grad, None, None, None, None, *gate_up_grads, *down_grads
-
-
-class _Traffic(NamedTuple):
-    sent: list[int]  # rows, for each rank
-    received: list[int]
-    incoming: Tensor  # [source rank, own expert]
-    starts: list[int]  # where each local expert's rows start, from the second on
-
-
-def start_experts(
-    experts: ExpertsModule, x: Tensor, weights: Tensor, choices: Tensor, batch: Microbatch
-) -> Callable[[], Tensor]:
-    """`weights` and `choices` are [tokens, top_k]. Call the result for the weighted sums."""
-    ep, once = experts.context.ep, batch.routing.once
-    sorting, ends = once((experts, "sorting"), lambda: _sort(experts, choices, batch))
-    if ep.size == 1:
-        groups = once((experts, "groups"), lambda: _own_groups(experts, ends, x.dtype))
-        return lambda: experts(x, weights, sorting, groups)
-
-    # Queued before the host waits for the counts, so that the rows can leave right after.
-    rows, row_weights = _SpreadRows.apply(x, sorting), weights.flatten().gather(0, sorting.slots)
-    traffic = once((experts, "traffic"), lambda: _exchange_counts(ends, len(rows), ep))
-    sizes = traffic.sent, traffic.received
-    arrived_weights, arrived = (ep.start_exchange(each, *sizes) for each in (row_weights, rows))
-    groups = Groups(traffic.incoming.sum(0).cumsum(0, dtype=torch.int32), traffic.starts)
-    regrouping = _regrouping(traffic.incoming, sum(traffic.received), experts.context.kernels)
-
-    def finish() -> Tensor:
-        outputs = experts(arrived(), arrived_weights()[:, None], regrouping, groups)
-        returned = ep.start_exchange(outputs, *sizes[::-1])()
-        summed: Tensor = _CollectRows.apply(returned, sorting)
-        return summed
-
-    return finish
-
-
-def _sort(experts: ExpertsModule, choices: Tensor, batch: Microbatch) -> tuple[Sorting, Tensor]:
-    """Sort the choices by expert, without padding's. Also return where each expert's rows end."""
-    kernels, routed, rows = experts.context.kernels, None, choices.numel()
-    if real := batch.real_tokens:
-        own = experts.context.tp.own_tokens(len(real.on_host))
-        routed, rows = real.on_device[own], int(real.on_host[own].sum()) * choices.shape[1]
-    chosen = kernels.mark_choices(choices, routed, experts.count)
-    counted = chosen.view(-1).cumsum(0, dtype=torch.int32).view_as(chosen)
-    slots, tokens, places, ends = kernels.place_choices(choices, routed, counted)
-    return Sorting(slots[:rows], tokens[:rows], places, routed, kernels), ends
-
-
-def _own_groups(experts: ExpertsModule, ends: Tensor, dtype: torch.dtype) -> Groups:
-    factors = experts.gate_up.lora_b, experts.down.lora_b
-    ranks = [b.shape[1] for b in factors if b is not None]
-    if experts.context.products.multiplies_groups(dtype, *experts.widths, *ranks):
-        return Groups(ends, None)
-    return Groups(ends, ends.tolist()[:-1])
-
-
-def _exchange_counts(ends: Tensor, rows: int, ep: ExchangeGroup) -> _Traffic:
-    outgoing = ends.diff(prepend=ends.new_zeros(1)).view(ep.size, -1)
-    incoming = ep.exchange(outgoing)
-    by_rank, from_rank = torch.stack([outgoing, incoming]).tolist()  # the one wait for the device
-    sent, received = [sum(counts) for counts in by_rank], [sum(counts) for counts in from_rank]
-    # Derive the rows that stay from the total, so that the sizes also add up under tools/null_cuda,
-    # whose tensors have no values.
-    sent[ep.rank] = received[ep.rank] = rows - (sum(sent) - sent[ep.rank])
-    starts = list(accumulate(map(sum, zip(*from_rank, strict=True))))[:-1]
-    return _Traffic(sent, received, incoming, starts)
-
-
-def _regrouping(counts: Tensor, rows: int, kernels: Kernels) -> Sorting:
-    """Rows arrive ordered by source rank, then expert. Reorder them by expert, then source."""
-    arrived_ends = counts.flatten().cumsum(0).view_as(counts).T.flatten()
-    sorted_ends = counts.T.flatten().cumsum(0)
-    numbers = torch.arange(rows, device=counts.device)
-    runs = torch.searchsorted(sorted_ends, numbers, right=True)
-    slots = numbers + (arrived_ends - sorted_ends)[runs]
-    places = torch.empty_like(slots).scatter_(0, slots, numbers)
-    return Sorting(slots, slots, places[:, None], None, kernels)

@@ -66,6 +66,7 @@ class ExchangeGroup:
 
     rank = 0
     size = 1
+    on_node = 1  # if the group spans nodes, how many consecutive ranks share one
 
     def sum(self, values: Tensor) -> Tensor:
         """Sum over the ranks, in place."""

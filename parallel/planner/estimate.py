@@ -1,19 +1,20 @@
 """The program of one layout and schedule, and what it costs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from statistics import fmean
 from typing import NamedTuple
 
 from model.layout import Layout
 from parallel.planner.costs import Pipeline
 from parallel.planner.memory import Memory, host_peak, overhead, peak_memory
 from parallel.planner.times import Spent, summed
-from parallel.schedule import Program, Timeline, simulate
+from parallel.schedule import Action, Program, Timeline, simulate
 from parallel.schedule.lowering import lower
 from parallel.schedule.orders import Orders
-from parallel.schedule.simulator import time_orders
+from parallel.schedule.simulator import Span, time_orders
 from parallel.schedule.zero_bubble import (
     POLICIES,
     Ordering,
@@ -31,6 +32,9 @@ _MARGIN = 0.003  # a share of the limit, kept free so that another order's buffe
 _EFFORT = 25_000
 # The work of adding transfers and simulating, in units of one ordering, keyed by overlap_p2p.
 _RUN_WORK = {True: 3, False: 7}
+# A posted transfer holds some SMs, so a GPU's products need a second wave: up to twice their time
+# (pytorch issue 143988). Half of that is assumed, for the two thirds of a pass that are products.
+_SLOWED = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,9 @@ def with_time_spent(pipeline: Pipeline, plan: Plan) -> Plan:
             waits = waits._replace(ep=waits.ep * left, cp=waits.cp * left)
         ranks.append(waits._replace(compute=busy * step - sum(waits)))
     instant = [cost._replace(link=0.0) for cost in pipeline.costs]
-    waiting = plan.timeline.length - simulate(plan.program, instant, setup.overlap_p2p).length
+    waiting = (
+        step - max(pipeline.updates) - simulate(plan.program, instant, setup.overlap_p2p).length
+    )
     idle = Spent(bubble=plan.bubble * step - waiting, pp=waiting)
     spent = summed([summed(ranks, 1 / setup.pp), idle])
     return replace(plan, spent=spent, computing=tuple(rank.compute / step for rank in ranks))
@@ -163,6 +169,8 @@ def _run(pipeline: Pipeline, orders: Orders, quick: bool) -> Plan:
     timeline = simulate(program, costs, setup.overlap_p2p)
     # The gradient norm makes all ranks wait for the last, and the next step waits for them all.
     step = timeline.length + max(pipeline.updates)
+    if postpone and setup.overlap_p2p:
+        step += _SLOWED * fmean(map(_beside_transfers, program.ranks, timeline.spans))
     working = zip(timeline.busy, pipeline.updates, strict=True)
     return Plan(
         pipeline.layout,
@@ -175,6 +183,17 @@ def _run(pipeline: Pipeline, orders: Orders, quick: bool) -> Plan:
         memory=tuple(peak_memory(pipeline, program, timeline, rank) for rank in range(setup.pp)),
         offloaded=tuple(host_peak(pipeline, program, rank) for rank in range(setup.pp)),
     )
+
+
+def _beside_transfers(actions: Sequence[Action], spans: Sequence[Span]) -> float:
+    """How long a rank computes while a transfer of its own is posted and has not ended."""
+    total = now = until = 0.0
+    for action, (start, end) in zip(actions, spans, strict=True):
+        if action.peer is not None:
+            until = max(until, end)
+        elif end > now:  # a pair shares its span
+            total, now = total + max(0.0, min(end, until) - start), end
+    return total
 
 
 class _OrderSearch:

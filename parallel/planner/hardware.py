@@ -112,6 +112,7 @@ class Bandwidths:
         self.tp = _bytes(setup.speeds.tp_gbps) or network.ring(tp, 1)
         self.cp = _bytes(setup.speeds.cp_gbps) or network.all_to_all(setup.cp, tp)
         self.ep = _bytes(setup.speeds.ep_gbps) or network.all_to_all(ep, 1)
+        self.node = network.inside
         self.dp = _bytes(setup.speeds.dp_gbps) or network.ring(self._stage_ranks // tp, tp)
         self.stage = _bytes(setup.speeds.dp_gbps) or network.all_to_all(self._stage_ranks, 1)
         self.edp = _bytes(setup.speeds.dp_gbps) or network.ring(self._stage_ranks // ep, ep)

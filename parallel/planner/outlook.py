@@ -13,6 +13,9 @@ from parallel.planner.estimate import Plan
 from parallel.planner.hardware import hardware_of
 from parallel.setup import Setup
 
+# What a real step may take, as shares of the planned time. docs/planning.md gives the grounds.
+TIME_RANGE = 0.85, 1.4
+
 
 def model_flops(setup: Setup, blocks: Sequence[Block] | None = None) -> float:
     """The FLOPs of one step over all ranks, for these blocks or else the whole model.
@@ -49,7 +52,8 @@ class Outlook(NamedTuple):
 
     tokens_per_s: float
     mfu: float
-    days: float | None  # these three: if the number of steps is known
+    tokens: int | None  # these four: if the number of steps is known
+    days: float | None
     gpu_hours: float | None
     cost: float | None
 
@@ -61,10 +65,11 @@ def outlook(
     seconds, ranks = plan.step_seconds, setup.world_size
     mfu = model_flops(setup) / (seconds * ranks * hardware_of(setup).peak_flops)
     if steps is None:
-        return Outlook(setup.step_tokens / seconds, mfu, None, None, None)
+        return Outlook(setup.step_tokens / seconds, mfu, None, None, None, None)
     hours = steps * seconds / 3600
     if setup.objective.needs_reference:
         blocks = Layout((setup.architecture.blocks,)).blocks[0]
         hours *= 1 + 1 / fmean(_passes(setup.architecture, blocks))
     cost = None if price is None else price * hours * ranks
-    return Outlook(setup.step_tokens / seconds, mfu, hours / 24, hours * ranks, cost)
+    tokens = steps * setup.step_tokens
+    return Outlook(setup.step_tokens / seconds, mfu, tokens, hours / 24, hours * ranks, cost)

@@ -64,7 +64,11 @@ class Times:
         def seconds(load: Load) -> float:
             cp = self._free(load.cp_exchanges, load.cp_bytes, self.setup.cp, self.bandwidths.cp)
             ep = self._free(load.ep_exchanges, load.ep_bytes, self.setup.ep, self.bandwidths.ep)
-            return cp + ep
+            return (
+                cp
+                + ep
+                + self._free(0, load.node_bytes, self.setup.ep_on_node, self.bandwidths.node)
+            )
 
         return seconds(effort.forward), seconds(effort.backward_input)
 
@@ -112,7 +116,8 @@ class Times:
             compute=self._beside(compute, load.operations * hardware.dispatch),
             cp=self._collectives(load.cp_exchanges, load.cp_bytes, setup.cp, rates.cp),
             tp=self._collectives(load.tp_sums, tp_bytes, setup.tp, rates.tp),
-            ep=self._collectives(load.ep_exchanges, load.ep_bytes, setup.ep, rates.ep),
+            ep=self._collectives(load.ep_exchanges, load.ep_bytes, setup.ep, rates.ep)
+            + self._collectives(0, load.node_bytes, setup.ep_on_node, rates.node),
         )
 
     def _collectives(self, count: float, size: float, ranks: int, bandwidth: float) -> float:

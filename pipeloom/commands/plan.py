@@ -16,10 +16,11 @@ from parallel.gpus import ASSUMED
 from parallel.planner import NothingFits, Plan
 from parallel.planner.auto import SETTINGS, Entry
 from parallel.planner.hardware import gpu_of
-from parallel.planner.outlook import Outlook, outlook
+from parallel.planner.outlook import TIME_RANGE, Outlook, outlook
 from parallel.schedule import Action
 from pipeloom.printing.plan_report import introduction, report, why_it_lost
 from pipeloom.printing.timeline import svg_timeline
+from pipeloom.sbatch import script_for
 from pipeloom.settings.overrides import Request, load_requests
 from pipeloom.settings.quoting import override
 from support.errors import UserError
@@ -38,7 +39,11 @@ def main(arguments: list[str]) -> int:
     job = planned(request.config)
 
     if options.timeline is not None:
-        _write(Path(options.timeline).expanduser(), svg_timeline(job.plan))
+        _write("--timeline", options.timeline, svg_timeline(job.plan))
+    if options.sbatch is not None:
+        if job.plan.overflow:
+            raise UserError(f"{job.plan.overflow}{_other_machine(job.config)}")
+        _write("--sbatch", options.sbatch, script_for(job, _pinned(job, request)))
     if options.json:
         print(json.dumps(job_as_json(job, request)))
     else:
@@ -77,6 +82,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--timeline")
+    parser.add_argument("--sbatch")
     try:
         options, overrides = parser.parse_known_args(arguments)
     except argparse.ArgumentError as error:
@@ -86,6 +92,10 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         raise UserError(
             f"--timeline draws an SVG, but the file is {options.timeline!r}\n"
             "Give a name that ends in .svg."
+        )
+    if options.sbatch is not None and "=" in Path(options.sbatch).name:
+        raise UserError(
+            f"--sbatch needs a file's name, and has {options.sbatch!r}\nGive one first."
         )
     return options, overrides
 
@@ -101,12 +111,12 @@ def _other_machine(config: Config) -> str:
     )
 
 
-def _write(path: Path, text: str) -> None:
+def _write(option: str, name: str, text: str) -> None:
     try:
-        path.write_text(text, encoding="utf-8")
+        Path(name).expanduser().write_text(text, encoding="utf-8")
     except OSError as error:
         raise UserError(
-            f"cannot write --timeline {path}: {error.strerror}\nChoose another place."
+            f"cannot write {option} {name}: {error.strerror}\nChoose another place."
         ) from error
 
 
@@ -138,6 +148,7 @@ def job_as_json(job: Job, request: Request) -> dict[str, Any]:
     return as_json(job.plan) | {
         **_entry_as_json(winner),
         **_outlook(job)._asdict(),
+        "time_range": TIME_RANGE,
         "gpu": None if job.setup.device == "cpu" else gpu_of(job.setup).name,
         "memory_limit_bytes": job.plan.memory_limit,
         "model_parameters": sum(

@@ -11,6 +11,7 @@ from pipeloom.commands.ranks import errors_shown_once
 from pipeloom.printing.comparison import comparison_table, read_histories
 from pipeloom.printing.display import Display
 from pipeloom.printing.plan_report import introduction, rank_table
+from pipeloom.sbatch import resume_line
 from pipeloom.settings.overrides import Request, load_requests
 from pipeloom.settings.quoting import override, resume_command
 from support.errors import UserError
@@ -134,3 +135,5 @@ def _say_how_it_ended(job: Job, ending: "Ending", resume: str) -> None:
         log.info(f"Checkpoint: {ending.checkpoint}")
     more = f" (with a higher {length_key(job.config)})" if ending.step >= steps else ""
     log.info(f"To resume{more}: {resume}")
+    if line := resume_line(job):
+        log.info(f"Or as a new Slurm job: {line}")

@@ -11,11 +11,11 @@ from model.layout import megatron_refusal
 from parallel.planner import Memory, Plan
 from parallel.planner.auto import Entry
 from parallel.planner.hardware import gpu_of
-from parallel.planner.outlook import Outlook
+from parallel.planner.outlook import TIME_RANGE, Outlook
 from parallel.schedule import Op
 from parallel.schedule.orders import looped_ranks
 from parallel.setup import Setup
-from pipeloom.printing.timeline import format_seconds, stage_name, text_timeline
+from pipeloom.printing.timeline import stage_name, text_timeline
 from support.text import format_bytes
 from training.job.defaults import describe_defaults, describe_passes
 from training.job.job import Job
@@ -59,9 +59,9 @@ def _facts(setup: Setup, plan: Plan, run: Outlook) -> Table:
     facts.add_row("speed", _speed(setup, run))
     if run.days is not None:
         facts.add_row("whole run", _whole_run(setup, run))
-    facts.add_row("step", f"about {format_seconds(plan.step_seconds)}, from assumed speeds")
+    facts.add_row("step", f"{_duration(plan.step_seconds)}, from assumed speeds")
     facts.add_row("time", _time_spent(plan))
-    facts.add_row("bubble", f"{plan.bubble:.1%} of a step, with the waits for pp transfers")
+    facts.add_row("bubble", f"{plan.bubble:.0%} of a step, with the waits for pp transfers")
     if setup.offload:
         most = format_bytes(max(plan.offloaded))
         facts.add_row("offload", f"up to {most} of host memory for a rank")
@@ -77,30 +77,40 @@ def _gpus(setup: Setup, plan: Plan) -> str:
     return f"{setup.world_size:,} × {name}, {each} a node{limit}"
 
 
+def _range(planned: float, is_time: bool = True) -> str:
+    """Two digits each, as the speeds are assumed."""
+    ends = sorted(planned * share if is_time else planned / share for share in TIME_RANGE)
+    return " to ".join(f"{float(f'{end:.2g}'):,.12g}" for end in ends)
+
+
+def _duration(seconds: float) -> str:
+    units = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1, "ms": 1e-3}
+    unit = next((unit for unit in units if seconds >= 2 * units[unit]), "ms")
+    return f"{_range(seconds / units[unit])} {unit}"
+
+
 def _speed(setup: Setup, run: Outlook) -> str:
-    speed = f"{run.tokens_per_s:,.0f} tokens/s"
+    speed = f"{_range(run.tokens_per_s, False)} tokens/s"
     if setup.device == "cpu":
         return speed
-    return f"{speed}, {run.tokens_per_s / setup.world_size:,.0f} a GPU, {run.mfu:.1%} MFU"
+    each, mfu = _range(run.tokens_per_s / setup.world_size, False), _range(100 * run.mfu, False)
+    return f"{speed}, {each} a GPU, {mfu}% MFU"
 
 
 def _whole_run(setup: Setup, run: Outlook) -> str:
-    assert run.days is not None and run.gpu_hours is not None
-    units = (("days", 1), ("hours", 24), ("minutes", 1440), ("seconds", 86400))
-    unit, factor = next((each for each in units if run.days * each[1] >= 1), units[-1])
-    tokens = run.tokens_per_s * run.days * 86400
-    words = [f"{tokens:,.0f} tokens in {run.days * factor:,.1f} {unit}"]
+    assert run.days is not None and run.gpu_hours is not None and run.tokens is not None
+    words = [f"{run.tokens:,} tokens in {_duration(run.days * 86400)}"]
     if setup.device != "cpu":
-        words.append(f"{run.gpu_hours:,.{0 if run.gpu_hours >= 100 else 2}f} GPU-hours")
+        words.append(f"{_range(run.gpu_hours)} GPU-hours")
     if run.cost is not None:
-        words.append(f"cost {run.cost:,.{0 if run.cost >= 100 else 2}f}")
+        words.append(f"cost {_range(run.cost)}")
     return ", ".join(words)
 
 
 def _time_spent(plan: Plan) -> str:
     shares = [(name, seconds / plan.step_seconds) for name, seconds in plan.spent._asdict().items()]
     own, waits = (
-        ", ".join(f"{share:.1%} {name}" for name, share in part if share >= 0.0005)
+        ", ".join(f"{share:.0%} {name}" for name, share in part if share >= 0.005)
         for part in (shares[:2], shares[2:])
     )
     return f"{own}; exposed communication: {waits or 'none'}"
@@ -161,7 +171,6 @@ def _megatron_verdict(setup: Setup, plan: Plan) -> str:
 def _runners_up_table(winner: Entry, others: Sequence[Entry]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     table.add_column("runner-up", overflow="fold")
-    table.add_column("tokens/s", justify="right")
     table.add_column("why it lost", overflow="fold")
     for other in others:
         setup, plan = other
@@ -170,9 +179,8 @@ def _runners_up_table(winner: Entry, others: Sequence[Entry]) -> Table:
             for name in _SMALL_SETTINGS
             if getattr(setup, name) != getattr(winner.setup, name)
         ]
-        speed = f"{setup.step_tokens / plan.step_seconds:,.0f}"
         name = " ".join([setup.named_degrees, plan.schedule, *differing])
-        table.add_row(name, speed, why_it_lost(winner, other))
+        table.add_row(name, why_it_lost(winner, other))
     return table
 
 

@@ -56,7 +56,8 @@ _OWN_OPTIONS = {
     "  --step best|N       That checkpoint of the run, and not its newest\n",
     "preview": "  --rows N            How many rows to show (default: 3)\n",
     "plan": "  --json              Print the plan as JSON\n"
-    "  --timeline FILE     Draw the schedule as an SVG\n",
+    "  --timeline FILE     Draw the schedule as an SVG\n"
+    "  --sbatch FILE       Write a Slurm script that runs this plan\n",
 }
 
 

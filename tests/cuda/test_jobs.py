@@ -124,3 +124,13 @@ def test_conversations_train_with_an_adapter(pipeloom, tmp_path):
     run = pipeloom("train", *short("lora", *chats, "train.seq_len=512", "run.dir=run"))
     assert run.stderr == "" and "val_loss" in run.metrics[-1]
     assert saved_steps(run.folder / "run") == [STEPS]
+
+
+def test_pairs_train_and_a_teacher_teaches_compiled(pipeloom):
+    job = ["train.device=cuda", "parallel.share_gpus=true", "model.num_layers=2", "train.steps=2"]
+    pairs = ["data.sources=[pipeloom:short_replies.jsonl]", "parallel.pp=2", EAGER]
+    first = pipeloom("train", *job, *pairs, "run.dir=run")
+    assert first.stderr == "" and "val_reward_accuracy" in first.metrics[-1]
+    teacher = pipeloom("export", first.folder / "run", "teacher").folder / "teacher"
+    second = pipeloom("train", *job, f"objective.teacher={teacher}", "parallel.dp=1", "run.dir=run")
+    assert second.stderr == "" and "teacher_kl" in second.metrics[-1]

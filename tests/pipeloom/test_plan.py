@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pipeloom.cli import run
+from pipeloom.settings.overrides import load_config
 from support.errors import UserError
 from training.job import machine
 
@@ -178,3 +179,17 @@ def test_an_ascii_locale_gets_the_report_too():
     ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     command = [sys.executable, "-m", "pipeloom", "plan"]
     assert b"pp=1 \\xd7 dp=" in subprocess.check_output(command, env=os.environ | ascii_only)
+
+
+def test_sbatch_writes_the_plans_nodes_and_settings(cli, tmp_path):
+    keys = ["+experiment=llama3_70b", "launch.nnodes=8", "wandb.name=a\n#SBATCH --evil $(b)"]
+    cli("plan", *keys, "--sbatch", "job.sbatch")
+    lines = (tmp_path / "job.sbatch").read_text().splitlines()
+    assert lines[2:4] == ["#SBATCH --nodes=8", "#SBATCH --gpus-per-node=8"]
+    (given,) = [line for line in lines if line.startswith("set -- ") or "evil" in line]
+    done = subprocess.run(["bash", "-c", given + '; printf "%s\\0" "$@"'], capture_output=True)
+    words = done.stdout.decode().split("\0")[:-1]
+    config = load_config(words, "train")
+    assert config.wandb.name == "a\n#SBATCH --evil $(b)" and config.launch.nnodes == 1
+    assert (config.parallel.pp, config.parallel.tp) == (4, 8)
+    assert "needs a file's name" in cli("plan", "--sbatch", "parallel.pp=2", status=2).stderr

@@ -1,6 +1,8 @@
 """slurm/train.sbatch and plain srun, on a real Slurm with two nodes."""
 
+import shlex
 import subprocess
+import sys
 
 import pytest
 
@@ -64,6 +66,18 @@ def test_the_time_limit_s_warning_saves_requeues_and_resumes_and_scancel_saves(s
     assert after[: len(before)] == before  # with their times: these steps did not run again
     assert [row["step"] for row in after] == list(range(1, len(after) + 1))
     assert saved_steps(run_dir) == [len(before), len(after)]
+
+
+def test_a_plans_script_runs_and_prints_the_line_that_resumes_it(slurm, tmp_path, reference):
+    keys = [*SMALL_RUN, "launch.nnodes=2", "train.exit_at_step=2", "run.dir=it's $a run"]
+    call(sys.executable, "-m", "pipeloom", "plan", *keys, "--sbatch", "job.sbatch", cwd=tmp_path)
+    call("shellcheck", "--exclude=SC2016", tmp_path / "job.sbatch")
+    output = slurm.submit(tmp_path, "--time=30", "job.sbatch").finish()
+    assert saved_steps(tmp_path / "it's $a run") == [2]
+    sbatch, *words = shlex.split(output.partition("Or as a new Slurm job: ")[2].splitlines()[0])
+    assert (sbatch, words[0]) == ("sbatch", "--nodes=2")
+    slurm.submit(tmp_path, *words).finish()
+    assert_same_losses(tmp_path / "it's $a run", reference)
 
 
 def test_a_mistake_fails_the_job_and_is_not_requeued(slurm, tmp_path):

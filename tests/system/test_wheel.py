@@ -46,5 +46,7 @@ def test_an_installed_pipeloom_trains_resumes_and_exports(tmp_path, source):
     assert [row["step"] for row in read_metrics(tmp_path / "run")] == [1, 2, 3, 4]
     assert len(list(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))) == 2
     assert (packages / "pipeloom/_app/data/shipped/sign_off.jsonl").is_file()
+    installed("pipeloom", "plan", "+experiment=llama3_70b", "--sbatch", "job.sbatch")
+    assert "#SBATCH --nodes=8\n" in (tmp_path / "job.sbatch").read_text()
     installed("pipeloom", "export", "run", "out")
     assert (tmp_path / "out/config.json").exists()

@@ -142,11 +142,6 @@ def test_a_bias_is_saved_and_resumed_in_fp32_under_bf16(cli, tmp_path):
     assert abs(steps).max() > runs.STEPS - 2  # more than the second job's steps alone
 
 
-@pytest.mark.system
-def test_deepseek_v3_fits_with_dualpipev():
-    assert not planned("+experiment=deepseek_v3", "parallel.schedule=dualpipev").plan.overflow
-
-
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [

@@ -80,6 +80,8 @@ class Kernels(Products):
         self.router_backward = kernel(routing.router_backward)
         self.mark_choices = kernel(routing.mark_choices)
         self.place_choices = kernel(routing.place_choices)
+        self.count_choices = kernel(routing.count_choices)
+        self.next_stops = kernel(routing.next_stops, rows_vary=True)
         self.collect_rows = kernel(eager.collect_rows, fused.collect_rows, rows_vary=True)
         self.add_used_groups = kernel(eager.add_used_groups, fused.add_used_groups)
         self._dequantize = kernel(nf4.dequantize, nf4.dequantize_fused)

@@ -185,9 +185,9 @@ def _convolution(x: Tensor, taps: Tensor, reach: Tensor) -> Tensor:
 
 
 def collect_rows(rows: Tensor, places: Tensor, routed: Tensor | None) -> Tensor:
-    """Sum each routed token's rows. Unlike index_add, this is deterministic and sums in fp32."""
-    sums = embedding_bag(places, rows.detach(), mode="sum")
-    return sums if routed is None else sums.masked_fill_(~routed[:, None], 0)
+    """Sum each token's rows. Unlike index_add, this is deterministic and sums in fp32."""
+    weights = None if routed is None else routed.to(rows.dtype)
+    return embedding_bag(places, rows.detach(), mode="sum", per_sample_weights=weights)
 
 
 def add_used_groups(totals: Tensor, products: Tensor, ends: Tensor) -> None:

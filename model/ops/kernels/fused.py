@@ -75,8 +75,11 @@ def _convolution(seen: list[Tensor], weight: Tensor) -> Tensor:
 
 
 def collect_rows(rows: Tensor, places: Tensor, routed: Tensor | None) -> Tensor:
-    sums = reduce(torch.add, [rows[own].float() for own in places.unbind(1)])
-    return (sums if routed is None else sums.where(routed[:, None], 0)).to(rows.dtype)
+    terms = [rows[own].float() for own in places.unbind(1)]
+    if routed is not None:
+        terms = [term.where(has, 0) for term, has in zip(terms, routed.split(1, 1), strict=True)]
+    sums: Tensor = reduce(torch.add, terms)
+    return sums.to(rows.dtype)
 
 
 def add_used_groups(totals: Tensor, products: Tensor, ends: Tensor) -> None:

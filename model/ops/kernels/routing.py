@@ -131,6 +131,31 @@ def place_choices(
     return slots, tokens, places, counted[:, -1].clone(memory_format=torch.contiguous_format)
 
 
+def count_choices(
+    choices: Tensor, routed: Tensor | None, experts: int, ranks: int, on_node: int
+) -> Tensor:
+    """For each rank, the tokens for each of its experts, each rank of its node, and that node."""
+    chosen = mark_choices(choices, routed, experts).view(ranks, -1, len(choices))
+    to_ranks = chosen.amax(1).view(-1, on_node, len(choices))
+    of_nodes = torch.cat([to_ranks.sum(2), to_ranks.amax(1).sum(1, keepdim=True)], 1)
+    return torch.cat([chosen.sum(2), of_nodes[:, None].expand(-1, on_node, -1).flatten(0, 1)], 1)
+
+
+def next_stops(routes: Tensor, first: int, outer: int, inner: int) -> Tensor:
+    """Which run of `inner` experts each choice is in, among the `outer` from `first` on.
+
+    A choice outside them gets the highest key, as does one whose token goes there already. A row
+    of `routes` has a token's weights, and then its choices.
+    """
+    choices = routes[:, routes.shape[1] // 2 :].int() - first
+    stops = (choices // inner).where((choices >= 0) & (choices < outer), outer)
+    if inner > 1:
+        order = torch.arange(stops.shape[1], device=stops.device)
+        repeats = (stops[:, :, None] == stops[:, None]) & (order[:, None] > order)
+        stops = stops.masked_fill(repeats.any(2), outer)
+    return stops.short()
+
+
 def _scores(logits: Tensor, rule: Rule) -> Tensor:
     return logits.sigmoid() if rule.scoring == "sigmoid" else logits.softmax(1)
 
