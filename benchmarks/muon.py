@@ -10,7 +10,7 @@ from benchmarks.ranks import Ranks
 from benchmarks.rounds import alternate, paired_ratio
 from benchmarks.trainer import Pipeloom, make_job
 
-RATES, STEPS, SHARES = (3e-3, 6e-3, 1.2e-2, 2.4e-2, 4.8e-2), 300, (0.5, 0.625, 0.75)
+RATES, STEPS, SHARES = (3e-3, 6e-3, 1.2e-2, 2.4e-2, 4.8e-2), 300, (0.625, 0.75, 0.8, 0.85)
 # One rank gives the same losses as the preset's four, and leaves the other core to another run.
 ONE_RANK = ["+experiment=llama_pp4", "parallel.pp=1", "parallel.layout=even"]
 

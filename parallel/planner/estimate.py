@@ -95,19 +95,18 @@ def estimate(pipeline: Pipeline, limit: float, frugal: bool = True, quick: bool 
 def with_time_spent(pipeline: Pipeline, plan: Plan) -> Plan:
     """Fill in `spent`. Idle time that instant transfers would remove counts as pp."""
     setup, step, ranks = pipeline.model.setup, plan.step_seconds, []
+    slowed = Spent(pp=step - (plan.timeline.length + max(pipeline.updates)))
     each = zip(pipeline.rank_stages, pipeline.spent_in_updates, plan.busy, strict=True)
     for rank, (stages, update, busy) in enumerate(each):
         blocks = (block.spent for stage in stages for block in pipeline.blocks[stage])
-        waits = summed([summed(blocks, setup.microbatches), update])._replace(compute=0.0)
+        waits = summed([summed(blocks, setup.microbatches), update, slowed])._replace(compute=0.0)
         if plan.program.paired and (exchanging := waits.ep + waits.cp):
             hidden = setup.microbatches * pipeline.loads[rank] - plan.timeline.busy[rank]
             left = 1 - hidden / exchanging
             waits = waits._replace(ep=waits.ep * left, cp=waits.cp * left)
         ranks.append(waits._replace(compute=busy * step - sum(waits)))
     instant = [cost._replace(link=0.0) for cost in pipeline.costs]
-    waiting = (
-        step - max(pipeline.updates) - simulate(plan.program, instant, setup.overlap_p2p).length
-    )
+    waiting = plan.timeline.length - simulate(plan.program, instant, setup.overlap_p2p).length
     idle = Spent(bubble=plan.bubble * step - waiting, pp=waiting)
     spent = summed([summed(ranks, 1 / setup.pp), idle])
     return replace(plan, spent=spent, computing=tuple(rank.compute / step for rank in ranks))
@@ -167,10 +166,11 @@ def _run(pipeline: Pipeline, orders: Orders, quick: bool) -> Plan:
     program = lower(orders, *shape, costs, setup.overlap_p2p, postpone=postpone, paired=paired)
     program = program.without_backward(pipeline.frozen_stages)
     timeline = simulate(program, costs, setup.overlap_p2p)
-    # The gradient norm makes all ranks wait for the last, and the next step waits for them all.
-    step = timeline.length + max(pipeline.updates)
+    slowed = 0.0
     if postpone and setup.overlap_p2p:
-        step += _SLOWED * fmean(map(_beside_transfers, program.ranks, timeline.spans))
+        slowed = _SLOWED * fmean(map(_beside_transfers, program.ranks, timeline.spans))
+    # The gradient norm makes all ranks wait for the last, and the next step waits for them all.
+    step = timeline.length + max(pipeline.updates) + slowed
     working = zip(timeline.busy, pipeline.updates, strict=True)
     return Plan(
         pipeline.layout,
@@ -178,7 +178,7 @@ def _run(pipeline: Pipeline, orders: Orders, quick: bool) -> Plan:
         program,
         timeline,
         step,
-        busy=tuple((compute + update) / step for compute, update in working),
+        busy=tuple((compute + update + slowed) / step for compute, update in working),
         parameters=tuple(state.parameters for state in pipeline.states),
         memory=tuple(peak_memory(pipeline, program, timeline, rank) for rank in range(setup.pp)),
         offloaded=tuple(host_peak(pipeline, program, rank) for rank in range(setup.pp)),

@@ -42,6 +42,19 @@ def compared(ranks):
     return compared
 
 
+QUICK = {
+    "1f1b",
+    "zbv-offload-masks",
+    "fully-sharded",
+    "context",
+    "muon",
+    "lora",
+    "gemma3",
+    "hybrid",
+}
+QUICK |= {"experts", "experts-ep", "experts-lora", "experts-sinks"}
+
+
 def fast_kernels(name):
     """The stand-ins that a job must call in bf16, besides the products with an fp32 result."""
     job = " ".join(JOBS[name])
@@ -55,7 +68,11 @@ def fast_kernels(name):
 @pytest.mark.parametrize(
     ("name", "compiled"),
     [
-        slow(name, compiled, unless=compiled != ("train.compile=false" in JOBS[name]))
+        slow(
+            name,
+            compiled,
+            unless=name in QUICK and compiled != ("train.compile=false" in JOBS[name]),
+        )
         for name in JOBS
         for compiled in (False, True)
         if "fp8" not in name
@@ -73,10 +90,8 @@ def test_the_fast_kernels_give_the_portable_gradients_in_fp32(compared, name, co
     "name",
     [
         "zbv-offload-masks",
-        *map(slow, ["lora", "gemma3", "biases", "experts"]),
+        *map(slow, ["lora", "gemma3", "biases", "experts", "hybrid", "experts-sinks"]),
         "experts-ep-sharded",
-        "hybrid",
-        "experts-sinks",
     ],
 )
 def test_bf16_differs_from_them_by_its_rounding(compared, name):

@@ -69,9 +69,9 @@ def test_dp_tp_and_each_sharding(ranks, others, shard):
     ("model", "settings"),
     [
         (LATENT, {"ep": 2, "mask_documents": True, "micro_batch_size": 3}),
-        (LATENT, {"tp": 2, "ep": 4, "sequence_parallel": True, "recompute": "full"}),
+        slow(LATENT, {"tp": 2, "ep": 4, "sequence_parallel": True, "recompute": "full"}),
         (LATENT, {"tp": 2, "micro_batch_size": 1}),
-        (SHARED, {"dp": 2, "ep": 2, "shard": "full", "micro_batch_size": 1}),
+        slow(SHARED, {"dp": 2, "ep": 2, "shard": "full", "micro_batch_size": 1}),
         slow(GLM, {"pp": 2, "tp": 2, "ep": 2, "shard": "optimizer"}),
     ],
 )

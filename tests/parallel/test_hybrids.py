@@ -39,7 +39,9 @@ SPLITS = {
 }
 
 
-@pytest.mark.parametrize("split", [slow(name, unless=name in [*SPLITS][:2]) for name in SPLITS])
+@pytest.mark.parametrize(
+    "split", [slow(name, unless=name == next(iter(SPLITS))) for name in SPLITS]
+)
 @pytest.mark.parametrize("model", MODELS)
 def test_each_family_under_each_kind_of_parallelism(ranks, model, split):
     schedule, changes, settings = SPLITS[split]

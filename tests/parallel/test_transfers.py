@@ -14,6 +14,7 @@ from parallel.mesh import Mesh
 from parallel.p2p import Links
 from parallel.schedule import Op
 from parallel.schedule.program import SEND_PASSES
+from tests.marks import slow
 from tests.parallel.harness import assert_equals_one_process, case, compute_gradients, one_step
 
 
@@ -48,7 +49,7 @@ def step_on_one_stream(case):
         return one_step(case)
 
 
-@pytest.mark.parametrize("pp", [2, 4])
+@pytest.mark.parametrize("pp", [2, slow(4)])
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zero_bubble", "zbv"])
 def test_blocking_transfers_that_read_their_buffers_late(ranks, schedule, pp):
     uneven = case("E|(t|)*3,m|m||L", schedule, pp=pp, microbatches=5)

@@ -66,7 +66,7 @@ def test_token_rows_and_a_whole_m_layer_beside_lora(ranks, schedule, tokens, tie
 
 
 @pytest.mark.parametrize("model", [LATENT, slow(SHARED)], ids=["latent", "shared"])
-@pytest.mark.parametrize("settings", [{"tp": 2}, {"dp": 2, "shard": "full"}])
+@pytest.mark.parametrize("settings", [{"tp": 2}, slow({"dp": 2, "shard": "full"})])
 def test_lora_beside_frozen_experts(ranks, model, settings):
     assert_equals_one_process(ranks, case("Et|tmL", model=model | LORA, pp=2, ep=2, **settings))
 

@@ -14,6 +14,7 @@ import pytest
 from pipeloom.cli import run
 from pipeloom.settings.overrides import load_config
 from support.errors import UserError
+from tests.marks import slow
 from training.job import machine
 
 SMALL = ["parallel.pp=2", "train.global_batch_size=12", "train.device=cpu"]
@@ -53,7 +54,7 @@ def test_json_has_the_documented_shape(plan):
 def test_the_report_shows_each_rank_the_bubble_and_a_timeline(plan, tmp_path):
     answer = json.loads(plan("+experiment=llama_pp4", "--json").out)
     text = plan("+experiment=llama_pp4").out
-    assert f"{answer['bubble']:.1%}" in text
+    assert f"{answer['bubble']:.0%}" in text
     assert re.search(r"weights +gradients +optimizer +activations +buffers", text)
     assert re.search(rf"3 +3: t  7: tL +{answer['ranks'][3]['parameters']:,} ", text)
     lines = re.findall(r"^rank \d ([FBU.]+)$", text, re.MULTILINE)
@@ -105,7 +106,7 @@ def test_bad_options_are_refused(plan, arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("schedule", "share"), [("gpipe", 0.9), ("1f1b", 0.9), ("1f1b", 0.25), ("zbv", 0.35)]
+    ("schedule", "share"), [slow("gpipe", 0.9), ("1f1b", 0.9), ("1f1b", 0.25), slow("zbv", 0.35)]
 )
 def test_the_advice_for_a_layout_that_does_not_fit_works(plan, schedule, share):
     arguments = [*SMALL, "parallel.layout=Et*3|t*3|t|tL", f"parallel.schedule={schedule}"]

@@ -81,6 +81,7 @@ def test_the_printed_command_and_the_saved_config_both_resume(cli, tmp_path):
     assert saved_steps(run_dir) == [1, 2, STEPS]
 
 
+@pytest.mark.system
 def test_a_multirun_gives_each_job_a_folder_and_checks_all_first(cli, tmp_path):
     cli(*train("one", "train.global_batch_size=4,3", "parallel.dp=2"), "-m", status=2)
     cli(*train("one", "train.seq_len=8,10000000"), "-m", status=2)

@@ -73,6 +73,7 @@ def hang(cli, shape, setup, *overrides):
     return [line.strip() for line in lines[1:-1]]
 
 
+@pytest.mark.system
 def test_a_stopped_rank_is_named_as_in_the_docs_and_the_job_restarts(cli, tmp_path, unbroken):
     command = train("pp", f"parallel.timeout_s={TIMEOUT_S}", "launch.max_restarts=1")
     report = cli(*command, setup=freeze_rank_0_after_its_first_send).stderr

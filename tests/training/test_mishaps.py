@@ -38,6 +38,7 @@ def fail(*_):
     raise ValueError("the cause")
 
 
+@pytest.mark.system
 def test_a_kill_in_the_last_validation_loses_neither_the_step_nor_its_line(cli, tmp_path):
     command = train("pp", *VALIDATING, f"train.eval_every={STEPS}")
     die = partial(faults.die_in, Engine, "forward")
@@ -66,7 +67,7 @@ def lose_the_validation_data_on_one_rank():
     ("shape", "setup", "cause"),
     [
         ("pp", lose_the_validation_data_on_one_rank, "v.bin has changed"),
-        ("one", partial(faults.before, Engine, "forward", fail), "ValueError: the cause"),
+        slow("one", partial(faults.before, Engine, "forward", fail), "ValueError: the cause"),
     ],
 )
 def test_a_failed_validation_does_not_end_training(cli, tmp_path, unbroken, shape, setup, cause):

@@ -8,6 +8,7 @@ import torch
 
 from conf.schema import OptimConfig
 from model.assembled import select_parameters
+from tests.marks import slow
 from tests.one_process import OneProcess
 from tests.parallel.harness import MTP_WEIGHT, SEED, STD, adamw, case, region, report, train_step
 from training.rates import Rates
@@ -57,7 +58,7 @@ def train_with_torch(case, config):
     [
         ("none", 0, []),
         ("optimizer", 0.5, ["embed_tokens", "*.k_proj"]),
-        ("full", 0.5, ["embedding.weight", "k_proj"]),
+        slow("full", 0.5, ["embedding.weight", "k_proj"]),
     ],
 )
 def test_ten_steps_equal_torchs_and_tied_copies_stay_bit_equal(ranks, shard, clip_norm, no_decay):

@@ -120,6 +120,7 @@ def quantized(folder, block):
     return meant
 
 
+@pytest.mark.system
 def test_block_scaled_fp8_is_read_in_any_slices_and_exported_plain(cli, tmp_path):
     random_model("deepseek_v3", **CASES["deepseek_v3"][1]).save_pretrained(
         source := tmp_path / "in"

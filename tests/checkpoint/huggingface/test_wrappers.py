@@ -109,9 +109,7 @@ def test_the_text_model_is_imported(tmp_path, kind):
     assert_same_on_packed_documents(ours, theirs)
 
 
-@pytest.mark.parametrize(
-    "kind", [slow(kind, unless=kind in ("gemma4", "kimi_k25")) for kind in WRAPPERS]
-)
+@pytest.mark.parametrize("kind", [slow(kind, unless=kind == "kimi_k25") for kind in WRAPPERS])
 def test_the_export_is_the_wrapper_again_although_the_source_is_gone(cli, tmp_path, kind):
     before = multimodal(source := tmp_path / "source", kind).state_dict()
     change_tensors(source, lambda all: {n: t.bfloat16() for n, t in all.items()})
