@@ -123,7 +123,8 @@ def users_folder(tmp_path, monkeypatch):
 
 
 def searches_a_large_model(command):
-    return "parallel=auto" in command and any(word.startswith("model=llama3") for word in command)
+    is_large = any(word.startswith("model=llama3") for word in command)
+    return ("parallel=auto" in command and is_large) or "+experiment=deepseek_v3" in command
 
 
 @for_each("command", pipeloom_commands, searches_a_large_model)

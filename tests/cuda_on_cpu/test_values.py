@@ -107,6 +107,7 @@ def test_fp8_products_get_what_cublas_demands(compared, name, compiled):
     assert found.matches and "scaled_mm" in called, found.gradients[0]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("capability", [HOPPER, BLACKWELL, (8, 0)], ids=str)
 def test_an_expert_without_tokens_gets_no_gradient(compared, capability):
     few_tokens = ["train.seq_len=4", "train.micro_batch_size=1", "model.moe.experts=16"]

@@ -77,6 +77,7 @@ def names(letter, count):
     return [f"{letter}{number}" for number in range(count)]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("write", [write_chats, write_texts])
 @pytest.mark.parametrize("prepared", [False, True])
 def test_every_file_of_a_folder_gives_its_share(cli, write, prepared):

@@ -66,6 +66,7 @@ def test_ids_above_16_bits_survive(tmp_path):
     assert prepared(write_jsonl(tmp_path / "a.jsonl", ["~"]), tokenizer) == [[70000, 0]]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
 def test_memory_stays_flat_at_ten_times_the_input(tmp_path, monkeypatch, small_batches, name):
     def peak(documents):

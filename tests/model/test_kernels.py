@@ -159,6 +159,7 @@ def symbolic(tensors):
     return {dim for own in pairs for dim, sizes in own if {type(n) for n in sizes} != {int}}
 
 
+@pytest.mark.system
 def test_compiled_kernels_have_fixed_widths_and_one_variant_for_any_rows(traced):
     """The norms of a Qwen3 have three shapes, and padding changes the experts' rows."""
     shape = tiny(family="qwen3_moe", num_layers=1, moe=MoeShape(4, 2, 6))

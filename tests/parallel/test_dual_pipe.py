@@ -49,7 +49,7 @@ def hidden_transfers(case):
         return lambda *factors: (products.append(threading.get_ident()), product(*factors))[1]
 
     def starting(self, rows, back):
-        self.since = len(products) if rows.dim() == 2 else None
+        self.since = len(products) if rows.shape[1] == case.setup.boundary_shape[1] else None
         return start(self, rows, back)
 
     def waiting(self):

@@ -74,13 +74,14 @@ FAMILIES = {
 }
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("schedule", "settings"),
     [
         ("zero_bubble", {"pp": 2, "recompute": "selective"}),
         ("zero_bubble", {"pp": 2, "sequence_parallel": True, "mask_documents": True}),
-        slow("1f1b", {"dp": 2, "shard": "full", "recompute": "full", "mask_documents": True}),
-        slow("zbv", {"dp": 2, "shard": "optimizer", "offload": True, "sequence_parallel": True}),
+        ("1f1b", {"dp": 2, "shard": "full", "recompute": "full", "mask_documents": True}),
+        ("zbv", {"dp": 2, "shard": "optimizer", "offload": True, "sequence_parallel": True}),
     ],
 )
 @pytest.mark.parametrize("family", FAMILIES)

@@ -157,6 +157,7 @@ def test_a_cluster_of_any_size_gets_a_short_timeline(plan):
     ]
 
 
+@pytest.mark.system
 def test_fresh_processes_find_the_same_plan_without_torch(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "pipeloom", "plan", "--json", *SMALL]
     command += ["parallel.layout=auto", "parallel.schedule=auto", "model.num_layers=4"]

@@ -200,6 +200,7 @@ def test_mistakes(saved, words, message):
         run([folder if word == "RUN" else word for word in words])
 
 
+@pytest.mark.system
 def test_a_moved_run_goes_on_from_another_folder_and_is_evaluated(cli, tmp_path):
     project = tmp_path / "project"
     project.mkdir()

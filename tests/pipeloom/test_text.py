@@ -50,6 +50,7 @@ def resumed(request, run_dir):
     return load(*arguments)
 
 
+@pytest.mark.system
 @settings(max_examples=3, phases=[Phase.explicit, Phase.generate])  # shrinking takes minutes
 @given(texts, st.lists(texts, min_size=12, max_size=12))
 @example("a ${b} ${\t\u3000\udcff,'\"=\n\\", AWKWARD)

@@ -69,6 +69,7 @@ def test_a_mistake_is_one_message_and_leaves_nothing(cli, tmp_path):
     assert len(done.stderr.splitlines()) <= 4 and not list(tmp_path.iterdir())
 
 
+@pytest.mark.system
 def test_the_printed_command_and_the_saved_config_both_resume(cli, tmp_path):
     run_dir = tmp_path / "it's my run; (é)"
     chosen = ["parallel.layout=auto", "parallel.schedule=auto", f"run.dir={run_dir}"]

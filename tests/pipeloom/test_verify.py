@@ -4,7 +4,6 @@ import pytest
 
 from parallel.engine import Engine
 from parallel.weights.replicas import Replicas
-from tests.marks import slow
 from tests.training.runs import JOB, parallel
 from training import weights
 from training.verify import shrink
@@ -96,6 +95,7 @@ def double_the_gradient_of_a():
     Engine.reduce_gradients = doubling
 
 
+@pytest.mark.system
 def test_an_adapters_first_factor_is_checked_too(cli):
     job = ["verify", *JOB, *parallel("tp"), "model.lora.rank=2", "model.lora.targets=[q_proj]"]
     assert "OK: equal" in cli(*job).stdout
@@ -106,12 +106,13 @@ def small_budget():
     shrink._MOST_FLOPS = {"cpu": 2e8}
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "model",
     [
         "family=qwen3_5_moe moe.shared_ffn_size=64 options.linear_key_head_dim=64",
-        slow("family=gpt_oss sliding_window=16"),
-        slow("family=gemma4 sliding_window=16 options.global_head_dim=64"),
+        "family=gpt_oss sliding_window=16",
+        "family=gemma4 sliding_window=16 options.global_head_dim=64",
     ],
 )
 def test_each_kind_of_layer_shrinks_and_matches(cli, model):

@@ -160,6 +160,7 @@ def test_an_adapters_token_row_does_not_reach_added_tokens(tmp_path):
     assert first.allclose(torch.ones(())) and added and not torch.stack(added).any()
 
 
+@pytest.mark.system
 def test_a_run_from_an_adapter_keeps_its_settings_and_its_base(cli, tmp_path):
     pefts_adapter(tmp_path, "llama", target_modules=["q_proj", "down_proj"], lora_dropout=0.1)
     job = [each for each in JOB if not each.startswith("model.")] + ["model.init_from=adapter"]

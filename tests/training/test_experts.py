@@ -170,6 +170,7 @@ def test_defaults_follow_the_router_and_dp_follows_ep():
     assert planned(*MOE, "parallel.ep=4", "parallel.tp=2").setup.dp == 2
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("preset", "billions", "active"),
     [

@@ -82,6 +82,7 @@ def test_a_stopped_rank_is_named_as_in_the_docs_and_the_job_restarts(cli, tmp_pa
     runs.assert_identical(tmp_path / "run", unbroken("pp"))
 
 
+@pytest.mark.system
 def test_a_rank_stuck_in_compute_comes_first_and_no_rank_is_left(cli, tmp_path):
     report = hang(cli, "pp", partial(stall_forward, 3, block), "parallel.dp=2")
     assert report[0] == "rank 3 is computing the forward of stage 1, micro-batch 1"
@@ -113,6 +114,7 @@ def queue_work_like_a_gpu():
     faults.before(AdamW, "update", lambda *_: stuck and block())
 
 
+@pytest.mark.system
 def test_the_device_and_not_the_host_tells_where_a_rank_waits(cli):
     assert hang(cli, "pp", queue_work_like_a_gpu) == [
         "rank 0 waits for the other ranks to end the step",

@@ -87,7 +87,8 @@ def lose_the_data_before_step_3(rank):
     faults.before_step(break_it)
 
 
-@pytest.mark.parametrize(("shape", "rank"), [("pp", 1), slow("empty-rank", 1), slow("dp-full", 0)])
+@pytest.mark.system
+@pytest.mark.parametrize(("shape", "rank"), [("pp", 1), ("empty-rank", 1), ("dp-full", 0)])
 def test_data_that_one_rank_cannot_read_ends_the_job_saved(cli, tmp_path, unbroken, shape, rank):
     failed = cli(*train(shape), setup=partial(lose_the_data_before_step_3, rank), status=2)
     assert_one_error(failed.stderr, "a.bin has changed")
@@ -117,6 +118,7 @@ def fail_behind_a_slow_save():
     upset(3, 1, fail)
 
 
+@pytest.mark.system
 def test_an_error_on_one_rank_lets_the_save_in_flight_end(cli, tmp_path):
     cli(*train("pp", "checkpoint.every=2"), setup=fail_behind_a_slow_save, status=1)
     assert saved_steps(tmp_path / "run") == [2]
@@ -131,6 +133,7 @@ def test_an_error_inside_the_update_saves_nothing(cli, tmp_path):
     assert saved_steps(tmp_path / "run") == []
 
 
+@pytest.mark.system
 def test_a_divergence_leaves_a_checkpoint_from_before_it_and_names_it(cli, tmp_path):
     job = ["train.steps=20", "checkpoint.every=1", "optim.warmup_steps=0"]
     cli(*train("one", *job, "train.exit_at_step=3"))
@@ -224,6 +227,7 @@ def test_saves_come_by_the_clock_and_at_milestones(cli, tmp_path):
     assert saved_steps(tmp_path / "other") == [3, 6, 9, 10]
 
 
+@pytest.mark.system
 def test_a_moved_folder_stops_its_job_and_the_next_job_gets_nothing(cli, start, tmp_path, unbroken):
     saves = ["checkpoint.every=1", "checkpoint.async_save=false"]
     first = start(*train("pp", *saves), setup=partial(faults.pause_before_step, 3))

@@ -59,6 +59,7 @@ def kill_before_step(step):
     upset(step, 0, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
+@pytest.mark.system
 def test_the_best_checkpoint_outlives_pruning_and_resumes_and_can_be_chosen(cli, tmp_path):
     job = ["train.steps=8", "train.eval_every=1", "checkpoint.every=1", "checkpoint.keep=2"]
     setup, run = partial(validate_as, None, 3, 1, 2, 3, 4, 5, 6, 7), tmp_path / "run"

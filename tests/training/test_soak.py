@@ -98,6 +98,7 @@ QUICK = ["kill a rank", "kill the parent", "truncate the data"]
 HUNDRED = [*MISHAPS, "kill a rank", "kill a rank", "kill the parent", "kill a rank"] * 8
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("shape", "world_size", "mishaps"),
     [("pp", 2, QUICK), pytest.param("all-optimizer", 8, HUNDRED[:100], marks=LONG)],

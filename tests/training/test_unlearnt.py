@@ -135,6 +135,7 @@ sys.exit(os.wait()[1])
 """
 
 
+@pytest.mark.system
 def test_ranks_that_are_forked_after_the_rows_were_read_can_use_threads():
     base([END], rows=8192)
     command = [sys.executable, "-c", FORKING, *JOB, "train.device=cpu"]

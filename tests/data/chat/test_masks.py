@@ -95,13 +95,10 @@ def long_conversation(turns, tools):
     return CONVERSATIONS["tools"] | {"messages": [*messages[:8], *chain]}
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "name",
-    [
-        slow(f"{family}{tagged}", unless=f"{family}{tagged}" in ("qwen3", "gptoss", "glm4moe"))
-        for family in FAMILIES
-        for tagged in ("", "_training")
-    ],
+    [f"{family}{tagged}" for family in FAMILIES for tagged in ("", "_training")],
 )
 def test_windows_give_the_mask_of_the_whole_conversation(name, tmp_path, monkeypatch):
     encoder = encoder_of(chat_tokenizer(tmp_path, trl_template(name)))

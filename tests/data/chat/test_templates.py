@@ -192,6 +192,7 @@ def test_control_tokens_and_empty_replies_are_counted_at_every_start(tmp_path):
         assert control.endswith("a.jsonl, line 2") and empty.endswith("a.jsonl, line 3")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("start", "problem"),
     [

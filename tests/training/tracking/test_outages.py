@@ -27,6 +27,7 @@ def assert_was_online(run, server):
     assert losses(server.history) == true_losses([1, 2, 3])
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "status", [502, *[pytest.param(status, marks=system) for status in (429, DROP)]]
 )
@@ -36,6 +37,7 @@ def test_one_failure_at_the_start_is_outlasted(tmp_path, server, status):
     assert not server.first["POST"]
 
 
+@pytest.mark.system
 def test_the_next_job_sends_the_steps_of_one_that_stayed_offline(tmp_path, server, monkeypatch):
     server.status = 502
     with monkeypatch.context() as patch:

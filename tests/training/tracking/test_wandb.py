@@ -86,6 +86,7 @@ def test_online_a_resume_continues_the_run_and_drops_no_replayed_step(tmp_path, 
     assert_not_saved(key, tmp_path)
 
 
+@pytest.mark.system
 def test_a_closed_port_is_named_once_and_the_metrics_can_be_sent_later(
     tmp_path, key, request, monkeypatch
 ):
@@ -120,10 +121,11 @@ def test_online_without_a_login_says_so_and_never_asks(tmp_path):
     assert losses(history(tmp_path)) == true_losses([1])
 
 
+@pytest.mark.system
 def test_a_server_that_stops_answering_during_the_run(tmp_path, server, monkeypatch):
     monkeypatch.setitem(wandb_link._LIMITS, "finish_s", 0.1)
     run = Run(tmp_path)
-    wait_until(lambda: run.notes)
+    wait_until(lambda: list(tmp_path.rglob("*.logged")))  # it has asked W&B for its last step
     server.status = 503
     _, note = run.train_to(3).finish().notes
     assert "the upload did not end" in note
