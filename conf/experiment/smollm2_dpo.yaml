@@ -4,6 +4,11 @@
 model:
   init_from: HuggingFaceTB/SmolLM2-135M-Instruct
 
+# The default loss only makes the long replies less likely. This one raises the short ones too, so
+# that the model learns where to stop.
+objective:
+  loss: apo_zero
+
 data:
   sources: ["pipeloom:short_replies.jsonl"]
 
@@ -14,4 +19,4 @@ train:
   global_batch_size: 2
 
 optim:
-  lr: 2.0e-5
+  lr: 1.0e-4
