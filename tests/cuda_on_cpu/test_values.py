@@ -100,7 +100,7 @@ def test_bf16_differs_from_them_by_its_rounding(compared, name):
     assert called == fast_kernels(name) | {"addmm"} | ({"mm"} if "experts" in name else set())
 
 
-@pytest.mark.parametrize("compiled", ["false", "true"])
+@pytest.mark.parametrize("compiled", [slow("false"), "true"])
 @pytest.mark.parametrize("name", [name for name in JOBS if "fp8" in name])
 def test_fp8_products_get_what_cublas_demands(compared, name, compiled):
     found, called = compared(name, f"train.compile={compiled}")

@@ -14,7 +14,7 @@ SHARDS = ["none", "optimizer", "full"]
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("pp", [1, 2, 4, 8])
+@pytest.mark.parametrize("pp", [1, 2, 4, slow(8)])
 def test_split_mtp_and_empty_stages(ranks, pp, tied):
     assert_equals_one_process(ranks, case(HELP_TEXT, pp=pp, model={"tie_embeddings": tied}))
 
@@ -46,14 +46,14 @@ def test_next_and_previous_are_one_peer(ranks, schedule, overlap):
 @pytest.mark.parametrize("shard", SHARDS)
 @pytest.mark.parametrize(
     ("pp", "dp", "tp"),
-    [(1, 2, 1), (1, 3, 1), (1, 1, 2), slow(2, 2, 1), slow(2, 1, 2), slow(1, 2, 2)],
+    [(1, 2, 1), slow(1, 3, 1), (1, 1, 2), slow(2, 2, 1), slow(2, 1, 2), slow(1, 2, 2)],
 )
 def test_each_dimension_and_pair(ranks, pp, dp, tp, shard):
     assert_equals_one_process(ranks, case("Et|tmL", pp=pp, dp=dp, tp=tp, shard=shard))
 
 
 @pytest.mark.parametrize("sequence_parallel", [slow(False), True])
-@pytest.mark.parametrize("shard", SHARDS)
+@pytest.mark.parametrize("shard", [slow("none"), "optimizer", "full"])
 def test_all_dimensions_with_tied_weights_and_mtp(ranks, shard, sequence_parallel):
     settings = {"shard": shard, "sequence_parallel": sequence_parallel, "mask_documents": True}
     assert_equals_one_process(ranks, case(HELP_TEXT, model=TIED, pp=2, dp=2, tp=2, **settings))
@@ -112,7 +112,7 @@ def test_uneven_loss_masks(ranks, dp):
     ("schedule", "settings"),
     [
         ("1f1b", {"dp": 2, "shard": "full"}),
-        ("zero_bubble", {"dp": 2, "shard": "optimizer"}),
+        slow("zero_bubble", {"dp": 2, "shard": "optimizer"}),
         ("zbv", {"tp": 2, "sequence_parallel": True}),
     ],
 )
@@ -140,7 +140,7 @@ def test_fsdp_units(ranks, fsdp):
     assert_equals_one_process(ranks, case("Et|tmL", "gpipe", TIED, fsdp, **settings))
 
 
-@pytest.mark.parametrize("shard", SHARDS)
+@pytest.mark.parametrize("shard", [slow("none"), "optimizer", slow("full")])
 def test_bf16(ranks, shard):
     settings = {"shard": shard, "precision": "bf16", "sequence_parallel": True}
     everything = case("Et|mL", model=TIED, pp=2, dp=2, tp=2, **settings)

@@ -9,6 +9,7 @@ from training import weights
 from training.verify import shrink
 
 
+@pytest.mark.system
 def test_all_dimensions_match(cli):
     output = cli("verify", *JOB, *parallel("all-optimizer"), "data.mask_documents=true").stdout
     assert output.count("OK: equal to one process") == 1

@@ -105,6 +105,7 @@ def fail_on_all_ranks_in_step_3():
     faults.before_step(break_it)
 
 
+@pytest.mark.system
 def test_an_error_on_all_ranks_ends_the_job_saved(cli, tmp_path, unbroken):
     failed = cli(*train("pp"), setup=fail_on_all_ranks_in_step_3, status=1)
     assert_one_error(failed.stderr, "ValueError: the cause")

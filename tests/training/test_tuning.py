@@ -93,7 +93,7 @@ def test_the_gradients_of_token_rows_are_pefts(tmp_path, case):
     [
         "qwen2",
         "tied",
-        "deepseek_v3",
+        slow("deepseek_v3"),
         *map(slow, ["mixtral", "qwen2_moe", "qwen3_5_moe", "qwen3_next", "gpt_oss", "gemma4_moe"]),
     ],
 )
