@@ -17,6 +17,14 @@ from benchmarks.tensor_memory import tensor_memory
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
+def preload(*modules):
+    """Import these once for all ranks. Call it before the first ranks start."""
+    _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", *modules])
+
+
+preload()
+
+
 class Step(NamedTuple):
     seconds: float
     loss: float | None = None
@@ -40,7 +48,6 @@ class Ranks:
         watch_memory=False,
         timeout_s=1200,
     ):
-        _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo"])
         self.connected, self.history, self._timeout_s = connected, [], timeout_s
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []

@@ -19,22 +19,11 @@ from support.megatron import import_megatron
 
 def build(device, workload, layout, ep=1, dispatcher="alltoall"):
     """A layout of one stage makes the workload's pipeline ranks data-parallel ones."""
-    warnings.filterwarnings("ignore", module="megatron")  # about GPU extras that are not installed
     setup = workload.setup
     if len(layout.stages) == 1:
         setup = replace(setup, pp=1, dp=setup.pp, microbatches=setup.microbatches // setup.pp)
     virtual_stages = len(layout.stages) // setup.pp if setup.pp > 1 else None
-    state = import_megatron("parallel_state")
-    state.initialize_model_parallel(
-        pipeline_model_parallel_size=setup.pp,
-        virtual_pipeline_model_parallel_size=virtual_stages,
-        expert_model_parallel_size=ep,
-    )
-    if device.type == "cpu":
-        _shim_cuda()
-    else:
-        import_megatron("tensor_parallel.random").model_parallel_cuda_manual_seed(0)
-
+    state = join(device, setup.pp, virtual_stages, ep)
     experts = megatron_moe.prepare(device, workload, ep, dispatcher)
     config = _config(setup, str(layout), virtual_stages, experts)
     rank, chunks = state.get_pipeline_model_parallel_rank(), []
@@ -64,6 +53,33 @@ def build(device, workload, layout, ep=1, dispatcher="alltoall"):
     parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
     copied = [each for each in parameters if setup.dp > 1 and getattr(each, "allreduce", True)]
     return Loop(workload, device, chunks, pipeline, copied)
+
+
+def join(device, pp, virtual_stages, ep=1):
+    warnings.filterwarnings("ignore", module="megatron")  # about GPU extras that are not installed
+    state = import_megatron("parallel_state")
+    state.initialize_model_parallel(
+        pipeline_model_parallel_size=pp,
+        virtual_pipeline_model_parallel_size=virtual_stages,
+        expert_model_parallel_size=ep,
+    )
+    if device.type == "cpu":
+        _shim_cuda()
+    else:
+        import_megatron("tensor_parallel.random").model_parallel_cuda_manual_seed(0)
+    return state
+
+
+def pipeline_settings(pp, virtual_stages):
+    return {
+        "pipeline_dtype": torch.float32,
+        "pipeline_model_parallel_size": pp,
+        "virtual_pipeline_model_parallel_size": virtual_stages,
+        "deallocate_pipeline_outputs": True,
+        "overlap_p2p_comm": bool(virtual_stages),
+        "batch_p2p_comm": False,  # on two ranks, batched transfers give wrong gradients
+        "batch_p2p_sync": False,
+    }
 
 
 def _average(parameters, copied, dp):
@@ -106,14 +122,8 @@ def _config(setup, layout, virtual_stages, experts):
         perform_initialization=False,
         enable_autocast=setup.precision == "bf16",
         autocast_dtype=torch.bfloat16,
-        pipeline_dtype=torch.float32,
-        pipeline_model_parallel_size=setup.pp,
-        virtual_pipeline_model_parallel_size=virtual_stages,
         pipeline_model_parallel_layout=layout if virtual_stages else None,
-        deallocate_pipeline_outputs=True,
-        overlap_p2p_comm=bool(virtual_stages),
-        batch_p2p_comm=False,  # on two ranks, batched transfers give wrong gradients
-        batch_p2p_sync=False,
+        **pipeline_settings(setup.pp, virtual_stages),
         **experts,
     )
 

@@ -1,6 +1,8 @@
 """torch.distributed.pipelining."""
 
 import ctypes
+from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -11,9 +13,12 @@ from torch.nn import functional as F
 from benchmarks.peers.llama import LlamaStage
 from benchmarks.peers.loop import Loop
 from model.layout import parse_layout
+from parallel.schedule import Action, Op, Schedule
+from parallel.schedule.orders import folded_ranks, looped_ranks, one_f_one_b
 from support.errors import UserError
 
 V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
+_OPS = {"F": Op.FORWARD, "B": Op.BACKWARD, "I": Op.BACKWARD_INPUT, "W": Op.BACKWARD_WEIGHT}
 
 
 class Choice(NamedTuple):
@@ -36,8 +41,43 @@ class Choice(NamedTuple):
 
 
 def stage_ranks(schedule, stages, pp):
-    folds_back = schedule in V_SHAPED
-    return [min(n, 2 * pp - 1 - n) if folds_back else n % pp for n in range(stages)]
+    return (folded_ranks if schedule in V_SHAPED else looped_ranks)(stages, pp)
+
+
+def as_schedules():
+    """torch's orders of passes, in the form that Pipeloom's planner can search splits for.
+
+    GPipe and LoopedBFS have the bubbles of the two 1F1B schedules, and need more memory.
+    """
+    schedules = {"1F1B": Schedule("1F1B", one_f_one_b, virtual_stages=1)}
+    for name in ("Interleaved1F1B", "InterleavedZeroBubble", *V_SHAPED):
+        schedules[name] = Schedule(
+            name,
+            partial(_orders, name),
+            partial(stage_ranks, name),
+            splits_backward=name != "Interleaved1F1B",
+            virtual_stages=2 if name in V_SHAPED else None,
+        )
+    return schedules
+
+
+def _orders(name, num_stages, pp, microbatches):
+    alike = {"num_stages": num_stages, "group_size": pp, "group_rank": 0, "submod": None}
+    stages = [
+        SimpleNamespace(stage_index=index, **alike)
+        for index, rank in enumerate(stage_ranks(name, num_stages, pp))
+        if rank == 0
+    ]
+    by_rank = get_schedule_class(name)(stages, microbatches).pipeline_order
+    return [
+        [
+            Action(_OPS[each.computation_type.value], each.stage_index, each.microbatch_index)
+            for action in filter(None, by_rank[rank])
+            for each in action.sub_actions or [action]
+            if each.computation_type.value in _OPS
+        ]
+        for rank in range(pp)
+    ]
 
 
 def build(device, workload, choice):

@@ -1,0 +1,120 @@
+"""An emulation of 8 and 16 pipeline ranks, for Pipeloom, torch's pipelining and megatron-core.
+
+The executors and the transfers are real. A stage sleeps for the time that the planner gives its
+blocks on an H100, and a hidden state has 8 channels, so that a few cores can move them all. Each
+peer's own order of passes goes through Pipeloom's search for the best split of whole layers within
+the same memory.
+"""
+
+import argparse
+import math
+import statistics
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from benchmarks import emulated
+from benchmarks.peers import torch_pipelining
+from benchmarks.ranks import Ranks, preload
+from benchmarks.rounds import alternate, paired_ratio
+from parallel.planner.costs import CostModel
+from parallel.planner.estimate import Plan
+from parallel.planner.plan import best_plan, shapes_of
+from parallel.planner.search import search_whole_layers
+from parallel.planner.times import Passes
+from parallel.schedule.schedules import find_schedule
+from pipeloom.settings.overrides import load_config
+from training.job.resolve import plan_job
+
+MODELS = {"llama3_8b": "", "llama3_70b": "parallel.tp=8 parallel.sequence_parallel=true"}
+JOB = """cluster.gpu=H100 train.seq_len=8192 train.micro_batch_size=1 parallel.dp=1
+    parallel.layout=auto parallel.schedule=auto"""
+OURS, BASELINE = "Pipeloom", "torch, even split"
+FINALISTS = ("best plan", "second plan")  # those of each peer that are run
+
+
+class Entry(NamedTuple):
+    contender: type
+    plan: Plan
+
+
+def entries(job):
+    setup, limit, model = job.setup, job.plan.memory_limit, CostModel(job.setup)
+
+    def best(schedule, virtual_stages):
+        shapes = shapes_of(setup, "auto", schedule.name, virtual_stages, [schedule])
+        return search_whole_layers(model, shapes, limit)
+
+    def finalists(name, contender, plans):
+        fitting = [plan for plan in plans if plan.peak_bytes <= limit]
+        fitting.sort(key=lambda plan: plan.timeline.length)
+        places = zip(FINALISTS, fitting, strict=False)
+        return {f"{name}, {place}": Entry(contender, plan) for place, plan in places}
+
+    torch = torch_pipelining.as_schedules()
+    megatron = find_schedule("1f1b")  # Pipeloom's is Megatron's order
+    depths = [depth for depth in (1, 2, 4, 8) if depth * setup.pp <= setup.architecture.num_layers]
+    return {
+        OURS: Entry(emulated.Pipeloom, job.plan),
+        BASELINE: Entry(
+            emulated.Torch, best_plan(model, "even", [(torch["1F1B"], setup.pp)], limit)
+        ),
+        **finalists("torch", emulated.Torch, (best(each, None) for each in torch.values())),
+        **finalists("megatron-core", emulated.Megatron, (best(megatron, n) for n in depths)),
+    }
+
+
+def emulation_of(plan, setup, slow_motion):
+    model, stages = CostModel(setup), []
+    for blocks in plan.layout.blocks:
+        passes = [model.cost_of(block).passes for block in blocks]
+        stages.append(Passes(*(slow_motion * sum(own) for own in zip(*passes, strict=True))))
+    return emulated.Emulation(plan.program, plan.schedule, stages, setup.seq_len)
+
+
+def compare(name, pp, options):
+    batch = f"parallel.pp={pp} train.global_batch_size={2 * pp}"
+    arguments = f"model={name} {JOB} {MODELS[name]} {batch}".split()
+    job = plan_job(load_config([*arguments, *options.overrides], "plan"))
+    chosen = entries(job)
+    with ExitStack() as alive:
+        ranks = {}
+        for label, (contender, plan) in chosen.items():
+            emulation = emulation_of(plan, job.setup, options.slow_motion)
+            ranks[label] = alive.enter_context(Ranks(pp, "cpu", contender, emulation))
+            ranks[label].step()
+        times = alternate({label: each.step for label, each in ranks.items()}, options.rounds, 0)
+        slept = {label: sum(each.ask(emulated.slept)) for label, each in ranks.items()}
+    if not math.isclose(min(slept.values()), max(slept.values())):
+        raise SystemExit(f"error: the contenders did not do the same work: {slept}")
+
+    print(f"\n{name} at pp={pp}, with {job.setup.microbatches} micro-batches\n")
+    print("| | Schedule | Layout | GiB | Planned s | Measured s | Pipeloom's tokens/s over it |")
+    print("|---|---|---|---|---|---|---|")
+    for label, (_, plan) in chosen.items():
+        measured = statistics.median(times[label]) / options.slow_motion
+        figures = f"{plan.peak_bytes / 2**30:.1f} | {plan.timeline.length:.3f} | {measured:.3f}"
+        layout, ratio = str(plan.layout), paired_ratio(times[label], times[OURS])
+        print(f"| {label} | {plan.schedule} | `{layout}` | {figures} | {ratio} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="changes to the planned job")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--pp", nargs="+", type=int, default=[8, 16])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--slow-motion",
+        type=float,
+        default=1,
+        help="sleep this many times longer, so that the executors' own time counts less",
+    )
+    options = parser.parse_intermixed_args()
+    preload("benchmarks.emulated")
+    for name in options.models:
+        for pp in options.pp:
+            compare(name, pp, options)
+
+
+if __name__ == "__main__":
+    main()
