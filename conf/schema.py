@@ -204,6 +204,9 @@ class ParallelConfig(Group):
     )
     overlap_p2p: bool = key(True, "Compute while pipeline transfers are under way")
     sequence_parallel: bool = key(False, "With tp > 1, split norms and transfers by token")
+    tp_chunks: int | None = key(
+        None, "Pieces in which tp's collectives overlap products; unset: by the tokens", minimum=1
+    )
     shard: str | None = key(
         None,
         "State that dp and cp ranks shard; unset: optimizer",

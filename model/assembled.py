@@ -92,13 +92,15 @@ def stage_parameters(model: Model, layout: Layout, stage: int) -> list[Parameter
     return [spec for block in layout.blocks[stage] for spec in block_parameters(model, block)]
 
 
-def frozen_blocks(model: Model) -> int:
-    """How many blocks come before the first that trains. They need no backward pass."""
-    blocks = Layout((model.blocks,)).blocks[0]
-    frozen = (
-        not any(spec.spread.trains for spec in block_parameters(model, block)) for block in blocks
-    )
-    return len(list(takewhile(bool, frozen)))
+def frozen_blocks(model: Model) -> frozenset[Block]:
+    """The blocks and halves that come before the first that trains. They need no backward pass."""
+
+    def is_frozen(block: Block) -> bool:
+        return not any(spec.spread.trains for spec in block_parameters(model, block))
+
+    halved = model.blocks.replace("t", "af") if model.specs.can_cut_layers else ""
+    orders = Layout((model.blocks,)).blocks[0], Layout((halved,)).blocks[0]
+    return frozenset(block for order in orders for block in takewhile(is_frozen, order))
 
 
 def model_parameters(model: Model) -> dict[str, ParameterSpec]:

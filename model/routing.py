@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 Value = TypeVar("Value")
-# Takes a router's name, its slice of the step's tokens, their biased scores, and the [2, tokens,
+# Takes a router's name, its tokens' places in the step, their biased scores, and the [2, tokens,
 # top_k] top experts with and without the bias. Returns those that the router must use.
-Observer = Callable[[str, slice, Tensor, Tensor], Tensor]
+Observer = Callable[[str, Tensor, Tensor, Tensor], Tensor]
 
 
 class Usage(NamedTuple):
@@ -65,7 +65,9 @@ class Routing:
     tally: Tally = field(default_factory=lambda: Tally(lambda: torch.empty(0)))
     recomputes: bool = False
     observer: Observer | None = None
-    first_token: int = 0  # the offset among this dp rank's tokens in the step
+    first_token: int = 0  # the micro-batch's offset among this dp rank's tokens in the step
+    # Where this cp rank's tokens lie in the micro-batch.
+    places: Tensor = field(default_factory=lambda: torch.empty(0))
     _kept: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
@@ -75,7 +77,8 @@ class Routing:
     def of_samples(self, part: slice, own: slice) -> "Routing":
         """Cut one micro-batch out of a step's routing (`real` is [depths, samples, seq_len])."""
         real, first = self.real[:, part].flatten(1)[:, own], part.start * self.real.shape[2]
-        return replace(self, real=real, first_token=first + own.start, _kept={})
+        places = torch.arange(own.start, own.stop, device=real.device)
+        return replace(self, real=real, first_token=first, places=places, _kept={})
 
     def once(self, key: Hashable, decide: Callable[[], Value]) -> Value:
         """Cache the forward pass's result for recompute, so that no token is counted twice."""
@@ -86,8 +89,3 @@ class Routing:
         if self.recomputes:
             self._kept[key] = value
         return value
-
-    def observe(self, name: str, own: slice, scores: Tensor, picks: Tensor) -> Tensor:
-        assert self.observer
-        tokens = slice(self.first_token + own.start, self.first_token + own.stop)
-        return self.observer(name, tokens, scores, picks)

@@ -25,9 +25,9 @@ class Stage(nn.Module):
         self.embedding = specs.embedding.build(context) if "E" in kinds else None
         self.layers, self.mtp = (
             nn.ModuleDict(
-                {str(b.number): specs[b].build(context) for b in blocks if b.kind == kind}
+                {str(b.number): specs[b].build(context) for b in blocks if b.kind in letters}
             )
-            for kind in "tm"
+            for letters in ("taf", "m")
         )
         self.norm = specs.output.norm.build(context) if "L" in kinds else None
         self.lm_head = specs.output.head.build(context) if "L" in kinds else None

@@ -111,7 +111,9 @@ class Engine:
         links = student.executor.links if student else Links(mesh, program.stage_ranks)
 
         pair = PairedPasses(device)
-        tp = TensorParallelGroup(mesh["tp"], setup.sequence_parallel) if setup.tp > 1 else None
+        tp = TensorGroup()
+        if setup.tp > 1:
+            tp = TensorParallelGroup(mesh["tp"], setup.sequence_parallel, setup.workload.tp_chunks)
         kernels = platform.kernels(setup.compile)
         shapes = setup.attention_shapes
         self.attention_notice = kernels.attention.choose_kernels(shapes, dtype, device)
@@ -120,7 +122,7 @@ class Engine:
         self._context = context = Context(
             architecture,
             setup.recompute,
-            tp or TensorGroup(),
+            tp,
             kernels,
             ep=AllToAllGroup(mesh["ep"], pair, setup.ep_on_node)
             if setup.ep > 1

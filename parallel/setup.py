@@ -24,6 +24,9 @@ from parallel.optimizers.adamw import AdamW
 from parallel.optimizers.optimizer import MatrixOptimizer, Optimizer
 from support.errors import UserError
 
+# A product of fewer rows leaves much of a GPU idle, and more chunks hide little more.
+_CHUNK_TOKENS, _MOST_CHUNKS = 2048, 4
+
 
 class Speeds(NamedTuple):
     """The speeds that the user gave. For the others, a plan takes the GPU's data sheet."""
@@ -78,6 +81,7 @@ class Setup:
     optimizer: Optimizer = field(default_factory=AdamW)
     deterministic: bool = False
     objective: Objective = field(default_factory=NextTokenLoss)
+    tp_chunks: int | None = None  # unset: `workload` chooses
 
     @cached_property
     def of_teacher(self) -> "Setup | None":
@@ -107,11 +111,17 @@ class Setup:
         return math.gcd(own, teacher.moe.experts) if teacher and has_experts else own
 
     @property
+    def node_size(self) -> int:
+        """How many ranks share a node. CPU ranks all do, unless they are known not to."""
+        gpu = gpu_named(self.gpu or ASSUMED) if self.device != "cpu" else None
+        return min(
+            self.gpus_per_node or (gpu.per_node if gpu else self.world_size), self.world_size
+        )
+
+    @property
     def ep_on_node(self) -> int:
         """If an ep group spans nodes, how many of its consecutive ranks share one. Else 1."""
-        gpu = gpu_named(self.gpu or ASSUMED) if self.device != "cpu" else None
-        per_node = self.gpus_per_node or (gpu.per_node if gpu else self.ep)
-        return math.gcd(self.ep, per_node) if self.ep > per_node else 1
+        return math.gcd(self.ep, self.node_size) if self.ep > self.node_size else 1
 
     @property
     def exchanges_matrices(self) -> bool:
@@ -161,6 +171,8 @@ class Setup:
         attention = AttentionKernels()
         if self.device == "cuda" and (gpu := gpu_named(self.gpu or ASSUMED)):
             attention = expected_kernels(gpu.capability, self.deterministic, self.attention_shapes)
+        tokens = self.micro_batch_size * self.seq_len // self.cp
+        chunks = self.tp_chunks or min(max(tokens // _CHUNK_TOKENS, 1), _MOST_CHUNKS)
         return Workload(
             self.micro_batch_size,
             self.seq_len,
@@ -181,16 +193,16 @@ class Setup:
             attention=attention,
             scored_share=self.scored_share,
             scores_first=self.objective.reads_pairs,
+            tp_chunks=chunks if self.tp > 1 else 1,
             teacher_width=getattr(self.objective.taught_by, "hidden_size", 0),
         )
 
     def reads_samples(self, layout: Layout, stages: Iterable[int]) -> bool:
         """Whether these stages need the samples. Dense layers do only to mask documents."""
-        routed = self.architecture.specs.routed_blocks
         blocks = (block for stage in stages for block in layout.blocks[stage])
         if self.mask_documents or self.objective.taught_by:
             return True
-        return any(b.kind != "t" or b in routed for b in blocks)
+        return any(b.kind in "EmL" or self.architecture.specs.routes(b) for b in blocks)
 
     @property
     def boundary_shape(self) -> tuple[int, int]:
@@ -235,6 +247,10 @@ def _check_token_shares(setup: Setup) -> None:
             "parallel.sequence_parallel has no effect with parallel.tp=1\n"
             "Raise parallel.tp, or set parallel.sequence_parallel=false."
         )
+    if (setup.tp_chunks or 1) > 1 and setup.tp == 1:
+        raise UserError(
+            "parallel.tp_chunks has no effect with parallel.tp=1\nRaise parallel.tp, or remove it."
+        )
     shares = setup.token_shares
     if setup.micro_batch_size * setup.seq_len % shares:
         by = [f"parallel.cp={setup.cp}"] if setup.cp > 1 else []
@@ -253,7 +269,7 @@ def _check_nf4(setup: Setup) -> None:
         working = []
         for tp in divisors(math.gcd(*cut.values())):
             with suppress(UserError):
-                check_degrees(replace(setup, tp=tp, ep=1, sequence_parallel=False))
+                check_degrees(replace(setup, tp=tp, ep=1, sequence_parallel=False, tp_chunks=None))
                 working.append(str(tp))
         raise UserError(
             f"parallel.tp={setup.tp} would cut a block of {NF4_BLOCK} values in {uneven[0]}, which "

@@ -1,35 +1,85 @@
-"""The collectives of tensor and sequence parallelism."""
+"""The collectives of tensor and sequence parallelism.
 
-from collections.abc import Callable
+Each moves the tokens in chunks, so that a product can work on one chunk while another travels.
+With sequence parallelism a rank owns its part of every chunk, so no rows need reordering.
+"""
 
+from collections.abc import Callable, Sequence
+
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from model.ops.groups import Gathering, TensorGroup
+from model.ops.groups import Gathering, RowWise, TensorGroup
 from parallel.mesh import all_gather, reduce_scatter
 
 
 class TensorParallelGroup(TensorGroup):
-    def __init__(self, group: dist.ProcessGroup, sequence_parallel: bool) -> None:
+    def __init__(self, group: dist.ProcessGroup, sequence_parallel: bool, chunks: int = 1) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
-        self.sequence_parallel = sequence_parallel
+        self.sequence_parallel, self._count = sequence_parallel, chunks
+
+    def own(self, values: Tensor) -> Tensor:
+        if not self.sequence_parallel or self._count == 1:
+            return super().own(values)
+        return torch.cat([chunk.chunk(self.size)[self.rank] for chunk in self.chunks(values)])
+
+    def chunks(self, whole: Tensor) -> Sequence[Tensor]:
+        """Views of a tensor with all tokens. With sequence parallelism, each divides evenly."""
+        if not self.sequence_parallel:
+            return self.parts(whole)
+        by_ranks = whole.unflatten(0, (-1, self.size))
+        return [part.flatten(0, 1) for part in self.parts(by_ranks)]
+
+    def parts(self, own: Tensor) -> Sequence[Tensor]:
+        """Of the tokens that this rank holds between blocks, those in each chunk."""
+        return own.tensor_split(min(self._count, len(own)))
 
     def gather(self, rows: Tensor) -> Tensor:
-        return self._concatenate(rows) if self.sequence_parallel else rows
+        return self.gathering(rows).wait()
 
     def gathering(self, rows: Tensor) -> Gathering:
-        return _AllGathering(rows, self.group) if self.sequence_parallel else Gathering(rows)
+        return _AllGathering(rows, self) if self.sequence_parallel else Gathering(rows)
+
+    def gather_for(self, product: RowWise, rows: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        if not self.sequence_parallel or self._count == 1:
+            return super().gather_for(product, rows, width)
+        gathering = _AllGathering(rows, self)
+        gathering.start()
+        whole, output = gathering.rows, rows.new_empty(len(gathering.rows), width)
+        each = zip(gathering.works, self.chunks(whole), self.chunks(output), strict=True)
+        for arrival, x, out in each:
+            arrival.wait()
+            product(x, out)
+        return whole, output
 
     def start_reduce(self, partial: Tensor) -> Callable[[], Tensor]:
+        return self._start_sum(partial, lambda chunk, out: None)
+
+    def start_reduce_of(self, product: RowWise, x: Tensor, width: int) -> Callable[[], Tensor]:
+        if self._count == 1:
+            return super().start_reduce_of(product, x, width)
+        inputs = self.chunks(x)
+        partial = x.new_empty(len(x), width)
+        return self._start_sum(partial, lambda chunk, out: product(inputs[chunk], out))
+
+    def _start_sum(
+        self, partial: Tensor, fill: Callable[[int, Tensor], object]
+    ) -> Callable[[], Tensor]:
+        total, works = partial, []
         if self.sequence_parallel:
             total = partial.new_empty(len(partial) // self.size, *partial.shape[1:])
-            work = reduce_scatter(total, partial, group=self.group, async_op=True)
-        else:
-            total = partial
-            work = dist.all_reduce(total, group=self.group, async_op=True)
+        pairs = zip(self.parts(total), self.chunks(partial), strict=True)
+        for number, (own, chunk) in enumerate(pairs):
+            fill(number, chunk)
+            if self.sequence_parallel:
+                works.append(reduce_scatter(own, chunk, group=self.group, async_op=True))
+            else:
+                works.append(dist.all_reduce(chunk, group=self.group, async_op=True))
 
         def wait() -> Tensor:
-            work.wait()
+            while works:
+                works.pop(0).wait()
             return total
 
         return wait
@@ -39,28 +89,26 @@ class TensorParallelGroup(TensorGroup):
         return values
 
     def stack(self, values: Tensor) -> Tensor:
-        return self._concatenate(values[None])
-
-    def _concatenate(self, rows: Tensor) -> Tensor:
-        whole = rows.new_empty(len(rows) * self.size, *rows.shape[1:])
-        all_gather(whole, rows.detach().contiguous(), group=self.group)
-        return whole
+        stacked = values.new_empty(self.size, *values.shape)
+        all_gather(stacked, values.detach().contiguous()[None], group=self.group)
+        return stacked
 
 
 class _AllGathering(Gathering):
-    def __init__(self, rows: Tensor, group: dist.ProcessGroup) -> None:
+    def __init__(self, rows: Tensor, tp: TensorParallelGroup) -> None:
         super().__init__(rows)
-        self._group = group
-        self._work: dist.Work | None = None
+        self._tp = tp
+        self.works: list[dist.Work] = []  # one for each chunk
 
     def start(self) -> None:
-        if self._work is None:
-            own = self.rows.contiguous()
-            self.rows = own.new_empty(len(own) * self._group.size(), *own.shape[1:])
-            self._work = all_gather(self.rows, own, group=self._group, async_op=True)
+        if not self.works:
+            tp, own = self._tp, self.rows.detach().contiguous()
+            self.rows = own.new_empty(len(own) * tp.size, *own.shape[1:])
+            pairs = zip(tp.chunks(self.rows), tp.parts(own), strict=True)
+            self.works = [all_gather(*pair, group=tp.group, async_op=True) for pair in pairs]
 
     def wait(self) -> Tensor:
         self.start()
-        assert self._work is not None
-        self._work.wait()
+        for work in self.works:
+            work.wait()
         return self.rows

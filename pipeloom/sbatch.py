@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import support
-from parallel.planner.hardware import gpu_of
 from pipeloom.settings.quoting import override
 from support.errors import UserError
 from support.text import shell_line
@@ -17,14 +16,13 @@ _FROM_THE_ALLOCATION = ("launch.nnodes=", "launch.node_rank=", "launch.rendezvou
 def script_for(job: Job, arguments: list[str]) -> str:
     """The shipped script, with this job's nodes and settings. sbatch's line may add more."""
     setup, nodes = job.setup, job.config.launch.nnodes
-    if setup.device != "cpu":
-        each = min(setup.gpus_per_node or gpu_of(setup).per_node, setup.world_size)
-        if setup.world_size % each:
+    if setup.device != "cpu" and not job.config.parallel.share_gpus:
+        nodes, left_over = divmod(setup.world_size, setup.node_size)
+        if left_over:
             raise UserError(
-                f"the job's {setup.world_size} ranks do not fill nodes of {each} GPUs\n"
+                f"the job's {setup.world_size} ranks do not fill nodes of {setup.node_size} GPUs\n"
                 "Set cluster.gpus_per_node to a divisor of that number."
             )
-        nodes = setup.world_size // each
     header, rest = SCRIPT.read_text(encoding="utf-8").split("#SBATCH", 1)
     options = "".join(f"#SBATCH {option}\n" for option in _resources(job, nodes))
     own = [word for word in arguments if not word.lstrip("+").startswith(_FROM_THE_ALLOCATION)]

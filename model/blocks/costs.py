@@ -35,6 +35,7 @@ class Workload:
     scores_first: bool = False  # the head runs once more, without gradients
     ep_on_node: int = 1  # see Setup
     teacher_width: int = 0  # the head computes a teacher's logits too, from states this wide
+    tp_chunks: int = 1
 
     def attention_kernel(self, shape: AttentionShape) -> AttentionKernel:
         return self.attention.choose(shape, bf16=self.element == 2)

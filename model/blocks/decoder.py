@@ -37,6 +37,11 @@ class DecoderLayer(Part):
     residual_scale: float = 1.0  # multiplies each branch's output
     attention_name: str = "self_attn"
     has_scalar: bool = False  # a stored number, which never trains, multiplies the layer's output
+    halves: str = "af"  # the branches that it has: attention, feed-forward, or both
+
+    def half(self, kind: str) -> DecoderLayer:
+        """The block `a` or `f`, for a layout that cuts the layer between its branches."""
+        return replace(self, halves=kind, has_scalar=self.has_scalar and kind == "f")
 
     @cached_property
     def _branches(self) -> tuple[_Branch, ...]:
@@ -49,7 +54,8 @@ class DecoderLayer(Part):
             )
         return tuple(
             each._replace(norm_before=None) if each.sublayer.norms_its_input else each
-            for each in (first, second)
+            for kind, each in zip("af", (first, second), strict=True)
+            if kind in self.halves
         )
 
     def parts(self) -> dict[str, Part]:

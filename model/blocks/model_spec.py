@@ -14,7 +14,7 @@ from model.blocks.router import Router
 from model.blocks.vocabulary import Lookup, Output
 from model.layout import Block
 
-_PATHS = {"E": "embedding", "t": "layers.{}", "m": "mtp.{}", "L": ""}
+_PATHS = {"E": "embedding", **dict.fromkeys("taf", "layers.{}"), "m": "mtp.{}", "L": ""}
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,17 @@ class ModelSpec:
         return {"E": (self.embedding,), "t": self.layers, "m": self.mtp, "L": (self.output,)}
 
     def __getitem__(self, block: Block) -> Part:
+        if block.kind in "af":
+            return self.layers[block.number].half(block.kind)
         return self.by_kind[block.kind][block.number]
+
+    @cached_property
+    def can_cut_layers(self) -> bool:
+        """A plug-in's own class of layer may join its branches in any way."""
+        return all(type(layer) is DecoderLayer for layer in self.layers)
+
+    def routes(self, block: Block) -> bool:
+        return any(isinstance(part, Router) for part in self[block].walk())
 
     @staticmethod
     def path(block: Block) -> str:
@@ -56,11 +66,8 @@ class ModelSpec:
 
     @cached_property
     def routed_blocks(self) -> frozenset[Block]:
-        """The blocks that have experts."""
-        routes = {
-            spec: any(isinstance(part, Router) for part in spec.walk())
-            for spec in self.distinct_blocks
-        }
+        """The whole blocks that have experts."""
+        routes = {spec: self.routes(block) for spec, block in self.distinct_blocks.items()}
         return frozenset(
             Block(kind, number)
             for kind, specs in self.by_kind.items()

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
 from model.layout.stages import MAX_BLOCKS, MAX_STAGES, Layout
@@ -45,10 +45,11 @@ def parse_layout(
     else:
         tokens = _read_string(value)
     _check_order(tokens)
-    _check_count(tokens, "t", "decoder layer", "model.num_layers", num_layers)
+    _check_halves(tokens)
+    _check_count(tokens, "tf", "decoder layer", "model.num_layers", num_layers)
     _check_count(tokens, "m", "multi-token-prediction layer", "model.mtp_layers", mtp_layers)
     _check_divisible(tokens, pp)
-    return Layout(tuple("".join(token.text for token in tokens).split("|")))
+    return Layout.of("".join(token.text for token in tokens))
 
 
 def _error(problem: str, way_out: str, at: _Token | None = None) -> UserError:
@@ -81,7 +82,7 @@ def _check_size(blocks: int, stages: int, at: _Token | None = None) -> None:
 
 # Strings
 
-_LETTERS = {"e": "E", "t": "t", "m": "m", "l": "L", "|": "|"}
+_LETTERS = {letter.lower(): letter for letter in "EtafmL|"}
 _TOKEN = re.compile(
     # Backslashes are ignored where a shell would have needed them.
     rf"(?P<ignored>[,{_IGNORED}]+|\\+(?=[|()*,{_IGNORED}]))|\d+(?:[,{_IGNORED}]+\d+)*|\\+|.",
@@ -315,23 +316,33 @@ def _check_order(tokens: list[_Token]) -> None:
             raise _error("has a second embedding", "Keep only the first E.", token)
         if token.text == "L":
             raise _error("has a loss before its end", "Keep only the last L.", token)
-        if token.text == "t" and after_mtp:
+        if token.text in "taf" and after_mtp:
             problem = "has a decoder layer after a multi-token-prediction layer"
             raise _error(problem, "Put every t before the first m.", token)
         after_mtp |= token.text == "m"
 
 
+def _check_halves(tokens: list[_Token]) -> None:
+    for before, after in pairwise(token for token in tokens if token.text != "|"):
+        if (before.text == "a") != (after.text == "f"):
+            raise _error(
+                "has half a decoder layer without its other half",
+                "Cut a t into a (attention) and f (feed-forward), as in 'Eta|ftL'.",
+                before if before.text == "a" else after,
+            )
+
+
 def _check_count(
-    tokens: list[_Token], letter: str, name: str, key: str, wanted: int | None
+    tokens: list[_Token], letters: str, name: str, key: str, wanted: int | None
 ) -> None:
-    found = [token for token in tokens if token.text == letter]
+    found = [token for token in tokens if token.text in letters]
     if wanted is None or len(found) == wanted:
         return
     too_many = len(found) > wanted
     raise _error(
         f"has {counted(len(found), name)}, but the model has {wanted} ({key})",
         f"{'Remove' if too_many else 'Add'} {counted(abs(len(found) - wanted), name)}"
-        f" ('{letter}'), or set parallel.layout=even.",
+        f" ('{letters[0]}'), or set parallel.layout=even.",
         found[wanted] if too_many else (found or tokens)[-1],
     )
 

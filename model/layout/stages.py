@@ -1,9 +1,9 @@
 """A layout as the rest of the program sees it, and the limits on its size."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import count, groupby
 from typing import NamedTuple
 
 from support.errors import UserError
@@ -13,8 +13,8 @@ MAX_BLOCKS = 100_000
 
 
 class Block(NamedTuple):
-    kind: str  # E, t, m or L
-    number: int = 0  # among the blocks of its kind, over the whole model
+    kind: str  # E, t, m or L; or a and f, the attention and the feed-forward half of a t
+    number: int = 0  # among the blocks of its kind, over the whole model; a half has its layer's
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,21 @@ class Layout:
 
     @classmethod
     def with_ends(cls, stages: Iterable[str]) -> "Layout":
-        """These stages of `t` and `m` blocks, with the embedding before and the loss after."""
-        return cls(tuple(f"E{'|'.join(stages)}L".split("|")))
+        """These stages of layers, with the embedding before and the loss after."""
+        return cls.of(f"E{'|'.join(stages)}L")
+
+    @classmethod
+    def of(cls, letters: str) -> "Layout":
+        """From one letter for each block. Two halves on one stage make a whole layer."""
+        return cls(tuple(letters.replace("af", "t").split("|")))
 
     @property
     def num_layers(self) -> int:
-        return sum(stage.count("t") for stage in self.stages)
+        return sum(stage.count("t") + stage.count("f") for stage in self.stages)
+
+    @property
+    def cuts_layers(self) -> bool:
+        return any(stage.endswith("a") for stage in self.stages)
 
     @property
     def mtp_layers(self) -> int:
@@ -37,7 +46,8 @@ class Layout:
     @cached_property
     def blocks(self) -> tuple[tuple[Block, ...], ...]:
         """Each stage's blocks, numbered."""
-        numbers = {kind: iter(range(sum(map(len, self.stages)))) for kind in "EtmL"}
+        numbers: dict[str, Iterator[int]] = {kind: count() for kind in "EtmL"}
+        numbers["a"] = numbers["f"] = (number for number in numbers["t"] for _ in "af")
         return tuple(
             tuple(Block(kind, next(numbers[kind])) for kind in stage) for stage in self.stages
         )
@@ -47,7 +57,7 @@ class Layout:
         return 1 + sum(earlier.count("m") for earlier in self.stages[: stage + 1])
 
     def __str__(self) -> str:
-        """A short text for the layout, in the syntax that Megatron-LM's parser reads too."""
+        """A short text for the layout, with the repeats of Megatron-LM's syntax."""
         *earlier, last = (_with_repeats(stage) for stage in self.stages)
         return _with_repeats(f"{stage}|" for stage in earlier) + last
 
@@ -56,9 +66,9 @@ def _with_repeats(parts: Iterable[str]) -> str:
     """Join the parts, writing a run of equal ones as `x*n` or `(xy)*n` unless that is longer."""
     written = []
     for part, run in groupby(parts):
-        count = len(list(run))
-        repeated = f"{part}*{count}" if part.isalpha() else f"({part})*{count}"
-        written.append(min(repeated, part * count, key=len))
+        times = len(list(run))
+        repeated = f"{part}*{times}" if part.isalpha() else f"({part})*{times}"
+        written.append(min(repeated, part * times, key=len))
     return "".join(written)
 
 
@@ -80,11 +90,13 @@ def even_layout(num_layers: int, mtp_layers: int, num_stages: int) -> Layout:
 
 
 def megatron_refusal(layout: Layout, pp: int) -> str | None:
-    """Why megatron-core 0.16.1 would refuse `str(layout)` on pp ranks, or None if it would not."""
+    """Why megatron-core would refuse `str(layout)` on pp ranks, or None if it would not."""
     stages = len(layout.stages)
     with_mtp = [number for number, stage in enumerate(layout.stages) if "m" in stage]
     if stages % pp:
         return f"it needs a number of stages that pp={pp} divides"
+    if layout.cuts_layers:
+        return "it cannot cut a layer in two"
     if len(with_mtp) > 1:
         return "it needs all m blocks on one stage"
     if with_mtp and with_mtp[0] < stages - pp:

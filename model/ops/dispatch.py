@@ -55,8 +55,8 @@ def start_experts(
     context, once, top_k = experts.context, batch.routing.once, choices.shape[1]
     ep, routed, rows = context.ep, None, choices.numel()
     if real := batch.real_tokens:  # padding goes to no expert
-        own = context.tp.own_tokens(len(real.on_host))
-        routed, rows = real.on_device[own], int(real.on_host[own].sum()) * top_k
+        routed = context.tp.own(real.on_device)
+        rows = int(context.tp.own(torch.from_numpy(real.on_host)).sum()) * top_k
     if ep.size == 1:
         sorted_here = once(
             experts, lambda: _sort_by_expert(experts, choices, routed, rows, x.dtype)

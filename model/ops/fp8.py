@@ -30,8 +30,10 @@ class Fp8Products(Products):
         """Drop the cached fp8 weights. Call this whenever the weights may have changed."""
         self._weights.clear()
 
-    def project(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        output = self._times(self._cast(x), weight)
+    def project(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        output = self._times(self._cast(x), weight, out)
         return output if bias is None else output.add_(bias)
 
     def add_product(self, total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
@@ -48,7 +50,7 @@ class Fp8Products(Products):
         pairs = zip(casts, weights, strict=True)
         return torch.cat([self._times(x, weight) for x, weight in pairs if len(x.values)])
 
-    def _times(self, x: _Cast, weight: Tensor) -> Tensor:
+    def _times(self, x: _Cast, weight: Tensor, out: Tensor | None = None) -> Tensor:
         key = weight.data_ptr(), weight.stride()
         cast = self._weights.get(key) or self._cast(weight, pads_rows=True)
         if self._keeps_weights:
@@ -56,8 +58,10 @@ class Fp8Products(Products):
         # An expert's scales are cut from those of all rows, and cuBLAS needs them on 16 bytes.
         scales = x.scales.clone() if x.scales.data_ptr() % 16 else x.scales
         factors = x.values, cast.values.T, scales, cast.scales.T
-        output = torch._scaled_mm(*factors, out_dtype=weight.dtype)
-        return output if len(cast.values) == len(weight) else output[:, : len(weight)].clone()
+        if len(cast.values) == len(weight):
+            return torch._scaled_mm(*factors, out_dtype=weight.dtype, out=out)
+        output = torch._scaled_mm(*factors, out_dtype=weight.dtype)[:, : len(weight)]
+        return output.clone() if out is None else out.copy_(output)
 
     def _cast(self, x: Tensor, pads_rows: bool = False) -> _Cast:
         rows, columns = (-length % _ALIGNMENT for length in x.shape)

@@ -9,6 +9,9 @@ from torch.nn.functional import pad
 
 from model.parameters import share
 
+# Maps each row on its own. It writes its result to the second tensor, if it is given one.
+RowWise = Callable[[Tensor, Tensor | None], Tensor]
+
 
 class Gathering:
     """A gather that may be started before its result is needed. This base class is a no-op."""
@@ -33,9 +36,10 @@ class TensorGroup:
     size = 1
     sequence_parallel = False
 
-    def own_tokens(self, tokens: int) -> slice:
-        own = share(tokens, self.rank, self.size)
-        return slice(own.start, own.stop)
+    def own(self, values: Tensor) -> Tensor:
+        """This rank's near-equal share of a tensor with a row for each token."""
+        own = share(len(values), self.rank, self.size)
+        return values[own.start : own.stop]
 
     def sum(self, values: Tensor) -> Tensor:
         """Sum over the ranks, in place."""
@@ -52,6 +56,15 @@ class TensorGroup:
     def start_reduce(self, partial: Tensor) -> Callable[[], Tensor]:
         """Start an all-reduce, or a reduce-scatter with sequence parallelism. Returns its wait."""
         return lambda: partial
+
+    def gather_for(self, product: RowWise, rows: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """`gather`, and the product of its result, which has this width. The two overlap."""
+        whole = self.gather(rows)
+        return whole, product(whole, None)
+
+    def start_reduce_of(self, product: RowWise, x: Tensor, width: int) -> Callable[[], Tensor]:
+        """`start_reduce` for the product of `x`, which has this width. The two overlap."""
+        return self.start_reduce(product(x, None))
 
     def stack(self, values: Tensor) -> Tensor:
         """All-gather along a new first dimension."""
@@ -115,17 +128,17 @@ def summed(x: Tensor, tp: TensorGroup) -> Tensor:
     return total
 
 
-def _among_zeros(share: Tensor, tokens: int, tp: TensorGroup) -> Tensor:
+def _among_zeros(rows: Tensor, tokens: int, tp: TensorGroup) -> Tensor:
     """A new tensor of all tokens, with this rank's in their place."""
-    own = tp.own_tokens(tokens)
-    return pad(share, (0, 0, own.start, tokens - own.stop))
+    own = share(tokens, tp.rank, tp.size)
+    return pad(rows, (0, 0, own.start, tokens - own.stop))
 
 
 class _OwnShare(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, tp: TensorGroup) -> Tensor:
         ctx.tokens, ctx.tp = len(x), tp
-        return x[tp.own_tokens(len(x))]
+        return tp.own(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -135,12 +148,12 @@ class _OwnShare(torch.autograd.Function):
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, share: Tensor, tokens: int, tp: TensorGroup) -> Tensor:
-        ctx.own = tp.own_tokens(tokens)
+        ctx.tp = tp
         return tp.reduce(_among_zeros(share, tokens, tp))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad[ctx.own], None, None
+        return ctx.tp.own(grad), None, None
 
 
 class _AllTokens(torch.autograd.Function):

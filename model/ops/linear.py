@@ -1,6 +1,7 @@
 """The linear layer: a `Weight` that is split over tp ranks."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,6 +51,33 @@ def _unchanged(x: Tensor) -> Tensor:
     return x
 
 
+def _over_tp(
+    product: Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor | None]],
+    x: Tensor,
+    width: int,
+    gathered_over: TensorGroup,
+    summed_over: TensorGroup,
+) -> tuple[Tensor, Callable[[], Tensor], Tensor | None]:
+    """Run one of a `Weight`'s two products beside the collective that comes before or after it.
+
+    Returns `x` for all tokens, the wait for the result, and the adapter's thin result.
+    """
+    thins = []
+
+    def of_chunk(rows: Tensor, out: Tensor | None) -> Tensor:
+        output, thin = product(rows, out)
+        if thin is not None:
+            thins.append(thin)
+        return output
+
+    if summed_over.size > 1:
+        wait = summed_over.start_reduce_of(of_chunk, x, width)
+    else:
+        x, output = gathered_over.gather_for(of_chunk, x, width)
+        wait = summed_over.start_reduce(output)
+    return x, wait, torch.cat(thins) if len(thins) > 1 else next(iter(thins), None)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -61,8 +89,20 @@ class _Linear(torch.autograd.Function):
         remake: Remake,
         *parameters: Tensor | None,
     ) -> Tensor:
-        ctx.layer, ctx.weight, ctx.remake = layer, weight, remake[0]
-        output, thin = weight.forward(layer.input_group.gather(x), residual, layer.output_group)
+        ctx.layer, ctx.weight, ctx.remake, ctx.inputs = layer, weight, remake[0], x.shape[1]
+        addends = [addend for addend in (weight.bias, residual) if addend is not None]
+        # A product adds one for free (torch 2.11 first copies a residual), unless tp sums it later
+        # or cuts its rows into chunks.
+        whole = layer.input_group.size == 1 or weight.bias is not None
+        fused = addends.pop(0) if addends and whole and layer.output_group.size == 1 else None
+        product, groups = (
+            partial(weight.forward, addend=fused),
+            (layer.input_group, layer.output_group),
+        )
+        summing, thin = _over_tp(product, x, len(weight.matrix), *groups)[1:]
+        output = summing()
+        for addend in addends:
+            output.add_(addend)
         ctx.save_for_backward(remake[1] if weight.needs_input else None, thin)
         return output
 
@@ -71,19 +111,22 @@ class _Linear(torch.autograd.Function):
         layer: Linear = ctx.layer
         weight: Weight = ctx.weight
         needs_x_grad, needs_residual_grad, *_ = ctx.needs_input_grad
-        grad = layer.output_group.gather(own_grad)
         source, thin = ctx.saved_tensors
         if weight.needs_input:
             x = layer.input_group.gathering(ctx.remake(source).detach())
-            # The all-gather overlaps the input gradient's product, and the input gradient's sum
-            # over tp overlaps the weight gradient's product.
             if weight.has_adapter or not layer.context.weight_gradients.deferred:
-                x.start()
+                x.start()  # it overlaps the input gradient's product
 
-        partial, thin_grad = weight.backward_input(grad, needs_x_grad)
-        x_grad = (lambda: None) if partial is None else layer.input_group.start_reduce(partial)
-        del partial
+        if needs_x_grad:
+            groups = layer.output_group, layer.input_group
+            grad, summing, thin_grad = _over_tp(
+                weight.backward_input, own_grad, ctx.inputs, *groups
+            )
+        else:
+            grad = layer.output_group.gather(own_grad)
+            thin_grad = weight.backward_thin(grad)
         grads = weight.backward_weight(
             lambda: grad, lambda: x.wait(), thin, thin_grad, lambda: x.start(), own_grad
         )
-        return x_grad(), own_grad if needs_residual_grad else None, None, None, None, *grads
+        x_grad = summing() if needs_x_grad else None
+        return x_grad, own_grad if needs_residual_grad else None, None, None, None, *grads

@@ -37,19 +37,19 @@ class RouterModule(nn.Module):
         biased, picks = self.choose(logits)
         if not routing.trains:
             return picks[0], None
-        own, span = self.own_tokens(batch)
+        real, span = self.own_tokens(batch)
         if routing.observer:
-            picks = routing.observe(self.name, own, biased, picks)
-        real = routing.real[batch.depth, own]
+            picks = routing.observer(self.name, routing.first_token + span.tokens, biased, picks)
         usage = Usage(*context.kernels.sum_by_sample(logits, picks, real, self.rule, span))
         context.cp.sum(context.tp.sum(usage.favoured))
         routing.tally.add(self.name, batch.depth, usage)
         return picks[0], usage.favoured
 
-    def own_tokens(self, batch: Microbatch) -> tuple[slice, TokenPlace]:
-        """This tp rank's tokens among its cp rank's, and in the whole micro-batch."""
-        own = self.context.tp.own_tokens(len(batch.own_tokens))
-        return own, TokenPlace(batch.own_tokens[own].start, batch.samples, batch.seq_len)
+    def own_tokens(self, batch: Microbatch) -> tuple[Tensor, TokenPlace]:
+        """Which of this tp rank's tokens are no padding, and where they lie in the micro-batch."""
+        own, routing = self.context.tp.own, batch.routing
+        span = TokenPlace(own(routing.places), batch.samples, batch.seq_len)
+        return own(routing.real[batch.depth]), span
 
 
 class _Route(torch.autograd.Function):
@@ -80,8 +80,8 @@ class _Route(torch.autograd.Function):
         batch: Microbatch = ctx.batch
         context, routing, balance = router.context, batch.routing, router.context.balance
         x, logits = (saved.detach() for saved in ctx.saved_tensors)
-        own, span = router.own_tokens(batch)
-        real, step_tokens = routing.real[batch.depth, own], routing.tally.real_tokens()[batch.depth]
+        real, span = router.own_tokens(batch)
+        step_tokens = routing.tally.real_tokens()[batch.depth]
         tensors = grad, logits, ctx.choices, ctx.favoured, real, step_tokens
         grad = context.kernels.router_backward(
             *tensors, router.rule, balance.balance_weight, balance.z_weight, span, x.dtype

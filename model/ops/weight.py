@@ -7,11 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from model.ops.context import Context
-from model.ops.groups import TensorGroup
 from model.ops.kernels.products import Groups, Products
 from model.ops.weight_gradients import gradient_buffer
-
-_ONE_RANK = TensorGroup()
 
 
 class WeightModule(nn.Module):
@@ -74,19 +71,15 @@ class Weight:
     def forward(
         self,
         x: Tensor,
-        residual: Tensor | None = None,
-        summed_over: TensorGroup = _ONE_RANK,
+        out: Tensor | None = None,
+        addend: Tensor | None = None,
         bias_scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The output plus `residual`, and `thin`. The adapter joins the product's sum over tp.
+        """The output, and `thin`. A dense layer passes its bias as the `addend`, or adds it later.
 
         Each row's share of its expert's bias is in `bias_scales`, [rows, 1], and is otherwise 1.
         """
-        bias = None if self._groups else self.bias
-        addends = [addend for addend in (bias, residual) if addend is not None]
-        # The product adds one for free in torch 2.14; 2.11 first copies a residual.
-        fused = addends.pop(0) if addends and summed_over.size == 1 and not self._groups else None
-        output, thin = self._project(self._products, x, self._values(x.dtype), fused), None
+        output, thin = self._project(self._products, x, self._values(x.dtype), addend, out), None
         if adapter := self._adapter:
             thin = self._project(self._context.kernels, x, self._view(adapter.a))
             for columns, own, b in adapter.each(thin, self._view(adapter.b)):
@@ -94,27 +87,25 @@ class Weight:
         if self._groups and self.bias is not None:
             shares = self._groups.one_hot(x, bias_scales)
             output.addmm_(shares, self.bias.view(shares.shape[1], -1))
-        output = summed_over.reduce(output)
-        for addend in addends:
-            output.add_(addend)
         return output, thin
 
     def backward_input(
-        self, grad: Tensor, needed: bool = True
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """The gradients of the input, if that is `needed`, and of `thin`."""
-        x_grad = None
-        if needed:
-            x_grad = self._project(self._products, grad, self._values(grad.dtype).mT)
+        self, grad: Tensor, out: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gradients of the input and of `thin`."""
+        x_grad = self._project(self._products, grad, self._values(grad.dtype).mT, out=out)
+        thin_grad = self.backward_thin(grad)
+        if self._adapter and thin_grad is not None:
+            self._add_thin(x_grad, thin_grad, self._view(self._adapter.a).mT)
+        return x_grad, thin_grad
+
+    def backward_thin(self, grad: Tensor) -> Tensor | None:
         if not (adapter := self._adapter):
-            return x_grad, None
-        a = self._view(adapter.a)
-        thin_grad = grad.new_zeros(len(grad), a.shape[-2])
+            return None
+        thin_grad = grad.new_zeros(len(grad), self._view(adapter.a).shape[-2])
         for columns, own, b in adapter.each(thin_grad, self._view(adapter.b)):
             self._add_thin(own, grad[:, columns], b.mT, adapter.scale)
-        if x_grad is not None:
-            self._add_thin(x_grad, thin_grad, a.mT)
-        return x_grad, thin_grad
+        return thin_grad
 
     def backward_bias_scales(self, grad: Tensor) -> Tensor | None:
         """The gradient of `bias_scales`, as [rows], if there is a bias."""
@@ -168,11 +159,16 @@ class Weight:
         return stored.view(len(self._groups.ends), -1, stored.shape[1]) if self._groups else stored
 
     def _project(
-        self, products: Products, x: Tensor, matrix: Tensor, addend: Tensor | None = None
+        self,
+        products: Products,
+        x: Tensor,
+        matrix: Tensor,
+        addend: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         if self._groups:
             return products.project_groups(x, matrix, self._groups)
-        return products.project(x, matrix, addend)
+        return products.project(x, matrix, addend, out)
 
     def _add_grad(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
         if self._groups:

@@ -8,7 +8,7 @@ from conf.schema import FsdpConfig
 from parallel.fsdp_units import choose_units
 from parallel.planner.costs import CostModel
 from parallel.planner.estimate import Plan, estimate
-from parallel.planner.splits import balanced_splits, layout_of
+from parallel.planner.splits import balanced_splits, layout_of, pieces_of
 from parallel.schedule import Schedule
 from parallel.schedule.schedules import find_schedule
 from parallel.setup import Setup
@@ -86,7 +86,7 @@ def _remedies(setup: Setup, plan: Plan, schedule: Schedule, limit: int) -> Itera
     if schedule.splits_backward or (in_flight and usual and sum(in_flight) > sum(usual)):
         yield _Remedy(to_1f1b, {"schedule": "1f1b"})
     split = next(balanced_splits(model, schedule, stages, limit))
-    layout = layout_of(split, setup.architecture)
+    layout = layout_of(split, pieces_of(setup.architecture))
     if estimate(model.price(layout, schedule), limit, frugal=False).peak_bytes <= limit:
         yield _Remedy(f"parallel.layout='{layout}'", {"layout": layout})
     has_copies, splits_by_tp = setup.dp * setup.cp > 1, not setup.seq_len % (setup.cp * setup.tp)

@@ -53,24 +53,18 @@ class CostModel:
         self.inventory = inventory or Inventory(setup.architecture)
         self.hidden = self.work.between(setup.architecture.hidden_size)  # bytes of a hidden state
         self.sizes, self.times = StateSizes(setup, self.inventory), Times(setup)
-        self.distinct = {block: self._block(block) for block in self.inventory.counts}
+        self._costs = cache(self._block)
+        self.cost_of = cache(lambda block: self._costs(self.inventory.like(block)))
+        self.distinct = {block: self._costs(block) for block in self.inventory.counts}
         # A search meets the same few stages again and again.
         self.stage, self.state = cache(self._stage), cache(self._state)
         self.orders, self.in_flight = cache(self._orders), cache(self._in_flight)
         self.teaching, self.transforming = cache(self._teaching), cache(self._transforming)
 
-    @cached_property
-    def blocks(self) -> dict[str, list[BlockCost]]:
-        by_kind: dict[str, list[BlockCost]] = {kind: [] for kind in self.inventory.specs.by_kind}
-        for block, first in self.inventory.like.items():
-            by_kind[block.kind].append(self.distinct[first])
-        return by_kind
-
     def price(self, layout: Layout, schedule: Schedule | str) -> "Pipeline":
         schedule = find_schedule(schedule)
         ranks = schedule.place(len(layout.stages), self.setup.pp)
-        coming = {kind: iter(costs) for kind, costs in self.blocks.items()}
-        blocks = [tuple([next(coming[kind]) for kind in kinds]) for kinds in layout.stages]
+        blocks = [tuple(map(self.cost_of, stage)) for stage in layout.blocks]
         states = list(accumulate((kinds.count("m") for kinds in layout.stages), initial=1))
         states[0] = states[-1] = 0
         links = [0, *(a != b and self.times.bandwidths.pp(a, b) for a, b in pairwise(ranks)), 0]
@@ -127,7 +121,7 @@ class CostModel:
             stage_ranks, setup.even_layout(len(stage_ranks)).blocks, strict=True
         ):
             held[rank] += stage
-        costs = [[model.distinct[model.inventory.like[block]] for block in own] for own in held]
+        costs = [list(map(model.cost_of, own)) for own in held]
         # The student's head computes the teacher's logits, and has them in its own cost.
         loads = [
             sum(cost.passes.forward for cost, block in zip(*own, strict=True) if block.kind != "L")

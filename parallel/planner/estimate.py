@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from model.layout import Layout
 from parallel.planner.costs import Pipeline
+from parallel.planner.hardware import SLOWED
 from parallel.planner.memory import Memory, host_peak, overhead, peak_memory
 from parallel.planner.times import Spent, summed
 from parallel.schedule import Action, Program, Timeline, simulate
@@ -32,9 +33,6 @@ _MARGIN = 0.003  # a share of the limit, kept free so that another order's buffe
 _EFFORT = 25_000
 # The work of adding transfers and simulating, in units of one ordering, keyed by overlap_p2p.
 _RUN_WORK = {True: 3, False: 7}
-# A posted transfer holds some SMs, so a GPU's products need a second wave: up to twice their time
-# (pytorch issue 143988). Half of that is assumed, for the two thirds of a pass that are products.
-_SLOWED = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,7 @@ class Plan:
     spent: Spent = Spent()  # a step's seconds, as the mean over ranks
     computing: tuple[float, ...] = ()  # like `busy`, without communication inside a stage
     memory_limit: int | None = None
+    slowed: float = 0.0  # the seconds that waiting transfers add to the products beside them
 
     def is_over(self, rank: int) -> bool:
         return self.memory_limit is not None and self.memory[rank].peak > self.memory_limit
@@ -95,7 +94,7 @@ def estimate(pipeline: Pipeline, limit: float, frugal: bool = True, quick: bool 
 def with_time_spent(pipeline: Pipeline, plan: Plan) -> Plan:
     """Fill in `spent`. Idle time that instant transfers would remove counts as pp."""
     setup, step, ranks = pipeline.model.setup, plan.step_seconds, []
-    slowed = Spent(pp=step - (plan.timeline.length + max(pipeline.updates)))
+    slowed = Spent(pp=plan.slowed)
     each = zip(pipeline.rank_stages, pipeline.spent_in_updates, plan.busy, strict=True)
     for rank, (stages, update, busy) in enumerate(each):
         blocks = (block.spent for stage in stages for block in pipeline.blocks[stage])
@@ -168,7 +167,7 @@ def _run(pipeline: Pipeline, orders: Orders, quick: bool) -> Plan:
     timeline = simulate(program, costs, setup.overlap_p2p)
     slowed = 0.0
     if postpone and setup.overlap_p2p:
-        slowed = _SLOWED * fmean(map(_beside_transfers, program.ranks, timeline.spans))
+        slowed = SLOWED * fmean(map(_beside_transfers, program.ranks, timeline.spans))
     # The gradient norm makes all ranks wait for the last, and the next step waits for them all.
     step = timeline.length + max(pipeline.updates) + slowed
     working = zip(timeline.busy, pipeline.updates, strict=True)
@@ -182,6 +181,7 @@ def _run(pipeline: Pipeline, orders: Orders, quick: bool) -> Plan:
         parameters=tuple(state.parameters for state in pipeline.states),
         memory=tuple(peak_memory(pipeline, program, timeline, rank) for rank in range(setup.pp)),
         offloaded=tuple(host_peak(pipeline, program, rank) for rank in range(setup.pp)),
+        slowed=slowed,
     )
 
 

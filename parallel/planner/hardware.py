@@ -13,6 +13,9 @@ _ATTENTION = {"bf16": 0.33, "fp32": 0.37}
 _MEMORY, _NODE, _NETWORK = 0.78, 0.78, 0.9
 _FP8 = 0.85  # fp8 sustains this fraction of bf16's share
 _LINK_BYTES = 50e9  # about what the two thread blocks of a pipeline transfer can move
+# A transfer holds some SMs, so the products beside it need a second wave: up to twice their time
+# (pytorch issue 143988). Half of that is assumed, for the two thirds of a pass that are products.
+SLOWED = 1 / 3
 
 
 class Network(NamedTuple):
@@ -145,7 +148,7 @@ def _network_of(setup: Setup) -> Network:
         return Network(ranks, ranks, CPU_GROUP_BYTES, CPU_GROUP_BYTES)
     gpu = gpu_of(setup)
     between = _NETWORK * _bytes(setup.speeds.network_gbps or gpu.network_gbps)
-    return Network(ranks, setup.gpus_per_node or gpu.per_node, _NODE * 1e9 * gpu.node_gbs, between)
+    return Network(ranks, setup.node_size, _NODE * 1e9 * gpu.node_gbs, between)
 
 
 def _bytes(gbps: float | None) -> float:

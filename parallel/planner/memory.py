@@ -188,7 +188,7 @@ def _fp8_casts(pipeline: Pipeline, rank: int) -> int:
         return 0
     blocks = (b for stage in pipeline.rank_stages[rank] for b in pipeline.layout.blocks[stage])
     like = pipeline.model.inventory.like
-    sizes = [size for b in blocks for size in matrices(like[b], setup.tp, setup.ep).values()]
+    sizes = [size for b in blocks for size in matrices(like(b), setup.tp, setup.ep).values()]
     return 2 * sum(sizes) * (setup.shard != "full") + 4 * max(sizes, default=0)
 
 

@@ -36,7 +36,7 @@ def _passes(model: Model, blocks: Sequence[Block]) -> Iterator[float]:
     if not model.tuning.frozen:
         yield from [3.0] * len(blocks)
         return
-    frozen = set(Layout((model.blocks,)).blocks[0][: frozen_blocks(model)])
+    frozen = frozen_blocks(model)
     for block in blocks:
         specs = block_parameters(model, block)
         trained = sum(spec.numel() for spec in specs if spec.spread.trains)

@@ -42,6 +42,15 @@ def make_plan(
 
     `known` lists the schedules. `limit_of` gives the limit under the settings that advice tries.
     """
+    if (
+        isinstance(layout, Layout)
+        and layout.cuts_layers
+        and not setup.architecture.specs.can_cut_layers
+    ):
+        raise UserError(
+            "parallel.layout cuts a layer in two, but this model's layers are of a plug-in's own "
+            "class\nWrite t in place of a and f."
+        )
     shapes, model = shapes_of(setup, layout, schedule, virtual_stages, known), CostModel(setup)
     plan = best_plan(model, layout, shapes, memory_limit_bytes)
     if memory_limit_bytes is None or plan.peak_bytes <= memory_limit_bytes:

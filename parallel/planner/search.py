@@ -3,7 +3,7 @@
 Each schedule with each number of stages is a hill climb. It starts from balanced splits, moves one
 block at a time, and skips a split whose bound shows that it cannot win. The climbs share a fixed
 amount of work, and the better ones get more of it. A second round then lowers the memory limit for
-as long as some plan stays as fast.
+as long as some plan stays as fast. A third tries stages that end in the middle of a layer.
 """
 
 import math
@@ -14,7 +14,15 @@ from typing import NamedTuple
 
 from parallel.planner.costs import CostModel, Pipeline
 from parallel.planner.estimate import Plan, Sketch, estimate, estimate_work, sketch
-from parallel.planner.splits import Split, all_splits, balanced_splits, layout_of, neighbours
+from parallel.planner.splits import (
+    Split,
+    all_splits,
+    balanced_splits,
+    halved_splits,
+    layout_of,
+    neighbours,
+    pieces_of,
+)
 from parallel.schedule import Schedule
 
 Shapes = list[tuple[Schedule, int]]  # the schedules and numbers of stages to consider
@@ -24,6 +32,8 @@ _BUDGET = 400_000  # the work of a round, in passes scheduled: a second or two
 # the total stays under 1%.
 _TOLERANCE = 1.0055
 _WORTH_SAVING = 0.98  # a leaner plan must need at most this share of the peak memory
+_WORTH_CUTTING = 0.98  # a plan that cuts layers must take at most this share of the time
+_MOST_CUT_STAGES = 64
 
 
 class Score(NamedTuple):
@@ -50,6 +60,22 @@ def choose(plans: Iterable[Plan], limit: float) -> Plan:
 
 
 def search(model: CostModel, shapes: Shapes, limit: float) -> Plan:
+    whole = search_whole_layers(model, shapes, limit)
+    can_cut = model.setup.pp > 1 and model.setup.architecture.specs.can_cut_layers
+    if not can_cut or whole.peak_bytes > limit:
+        return whole
+    goal = Score(0, whole.step_seconds * _WORTH_CUTTING)
+    # Many stages a rank serve to balance the ranks, which halves do with few.
+    most = min(max(2 * model.setup.pp, min(count for _, count in shapes)), _MOST_CUT_STAGES)
+    shapes = [shape for shape in shapes if shape[1] <= most]
+    trials = _Round(model, shapes, limit, goal, _BUDGET // 2, layer="af").trials()
+    score, fastest = min(trials, key=lambda trial: trial[0], default=(UNKNOWN, None))
+    if fastest and score < goal and _score(plan := estimate(fastest, limit), limit) < goal:
+        return plan
+    return whole
+
+
+def search_whole_layers(model: CostModel, shapes: Shapes, limit: float) -> Plan:
     trials, _ = survey(model, shapes, limit, UNKNOWN, _BUDGET)
     trials.sort(key=lambda trial: trial[0])
     plans = []
@@ -110,13 +136,24 @@ class _Round:
     """Tries splits whose bound beats `goal`, which is the best score so far unless `goal_stays`."""
 
     def __init__(
-        self, model: CostModel, shapes: Shapes, limit: float, goal: Score, budget: int
+        self,
+        model: CostModel,
+        shapes: Shapes,
+        limit: float,
+        goal: Score,
+        budget: int,
+        layer: str = "t",
     ) -> None:
         self.model, self.limit, self.goal, self.budget = model, limit, goal, budget
-        blocks = model.setup.architecture.num_layers + model.setup.architecture.mtp_layers
+        self.pieces = pieces_of(model.setup.architecture, layer)
+        blocks = len(self.pieces)
         self.climbs, self.setting_up = [_Climb(schedule) for schedule, _ in shapes], 0
         for climb, (schedule, num_stages) in zip(self.climbs, shapes, strict=True):
-            balanced = list(balanced_splits(model, schedule, num_stages, limit))
+            balanced = list(
+                balanced_splits(model, schedule, num_stages, limit)
+                if layer == "t"
+                else halved_splits(model, schedule, num_stages)
+            )
             self.setting_up += len(balanced) * blocks * model.setup.pp // 2
             self.setting_up += num_stages * model.setup.microbatches * bool(schedule.orders)
             self.setting_up += 5 * self._add(climb, balanced, Score(0, 0))
@@ -154,7 +191,7 @@ class _Round:
         return work
 
     def _price(self, climb: _Climb, split: Split) -> Pipeline:
-        return self.model.price(layout_of(split, self.model.setup.architecture), climb.schedule)
+        return self.model.price(layout_of(split, self.pieces), climb.schedule)
 
 
 def _bound(pipeline: Pipeline, limit: float) -> Score:

@@ -1,9 +1,11 @@
-"""Layouts worth trying, as splits: how many of the `t` and `m` blocks each stage takes."""
+"""Layouts worth trying, as splits: how many of the layers, or of their halves, each stage takes."""
 
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, combinations_with_replacement, pairwise
+from itertools import accumulate, combinations_with_replacement, pairwise, product
+
+import numpy as np
 
 from model.assembled import Model
 from model.layout import Layout
@@ -15,12 +17,17 @@ Split = tuple[int, ...]
 
 _FEW_SPLITS = 500
 _FEW_STAGES = 12
+_TICKS = 10**7  # in a micro-batch's whole trip
 
 
-def layout_of(split: Split, architecture: Model) -> Layout:
-    blocks = "t" * architecture.num_layers + "m" * architecture.mtp_layers
+def pieces_of(architecture: Model, layer: str = "t") -> str:
+    """The letters that a split deals out. With `layer="af"`, a stage may end inside a layer."""
+    return layer * architecture.num_layers + "m" * architecture.mtp_layers
+
+
+def layout_of(split: Split, pieces: str) -> Layout:
     cuts = pairwise(accumulate(split, initial=0))
-    return Layout.with_ends(blocks[start:end] for start, end in cuts)
+    return Layout.with_ends(pieces[start:end] for start, end in cuts)
 
 
 def all_splits(blocks: int, num_stages: int) -> Iterator[Split]:
@@ -85,10 +92,49 @@ def _balance(
 def _mean_layer(model: CostModel) -> list[float]:
     """The mean layer's seconds, state and saved bytes. A stage's own layers are not yet known."""
     rows = []
-    for layer in model.blocks["t"] or model.blocks["L"]:
+    blocks = model.inventory.blocks
+    for layer in map(model.cost_of, [b for b in blocks if b.kind == "t"] or blocks[-1:]):
         cost, _ = model.stage((layer,), 1, 1, False, 0)
         rows.append((sum(cost[:3]), model.state((layer,)).bytes, cost.saved))
     return [statistics.fmean(column) for column in zip(*rows, strict=True)]
+
+
+def halved_splits(model: CostModel, schedule: Schedule, num_stages: int) -> Iterator[Split]:
+    """Splits of half layers with near-equal ranks and stages, whatever memory they take.
+
+    Halves differ in cost, so no greedy rule finds them. Each comes from equal stages, by shifting
+    the run of cuts that helps most until none does. Times are integers, which all machines add
+    alike.
+    """
+    setup = model.setup
+    blocks = Layout((f"E{pieces_of(setup.architecture, 'af')}L",)).blocks[0]
+    seconds = list(accumulate((sum(model.cost_of(b).passes) for b in blocks), initial=0.0))
+    before = np.array([round(_TICKS * each / seconds[-1]) for each in seconds])  # each cut
+    ranks = np.array(schedule.place(num_stages, setup.pp))
+    stages_of = [np.flatnonzero(ranks == rank) for rank in range(setup.pp)]
+
+    places, end = np.arange(num_stages + 1), len(blocks)
+    equal = np.searchsorted(before, places * _TICKS // num_stages).clip(1, end - 1)
+    equal[0], equal[-1] = 0, end
+    runs = combinations_with_replacement(range(1, num_stages), 2)
+    moved = np.array([(first <= places) & (places <= last) for first, last in runs])
+    shifts = np.concatenate([0 * moved[:1], *(step * moved for step in (-2, -1, 1, 2))])
+    # A rank starts after the forwards before it. With an unsplit backward it also ends early.
+    idle_share = setup.microbatches * (3 if schedule.splits_backward else 1)
+
+    for weight, counts_idle in product((8, 2), (False, True)):  # no one aim is always the best
+        cuts = equal
+        while True:
+            tried = cuts + shifts
+            tried = tried[(np.diff(tried) >= 0).all(1) & (tried[:, 1] > 0) & (tried[:, -2] < end)]
+            times, unevenness = np.diff(before[tried]), 0
+            for own in stages_of:
+                idle = counts_idle * before[tried[:, own[0]]] // idle_share
+                unevenness += weight * (times[:, own].sum(1) + idle) ** 2
+            if not (best := (unevenness + (times**2).sum(1)).argmin()):
+                break
+            cuts = tried[best]
+        yield tuple(np.diff(cuts.clip(1, end - 1)).tolist())
 
 
 def neighbours(split: Split, pipeline: Pipeline, pressures: Sequence[float]) -> Iterator[Split]:

@@ -31,15 +31,16 @@ class Inventory:
         self.transforms = cache(self._transforms)
         self.of = cache(Inventory)  # a teacher's
         self.elements, self.costs = cache(self._elements), cache(self._costs)
-        blocks, frozen = Layout((architecture.blocks,)).blocks[0], frozen_blocks(architecture)
-        self.without_backward = frozenset(blocks[:frozen])
-        # Maps each block to the first block with an equal spec and the same frozen parts.
-        self.like: dict[Block, Block] = {}
-        firsts: dict[object, Block] = {}
-        for block in blocks:
-            key = self.specs[block], self._frozen_modules(block), block in self.without_backward
-            self.like[block] = firsts.setdefault(key, block)
-        self.counts = Counter(self.like.values())
+        self.without_backward = frozen_blocks(architecture)
+        self._firsts: dict[object, Block] = {}
+        self.like = cache(self._like)
+        self.blocks = Layout((architecture.blocks,)).blocks[0]
+        self.counts = Counter(map(self.like, self.blocks))
+
+    def _like(self, block: Block) -> Block:
+        """One block for all that have an equal spec and the same frozen parts."""
+        key = self.specs[block], self._frozen_modules(block), block in self.without_backward
+        return self._firsts.setdefault(key, block)
 
     def held(self, block: Block, tp: int, ep: int) -> Iterator[tuple[ParameterSpec, int]]:
         for spec in self.parameters(block):
@@ -85,7 +86,7 @@ class Inventory:
         if block not in self.without_backward:
             saved, deferred, forward, backward, split, _ = spec.footprint(work)
             more = unpacked
-            if unpacked and block not in self.specs.routed_blocks:
+            if unpacked and not self.specs.routes(block):
                 # A dense layer's backward has its other scratch between the products.
                 more -= min(more, spec.footprint(replace(work, recompute="none")).backward_scratch)
             return effort, Footprint(
@@ -106,7 +107,7 @@ class Inventory:
                 sizes[spec.path] += parameters_in(size, spec.role)
         # Uncompiled, each value also passes through an index and an fp32 level.
         moved = 2 * (work.element + 0.6) if work.compiled else work.element + 12
-        once = Load(elementwise=moved * sizes.total(), operations=len(sizes) / 2)
+        once = Load(elementwise=work.tp_chunks * moved * sizes.total(), operations=len(sizes) / 2)
         largest = max(sizes.values(), default=0)
         temporary = 0 if work.compiled else 6 * min(largest, nf4_band(work.device))
         backward = once + once if work.recompute == "full" else once

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from model.blocks.costs import Effort, Load
-from parallel.planner.hardware import CPU_GROUP_BYTES, Bandwidths, hardware_of
+from parallel.planner.hardware import CPU_GROUP_BYTES, SLOWED, Bandwidths, hardware_of
 from parallel.planner.state import Count
 from parallel.setup import Setup
 
@@ -111,11 +111,15 @@ class Times:
             + fused * self._stream(load.elementwise)
         )
         # An all-reduce of a hidden state costs as much as the gather and scatter that replace it.
-        tp_bytes = 2 * self._all_rows * load.tp_sums
+        tp_bytes, chunks = 2 * self._all_rows * load.tp_sums, setup.workload.tp_chunks
+        tp = self._collectives(chunks * load.tp_sums, tp_bytes, setup.tp, rates.tp)
+        if hardware.asynchronous:  # all chunks but one travel beside a product
+            tp -= (1 - SLOWED) * (1 - 1 / chunks) * min(tp, products / hardware.matmul_flops)
+        operations = load.operations + (chunks - 1) * load.tp_sums
         return Spent(
-            compute=self._beside(compute, load.operations * hardware.dispatch),
+            compute=self._beside(compute, operations * hardware.dispatch),
             cp=self._collectives(load.cp_exchanges, load.cp_bytes, setup.cp, rates.cp),
-            tp=self._collectives(load.tp_sums, tp_bytes, setup.tp, rates.tp),
+            tp=tp,
             ep=self._collectives(load.ep_exchanges, load.ep_bytes, setup.ep, rates.ep)
             + self._collectives(0, load.node_bytes, setup.ep_on_node, rates.node),
         )

@@ -71,10 +71,9 @@ def _facts(setup: Setup, plan: Plan, run: Outlook) -> Table:
 
 def _gpus(setup: Setup, plan: Plan) -> str:
     gpu = gpu_of(setup)
-    each = min(setup.gpus_per_node or gpu.per_node, setup.world_size)
     name = gpu.name if setup.gpu else f"{gpu.name} (assumed; set cluster.gpu)"
     limit = f", {format_bytes(plan.memory_limit)} for tensors" if plan.memory_limit else ""
-    return f"{setup.world_size:,} × {name}, {each} a node{limit}"
+    return f"{setup.world_size:,} × {name}, {setup.node_size} a node{limit}"
 
 
 def _range(planned: float, is_time: bool = True) -> str:

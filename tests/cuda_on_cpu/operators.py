@@ -51,7 +51,7 @@ class Operators:
         product = alpha * self.mm(a, b, out_dtype)
         return out.copy_(product + beta * total if beta else product)
 
-    def scaled_mm(self, a, b, a_scales, b_scales, *, out_dtype):
+    def scaled_mm(self, a, b, a_scales, b_scales, *, out_dtype, out=None):
         assert a.dtype == b.dtype == torch.float8_e4m3fn
         assert a.is_contiguous() and b.T.is_contiguous(), "cuBLAS wants rows times columns"
         assert len(a) and b.shape[0] % 16 == b.shape[1] % 16 == 0
@@ -62,7 +62,9 @@ class Operators:
             assert out_dtype == torch.bfloat16, "row scales allow no other result"
         for tensor in (a, b, a_scales, b_scales):
             assert tensor.data_ptr() % 16 == 0, "a factor or its scales are not on 16 bytes"
-        return ((a.float() * a_scales) @ (b.float() * b_scales)).to(out_dtype)
+        product = ((a.float() * a_scales) @ (b.float() * b_scales)).to(out_dtype)
+        assert out is None or (out.is_contiguous() and out.data_ptr() % 16 == 0)
+        return product if out is None else out.copy_(product)
 
     def grouped_mm(self, a, b, ends):
         for factor in (a, b):

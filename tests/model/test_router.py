@@ -52,7 +52,10 @@ def either_form(request, monkeypatch):
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
 def test_the_routers_weights_and_backward_are_autograds(scoring, normalize):
     """On a rank's seven tokens, of which two end one sample and the last is padding."""
-    spec, place = routing.Rule(EXPERTS, TOP_K, scoring, normalize, 2.5), routing.TokenPlace(3, 3, 5)
+    spec, place = (
+        routing.Rule(EXPERTS, TOP_K, scoring, normalize, 2.5),
+        routing.TokenPlace(torch.arange(3, 10), 3, 5),
+    )
     generator, real = torch.Generator().manual_seed(0), torch.arange(7) < 6
     logits, grad = (torch.randn(7, width, generator=generator) for width in (EXPERTS, TOP_K))
     _, picks = routing.choose_experts(logits, torch.linspace(-0.2, 0.2, EXPERTS), spec)

@@ -53,7 +53,7 @@ def test_a_bias_and_an_adapter_are_the_same_for_both(groups):
 
     weight = Weight(module, groups)
     with torch.no_grad():
-        output, thin = weight.forward(x)
+        output, thin = weight.forward(x, addend=None if groups else module.bias)
         x_grad, thin_grad = weight.backward_input(grad)
         grads = weight.backward_weight(lambda: grad, lambda: x, thin, thin_grad)
     expected_grads = torch.autograd.grad(expected, [x, *weight.parameters], grad)

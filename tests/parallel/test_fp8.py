@@ -102,7 +102,7 @@ def gradients(ranks, layout, schedule="1f1b", model=None, **settings):
         ("EtttL", "1f1b", None, {"micro_batch_size": 1, "microbatches": 8}, 1e-5),
         ("EtttL", "1f1b", None, {"dp": 2, "microbatches": 2, "shard": "full"}, 0.005),
         ("Et|ttL", "dualpipev", SHARED, {"dp": 2, "microbatches": 2, "ep": 2}, 0.12),
-        slow("EtttL", "1f1b", None, {"tp": 2, "sequence_parallel": True}, 0.3),
+        slow("EtttL", "1f1b", None, {"tp": 2, "sequence_parallel": True, "tp_chunks": 2}, 0.3),
     ],
 )
 def test_how_far_layouts_differ(ranks, layout, schedule, model, settings, most):

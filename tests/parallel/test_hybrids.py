@@ -23,7 +23,7 @@ MODELS = {
     "gemma4": GEMMA | {"moe": MOE, "options": GLOBAL},
 }
 LORA = {"lora": LoraConfig(2)}
-PACKED, BY_TOKENS = {"mask_documents": True}, {"sequence_parallel": True}
+PACKED, BY_TOKENS = {"mask_documents": True}, {"sequence_parallel": True, "tp_chunks": 2}
 # Each has a schedule, changes to the model, and settings. The first two have every axis.
 SPLITS = {
     "pp-tp": ("zero_bubble", {}, {"pp": 2, "tp": 2, "recompute": "selective", **BY_TOKENS}),

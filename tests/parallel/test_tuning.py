@@ -30,8 +30,8 @@ QUERIES_AND_VALUES = {"lora": LoraConfig(2, 7.0, ["q_proj", "v_proj", "down_proj
 @pytest.mark.parametrize(
     ("schedule", "settings"),
     [
-        ("1f1b", {"tp": 2}),
-        ("zbv", {"tp": 2, "sequence_parallel": True, "recompute": "selective"}),
+        ("1f1b", {"tp": 2, "tp_chunks": 5}),
+        ("zbv", {"tp": 2, "sequence_parallel": True, "tp_chunks": 4, "recompute": "selective"}),
         ("zero_bubble", {"dp": 2, "shard": "optimizer", "recompute": "full", "offload": True}),
         ("gpipe", {"dp": 2, "shard": "full", "recompute": "full"}),
         slow("1f1b", {"dp": 2, "tp": 2, "shard": "none", "mask_documents": True}),
@@ -74,7 +74,7 @@ def test_lora_beside_frozen_experts(ranks, model, settings):
 @pytest.mark.parametrize(
     ("layout", "schedule", "model", "settings"),
     [
-        ("EttmL", "1f1b", {}, {"tp": 2, "sequence_parallel": True}),
+        ("EttmL", "1f1b", {}, {"tp": 2, "sequence_parallel": True, "tp_chunks": 2}),
         ("EttmL", "1f1b", LORA, {"cp": 2}),
         ("EttL", "1f1b", {"tie_embeddings": True}, {"dp": 2, "shard": "full", "recompute": "full"}),
         ("Et|t|t|tL", "dualpipev", PLAIN | LORA, {"pp": 2, "dp": 2, "ep": 2, "microbatches": 4}),
@@ -102,7 +102,7 @@ NF4_EXPERTS = NF4 | ON_EXPERTS | {"moe": MoeShape(4, 2, 64, 64)}
         slow("1f1b", LATENT | ON_EXPERTS, {"dp": 2, "tp": 2, "ep": 2, "shard": "optimizer"}),
         slow("1f1b", PLAIN | ON_EXPERTS, {"cp": 2, "dp": 2, "ep": 4, "shard": "full"}),
         slow("gpipe", PLAIN | ON_EXPERTS, {"pp": 2, "offload": True, "recompute": "selective"}),
-        ("zero_bubble", NF4 | LORA, {"pp": 2, "tp": 2, "sequence_parallel": True}),
+        ("zero_bubble", NF4 | LORA, {"pp": 2, "tp": 2, "sequence_parallel": True, "tp_chunks": 2}),
         ("1f1b", NF4_EXPERTS, {"dp": 3, "shard": "optimizer"}),  # shards end inside blocks
         slow("1f1b", NF4_EXPERTS, {"dp": 2, "tp": 2, "ep": 2, "shard": "full"}),
         slow("1f1b", NF4_EXPERTS, {"pp": 2, "cp": 2, "ep": 2, "recompute": "full"}),

@@ -181,6 +181,7 @@ def setup_of(config: Config, architecture: Model, method: Method, ranks_per_gpu:
         dp=parallel.dp,
         tp=parallel.tp,
         sequence_parallel=parallel.sequence_parallel,
+        tp_chunks=parallel.tp_chunks,
         overlap_p2p=parallel.overlap_p2p,
         shard=parallel.shard,
         fsdp_units=choose_units(architecture, parallel.fsdp) if fully_sharded else frozenset(),

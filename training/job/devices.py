@@ -119,7 +119,7 @@ def _nvlink_peers(setup: Setup) -> int:
     gpu = gpu_of(setup)
     if setup.device != "cuda" or setup.ranks_per_gpu > 1 or not gpu.has_nvlink:
         return 0
-    node = setup.gpus_per_node or gpu.per_node
+    node = setup.node_size
     for_matrices = min(setup.world_size // setup.pp, node) - 1 if setup.exchanges_matrices else 0
     return min(setup.ep, node) - 1 + min(setup.cp, math.ceil(node / setup.tp)) - 1 + for_matrices
 
@@ -258,7 +258,7 @@ def note_node_size(setup: Setup, outer: Placement | None) -> None:
     """Warn if a launcher's nodes have another size than the plan assumes."""
     if not outer or setup.device == "cpu" or setup.gpus_per_node or not _knows_local_size(outer):
         return
-    if outer.local_size != (assumed := min(gpu_of(setup).per_node, setup.world_size)):
+    if outer.local_size != (assumed := setup.node_size):
         log.info(
             f"The plan assumes {assumed} GPUs a node, and this node has {outer.local_size} ranks. "
             f"For its true links, set cluster.gpus_per_node={outer.local_size}."

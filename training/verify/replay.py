@@ -21,7 +21,7 @@ class Recording:
     def __init__(self) -> None:
         self.seen: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
-    def __call__(self, name: str, tokens: slice, scores: Tensor, picks: Tensor) -> Tensor:
+    def __call__(self, name: str, tokens: Tensor, scores: Tensor, picks: Tensor) -> Tensor:
         self.seen[name].append((picks.int(), scores.gather(1, picks[0])))
         return picks
 
@@ -49,7 +49,7 @@ class Replay:
         self.decisions = self.near_ties = 0
         self.score_difference = 0.0  # the largest, relative to the largest score
 
-    def __call__(self, name: str, tokens: slice, scores: Tensor, picks: Tensor) -> Tensor:
+    def __call__(self, name: str, tokens: Tensor, scores: Tensor, picks: Tensor) -> Tensor:
         expected_picks, expected_scores = self._expected[name]
         replayed = expected_picks[:, tokens].long()
         differs = (picks[0].sort().values != replayed[0].sort().values).any(1)

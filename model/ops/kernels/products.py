@@ -42,8 +42,10 @@ class Groups(NamedTuple):
 class Products:
     """The portable products. fp8 and CUDA have subclasses. A weight may be a transposed view."""
 
-    def project(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return project(x, weight, bias)
+    def project(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        return project(x, weight, bias) if out is None else project_into(out, x, weight, bias)
 
     def add_product(self, total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
         add_product(total, output_grad, inputs)
@@ -87,11 +89,12 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return output
 
 
-def project_into(output: Tensor, x: Tensor, weight: Tensor) -> None:
+def project_into(output: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits_onednn(x, weight) and _amd_family() >= _ZEN_5:
-        output.copy_(project(x, weight))
-    else:
-        torch.mm(x, weight.T, out=output)
+        return output.copy_(project(x, weight, bias))
+    if bias is None:
+        return torch.mm(x, weight.T, out=output)
+    return torch.addmm(bias, x, weight.T, out=output)
 
 
 def add_product(total: Tensor, output_grad: Tensor, inputs: Tensor) -> None:

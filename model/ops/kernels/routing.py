@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 
 class Rule(NamedTuple):
@@ -27,7 +26,7 @@ class Rule(NamedTuple):
 class TokenPlace(NamedTuple):
     """Where a rank's tokens lie in a micro-batch whose samples are laid end to end."""
 
-    first_token: int
+    tokens: Tensor
     samples: int
     seq_len: int
 
@@ -63,8 +62,8 @@ def sum_by_sample(
     shares = scores / _row_sums(scores) if rule.scoring == "sigmoid" else scores
     chosen, favoured = (_is_among(each, rule.experts).float() for each in picks.unbind())
     terms = torch.stack([chosen, favoured, shares]) * real[:, None]
-    if others := span.samples * span.seq_len - len(logits):  # other tp and cp ranks' tokens
-        terms = pad(terms, (0, 0, span.first_token, others - span.first_token))
+    if (everyone := span.samples * span.seq_len) > len(logits):  # with other tp or cp ranks
+        terms = terms.new_zeros(3, everyone, rule.experts).index_copy_(1, span.tokens, terms)
     return terms.view(3, span.samples, span.seq_len, -1).sum(2)
 
 
@@ -91,7 +90,7 @@ def router_backward(
     scores_grad = _scattered(grad, choices, rule.experts)
     token_weights = real[:, None] / step_tokens.clamp(min=1)
     if balance_weight:
-        samples = (torch.arange(len(grad), device=grad.device) + span.first_token) // span.seq_len
+        samples = span.tokens // span.seq_len
         rates = favoured / favoured.sum(1, keepdim=True).clamp(min=1)
         shares_grad = rates[samples] * token_weights * (balance_weight * rule.experts)
         scores_grad += _normalize_backward(shares_grad, scores) if is_sigmoid else shares_grad

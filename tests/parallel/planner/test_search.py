@@ -67,7 +67,10 @@ def test_auto_is_within_one_percent_of_trying_everything(setup, schedule, depths
     plan = make_plan(setup, "auto", schedule, depths[0] if len(depths) == 1 else None, limit)
     schedules = SCHEDULES if schedule == "auto" else [schedule]
     best = shortest_step(setup, schedules, depths, limit or math.inf)
-    assert plan.step_seconds == pytest.approx(best, rel=0.01)
+    if plan.layout.cuts_layers:  # which the others never do
+        assert plan.step_seconds < 0.99 * best
+    else:
+        assert plan.step_seconds == pytest.approx(best, rel=0.01)
     assert plan.peak_bytes <= (limit or math.inf)
 
 
