@@ -57,6 +57,7 @@ def build(device, workload, layout, ep=1, dispatcher="alltoall"):
 
 def join(device, pp, virtual_stages, ep=1):
     warnings.filterwarnings("ignore", module="megatron")  # about GPU extras that are not installed
+    warnings.filterwarnings("ignore", category=FutureWarning)
     state = import_megatron("parallel_state")
     state.initialize_model_parallel(
         pipeline_model_parallel_size=pp,
@@ -196,8 +197,12 @@ def _layer_weights(tensors, layer, shape):
 
 
 def _shim_cuda():
-    """Megatron asks for CUDA in three places. These processes run nothing else."""
+    """Megatron asks for CUDA in a few places. These processes run nothing else."""
     torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.is_current_stream_capturing = lambda: False
+    rotary = import_megatron("models.common.embeddings.rotary_pos_embedding").RotaryEmbedding
+    table = functools.cache(rotary.get_emb)
+    rotary.forward = lambda self, length, **_: table(self, length)
     zeros = torch.zeros
 
     @functools.wraps(zeros)
