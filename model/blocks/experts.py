@@ -164,11 +164,10 @@ class Mixture(Sublayer):
         return {"moe.shared_ffn_size": Narrowest(16)}
 
     def effort(self, work: Workload) -> Effort:
-        effort = self.router.effort(work.within("gate")) + self.experts.effort(
-            work.within("experts")
-        )
+        effort = self.router.effort(work.within("gate"))
+        effort += self.experts.effort(work.within("experts"))
         if self.shared:
-            effort += self.shared.effort(_one_rank(work))
+            effort += replace(self.shared, by_tokens=True).effort(_one_rank(work))
         joins = work.tp > 1 and not work.sequence_parallel
         each = Load(elementwise=6 * work.between(self.router.hidden), operations=2, tp_sums=joins)
         if work.ep > 1:
