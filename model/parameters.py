@@ -85,7 +85,7 @@ class Spread(NamedTuple):
 
 
 class Fused(NamedTuple):
-    """An expert's matrix in the parameter that transformers has for those of all experts."""
+    """Where an expert's matrix lies in transformers' one parameter for all experts."""
 
     name: str = ""
     place: int = 0  # among the expert's `parts` matrices in it
@@ -106,7 +106,7 @@ class ParameterSpec:
     expert: tuple[int, int] | None = None  # (the expert's number, the number of experts)
     role: Role = "other"
     published_in_fp32: bool = False  # so an export has it in fp32, as a rank does if it is frozen
-    # If its rows belong in turn to several matrices, as a head's query and gate do: how many.
+    # If several matrices take turns in its rows, as a head's query and gate do: the rows of each.
     interleaves: tuple[int, ...] = ()
     fused: Fused = Fused()
 

@@ -36,7 +36,7 @@ class Tuning:
     with_tokens: frozenset[str] = frozenset()  # the embedding and the head, if rows of them train
     gate_up_rank: int = 0  # if set, an expert's gate and up share one A of this rank
     quantized: frozenset[str] = frozenset()
-    sharing_a: frozenset[str] = frozenset()
+    sharing_a: frozenset[str] = frozenset()  # the matrices that `gate_up_rank` applies to
 
     def apply(self, specs: list[ParameterSpec]) -> list[ParameterSpec]:
         if not self.frozen:

@@ -148,7 +148,7 @@ class Attention(Sublayer):
                 f"{self.kv_heads} key and value head(s)\n"
                 f"Set parallel.tp to one of {', '.join(map(str, degrees))}."
             )
-        check_heads_allow_cp(self.heads, work)
+        check_heads_divide(self.heads, work)
 
     def shrinkable(self) -> dict[str, Narrowest]:
         window = {"sliding_window": Narrowest(4)} if self.window else {}
@@ -217,8 +217,10 @@ class Attention(Sublayer):
         return 4 * (window - window**2 / (2 * seq_len)) * self.heads * self.head_dim
 
 
-def check_heads_allow_cp(heads: int, work: Workload) -> None:
-    own, named = heads // work.tp, f"model.num_heads={heads}"
+def check_heads_divide(heads: int, work: Workload, key: str = "num_heads") -> None:
+    """tp splits the heads, and cp those of each tp rank."""
+    own, named = heads // work.tp, f"model.{key}={heads}"
+    check_divides("tp", work.tp, heads, named)
     if work.tp > 1:
         named = f"the {own} head(s) that parallel.tp={work.tp} leaves a rank of {named}"
     check_divides("cp", work.cp, own, named)

@@ -33,9 +33,9 @@ class Workload:
     scored_share: float = 1.0  # of the tokens, on average; only those get logits
     attention: AttentionKernels = AttentionKernels()
     scores_first: bool = False  # the head runs once more, without gradients
-    ep_on_node: int = 1  # see Setup
+    ep_on_node: int = 1  # if the ep group spans nodes, how many of its ranks share one
     teacher_width: int = 0  # the head computes a teacher's logits too, from states this wide
-    tp_chunks: int = 1
+    tp_chunks: int = 1  # the pieces in which tp's collectives move the tokens
 
     def attention_kernel(self, shape: AttentionShape) -> AttentionKernel:
         return self.attention.choose(shape, bf16=self.element == 2)

@@ -1,4 +1,4 @@
-"""The `t` block: attention and a feed-forward network, each on a branch of the residual stream."""
+"""The `t` block, or its halves `a` and `f`: attention and a feed-forward network, as residuals."""
 
 from __future__ import annotations
 

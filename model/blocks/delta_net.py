@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from model.attention_kernels import FLA, AttentionShape
+from model.blocks.attention import check_heads_divide
 from model.blocks.costs import Effort, Footprint, Load, Workload, elementwise, head_exchanges
 from model.blocks.norm import Norm
-from model.blocks.part import Narrowest, Part, Table, check_divides
+from model.blocks.part import Narrowest, Part, Table
 from model.blocks.projection import Projection
 from model.blocks.sublayer import Shortcuts, Sublayer
 from model.parameters import ParameterSpec, Spread
@@ -132,12 +133,7 @@ class DeltaNet(Sublayer):
         return [Reach(self.taps)]
 
     def check_degrees(self, work: Workload) -> None:
-        named = f"model.options.linear_num_key_heads={self.key_heads}"
-        check_divides("tp", work.tp, self.key_heads, named)
-        own = self.key_heads // work.tp
-        if work.tp > 1:
-            named = f"the {own} head(s) that parallel.tp={work.tp} leaves a rank of {named}"
-        check_divides("cp", work.cp, own, named)
+        check_heads_divide(self.key_heads, work, "options.linear_num_key_heads")
 
     def shrinkable(self) -> dict[str, Narrowest]:
         keys = ["options.linear_key_head_dim", "options.linear_value_head_dim"]
@@ -209,12 +205,11 @@ class DeltaNet(Sublayer):
             states = 4 * heads * self.key_dim * self.value_dim / DELTA_CHUNK
             moved = 16 * heads * (self.key_dim + self.value_dim) + states
             forward = Load(attention=flops, elementwise=2 * moved, operations=6)
-        else:
+        else:  # a Python loop over the chunks, so a GPU mostly waits for the host
             moved = 24 * heads * self._span_elements(work.seq_len)
             steps = work.seq_len / DELTA_CHUNK + 8 * math.ceil(work.seq_len / DELTA_SPAN)
-            # It multiplies in fp32, and train.compile leaves it alone.
-            slowdown = 1.5 if work.device == "cpu" or work.element == 4 else 8
-            moved *= 1 + work.compiled
+            slowdown = 1.5 if work.device == "cpu" or work.element == 4 else 8  # it is all in fp32
+            moved *= 1 + work.compiled  # it is never compiled, so undo the planner's halving
             forward = Load(attention=slowdown * flops, elementwise=moved, operations=steps)
         return Effort(forward, forward + forward + forward)
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from model.attention_kernels import AttentionKernel, AttentionShape
-from model.blocks.attention import Rotary, check_heads_allow_cp
+from model.blocks.attention import Rotary, check_heads_divide
 from model.blocks.costs import Effort, Footprint, Load, Workload, elementwise, head_exchanges
 from model.blocks.norm import Norm
-from model.blocks.part import Narrowest, Part, Table, check_divides
+from model.blocks.part import Narrowest, Part, Table
 from model.blocks.projection import Projection
 from model.blocks.sublayer import Shortcuts, Sublayer
 
@@ -109,8 +109,7 @@ class LatentAttention(Sublayer):
         return [self.rotary]
 
     def check_degrees(self, work: Workload) -> None:
-        check_divides("tp", work.tp, self.heads, f"model.num_heads={self.heads}")
-        check_heads_allow_cp(self.heads, work)
+        check_heads_divide(self.heads, work)
 
     def shrinkable(self) -> dict[str, Narrowest]:
         ranks = dict.fromkeys(["options.q_lora_rank", "options.kv_lora_rank"], Narrowest(16))

@@ -72,9 +72,8 @@ class GatedMlp(Sublayer):
         # Backward's memory peaks in the activation, or at the all-gathers after it.
         activation = inner if slopes else 2 * inner + inner * bool(remade)
         backward = max(activation + gathered * slopes, 2 * gathered + hidden + remade - inner)
-        inputs = hidden * work.saves_input_of("gate_up_proj") + inner * work.saves_input_of(
-            "down_proj"
-        )
+        inputs = hidden * work.saves_input_of("gate_up_proj")
+        inputs += inner * work.saves_input_of("down_proj")
         return Footprint(
             saved=2 * inner + inputs * (not remade),
             deferred=self.deferred_bytes(work),

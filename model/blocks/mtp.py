@@ -52,10 +52,8 @@ class MultiTokenLayer(Part):
         return own.output_norm(output) if self.final_norm else output
 
     def footprint(self, work: Workload) -> Footprint:
-        layer, hidden = (
-            self.layer.footprint(work.within("layer")),
-            work.between(self.embedding.hidden),
-        )
+        layer = self.layer.footprint(work.within("layer"))
+        hidden = work.between(self.embedding.hidden)
         joining = 4 * hidden  # the tokens, two norms, the projection
         further_norms = (1 + (self.depth == 1)) * bool(self.final_norm)
         scales = self.layer.norm.scale_bytes(work)

@@ -32,7 +32,7 @@ class Table(Protocol):
 
 @dataclass(frozen=True)
 class Part:
-    """A spec: plain values that can be compared. Only `build` and `forward` may need torch."""
+    """A spec: plain values that can be compared. Only `build` and `run` may need torch."""
 
     def parts(self) -> dict[str, Part]:
         """The parts inside this one, by the names of their modules."""

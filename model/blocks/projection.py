@@ -35,6 +35,7 @@ class Projection(Part):
     trains: bool = True
     ends_sublayer: bool = False  # if so, it gets the smaller residual init, like every `row`
     is_gate: bool = False  # if so, like a router, it is never multiplied in fp8
+    # For each named output that needs it, its `ParameterSpec.interleaves`.
     interleaves: Mapping[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
 
     @property
@@ -44,7 +45,6 @@ class Projection(Part):
     def parameters(self, path: str) -> list[ParameterSpec]:
         parent, _, own = path.rpartition(".")
         outputs = {own: self.outputs} if isinstance(self.outputs, int) else self.outputs
-        modules = {inside(parent, name): rows for name, rows in outputs.items()}
         init: Init = "residual" if self.split == "row" or self.ends_sublayer else "normal"
         summed_over = ("dp", "tp" if self.split == "tokens" else "sp")
         spread = Spread(_TP_DIMS.get(self.split), summed_over, self.trains)
@@ -59,8 +59,8 @@ class Projection(Part):
         ]
         spread = spread._replace(tp_dim=0 if self.split == "column" else None)
         return specs + [
-            ParameterSpec(f"{name}.bias", (n,), "zeros", bias, spread, role="bias")
-            for name, n in modules.items()
+            ParameterSpec(f"{inside(parent, name)}.bias", (n,), "zeros", bias, spread, role="bias")
+            for name, n in outputs.items()
             if self.bias
         ]
 
@@ -83,11 +83,8 @@ class Projection(Part):
         if not work.adapter_size:
             return effort
         # An adapter's products are so thin that memory traffic dominates their cost.
-        moved, flops = (
-            self.input_bytes(work) + self.output_bytes(work),
-            2 * work.adapter_size * tokens,
-        )
-        forward = Load(flops, elementwise=1.5 * moved, operations=0.7)
+        moved = self.input_bytes(work) + self.output_bytes(work)
+        forward = Load(2 * work.adapter_size * tokens, elementwise=1.5 * moved, operations=0.7)
         return effort + Effort(forward, forward + forward + Load(tp_sums=gathers_again))
 
     def input_bytes(self, work: Workload) -> int:

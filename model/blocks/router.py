@@ -55,7 +55,7 @@ class Router(Part):
         return 2 * self.hidden * self.experts
 
     def reached(self, stops: int) -> float:
-        """Among so many equal runs of experts, in how many an evenly routed token has one."""
+        """How many of `stops` ranks or nodes a token goes to on average, if routing is even."""
         share = self.top_groups / self.groups if stops > self.groups else 1
         allowed, run = round(self.experts * share), self.experts // stops
         missed = math.comb(max(allowed - run, 0), self.top_k) / math.comb(allowed, self.top_k)

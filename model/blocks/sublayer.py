@@ -43,7 +43,10 @@ class Sublayer(Part):
         raise NotImplementedError
 
     def forward(self, own: Any, x: Tensor, batch: Microbatch) -> Tensor:
-        """`x` is [tokens, hidden], with the samples laid end to end. `own` is its module."""
+        """`x` is [tokens, hidden], with the samples laid end to end. `own` is its module.
+
+        With sequence parallelism, `x` has only some tokens, which need not be neighbours.
+        """
         raise NotImplementedError
 
     def run(self, own: Any, *inputs: Any) -> Tensor:

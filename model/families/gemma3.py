@@ -11,7 +11,7 @@ from model.blocks.mlp import GatedMlp
 from model.blocks.norm import Norm
 from model.blocks.vocabulary import Logits, Lookup
 from model.families.family import Wrapper
-from model.families.llama import Llama
+from model.families.llama import FULL, SLIDING, Llama
 from model.families.settings import Settings, Unsupported, read_rope, rope_settings
 
 _SCALAR, LOCAL_THETA, CAP = (
@@ -82,23 +82,12 @@ class Gemma3(Llama):
         config.require("hidden_activation", "gelu_pytorch_tanh")
         config.require("attn_logit_softcapping", None)
         config.require("use_bidirectional_attention", False)
-        positions = config.count("max_position_embeddings")
         by_type = Settings(config.group("rope_parameters"))
         full = {"rope_theta": config.get("rope_theta", 1e6)}
-        full |= by_type.group("full_attention") | config.group("rope_scaling")
-        local = {"rope_theta": config.get(LOCAL_THETA, 1e4)}
-        local |= by_type.group("sliding_attention")
-        full_rope, local_rope = (
-            read_rope(Settings(rope_parameters=own), positions) for own in (full, local)
-        )
-        if local_rope.kind != "default":
-            raise Unsupported("the RoPE of sliding_attention is scaled")
-
-        options = {
-            _SCALAR: config.number(_SCALAR),
-            LOCAL_THETA: local_rope.theta,
-            CAP: read_cap(config),
-        }
+        full |= by_type.group(FULL) | config.group("rope_scaling")
+        local = {"rope_theta": config.get(LOCAL_THETA, 1e4)} | by_type.group(SLIDING)
+        full_rope, local_theta = read_ropes(config, full, local)
+        options = {_SCALAR: config.number(_SCALAR), LOCAL_THETA: local_theta, CAP: read_cap(config)}
         model = replace(self.read_shape(config, full_rope), options=options)
         period = config.count("sliding_window_pattern", 6)
         sliding = [number for number in range(model.num_layers) if (number + 1) % period]
@@ -121,10 +110,7 @@ class Gemma3(Llama):
             CAP: read_cap(Settings(options)),
             LOCAL_THETA: options[LOCAL_THETA],
             **rope,
-            "rope_parameters": {
-                "full_attention": rope["rope_parameters"],
-                "sliding_attention": local,
-            },
+            "rope_parameters": {FULL: rope["rope_parameters"], SLIDING: local},
         }
 
     def _window_pattern(self, model: Architecture) -> dict[str, int]:
@@ -134,6 +120,18 @@ class Gemma3(Llama):
             if all(bool(self.window(model, n)) == bool((n + 1) % period) for n in layers):
                 return {"sliding_window_pattern": period}
         return {}
+
+
+def read_ropes(
+    config: Settings, full: dict[str, Any], local: dict[str, Any]
+) -> tuple[RopeConfig, float]:
+    """The RoPE of the layers without a window, and the theta of the others."""
+    positions = config.count("max_position_embeddings")
+    full_rope = read_rope(Settings(rope_parameters=full), positions)
+    local_rope = read_rope(Settings(rope_parameters=local), positions)
+    if local_rope.kind != "default":
+        raise Unsupported(f"the RoPE of {SLIDING} is scaled")
+    return full_rope, local_rope.theta
 
 
 def read_cap(settings: Settings) -> float | None:

@@ -15,16 +15,9 @@ from model.blocks.dense_and_experts import DenseAndExperts
 from model.blocks.experts import Mixture
 from model.blocks.norm import Norm
 from model.families.family import Wrapper
-from model.families.gemma3 import CAP, LOCAL_THETA, Gemma3, read_cap
+from model.families.gemma3 import CAP, LOCAL_THETA, Gemma3, read_cap, read_ropes
 from model.families.llama import FULL, SLIDING
-from model.families.settings import (
-    Settings,
-    Unsupported,
-    expert_width,
-    read_experts,
-    read_rope,
-    rope_settings,
-)
+from model.families.settings import Settings, Unsupported, expert_width, read_experts, rope_settings
 from support.errors import UserError
 
 _SHARE, _KEYS_ARE_VALUES = "partial_rotary_factor", "attention_k_eq_v"
@@ -162,9 +155,7 @@ class Gemma4(Gemma3):
             model = replace(model, moe=moe)
         options |= {CAP: read_cap(config), **_read_global_heads(config, model, kinds)}
         model = replace(model, options=options)
-        self.attention(
-            model, model.num_layers - 1
-        )  # so that a wrong size is reported as the config's
+        self.attention(model, model.num_layers - 1)  # so a wrong size is reported as the config's
         return model
 
     def write(self, model: Architecture) -> dict[str, Any]:
@@ -214,19 +205,10 @@ def _read_rope(config: Settings) -> tuple[RopeConfig, dict[str, Any]]:
     by_type = Settings(config.group("rope_parameters") or _ROPE)
     full, share = by_type.group(FULL), 1.0
     if full.get("rope_type") == "proportional":
-        share, kind = (
-            Settings(full).number(_SHARE, 1.0),
-            "linear" if "factor" in full else "default",
-        )
-        full = full | {"rope_type": kind, _SHARE: None}
-    positions = config.count("max_position_embeddings")
-    full_rope, local_rope = (
-        read_rope(Settings(rope_parameters=own), positions)
-        for own in (full, by_type.group(SLIDING))
-    )
-    if local_rope.kind != "default":
-        raise Unsupported(f"the RoPE of {SLIDING} is scaled")
-    return full_rope, {LOCAL_THETA: local_rope.theta, _SHARE: share}
+        share = Settings(full).number(_SHARE, 1.0)
+        full = full | {"rope_type": "linear" if "factor" in full else "default", _SHARE: None}
+    full_rope, local_theta = read_ropes(config, full, by_type.group(SLIDING))
+    return full_rope, {LOCAL_THETA: local_theta, _SHARE: share}
 
 
 def _read_global_heads(config: Settings, model: Architecture, kinds: list[str]) -> dict[str, Any]:

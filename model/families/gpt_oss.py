@@ -83,12 +83,8 @@ class GptOss(Llama):
         tensors = super().map_tensors(model, shapes, ())
         for name, apart in tensors.items():
             if match := _EXPERT.fullmatch(apart.tensor):
-                module, expert, kind, is_bias = (
-                    match[1],
-                    int(match[2]),
-                    match[3],
-                    match[4] == "bias",
-                )
+                module, expert, kind = match[1], int(match[2]), match[3]
+                is_bias = match[4] == "bias"
                 outputs, *inputs = apart.shape
                 stack, rows = f"{module}.down_proj", None
                 if kind != "down":

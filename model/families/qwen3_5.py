@@ -142,7 +142,7 @@ class Qwen35(Llama):
         kinds = self.layer_types(model)
         interval = kinds.index(FULL) + 1 if FULL in kinds else len(kinds) + 1
         if kinds == _by_interval(interval, len(kinds)):
-            options |= {_INTERVAL: interval, "layer_types": None}
+            return replace(model, options=options | {_INTERVAL: interval, "layer_types": None})
         return model
 
     def write(self, model: Architecture) -> dict[str, Any]:
@@ -204,7 +204,7 @@ class Qwen35Moe(Qwen35):
     stand_ins = ()
     needs_experts = True
     publishes_fused_experts: ClassVar = True
-    # transformers reads these for Qwen3-Next alone.
+    # These override config.json, as transformers reads them for Qwen3-Next alone.
     fixed: ClassVar[dict[str, Any]] = {
         "norm_topk_prob": True,
         "decoder_sparse_step": 1,

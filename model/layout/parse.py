@@ -295,7 +295,7 @@ def _modules(name: object, counts: dict[str, int]) -> list[tuple[str, str]]:
 
 
 def _check_order(tokens: list[_Token]) -> None:
-    """Without its bars, a layout is `E`, any number of `t`, any number of `m`, and `L`."""
+    """Without its bars, a layout is `E`, any decoder layers, any number of `m`, and `L`."""
     if not tokens:
         raise _error("is empty", "Give a layout such as 'Et*3|t*3L', or 'even', or 'auto'.")
     if tokens[0].text != "E":

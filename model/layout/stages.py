@@ -47,6 +47,7 @@ class Layout:
     def blocks(self) -> tuple[tuple[Block, ...], ...]:
         """Each stage's blocks, numbered."""
         numbers: dict[str, Iterator[int]] = {kind: count() for kind in "EtmL"}
+        # A cut layer takes one number from those of `t`, and gives it to both its halves.
         numbers["a"] = numbers["f"] = (number for number in numbers["t"] for _ in "af")
         return tuple(
             tuple(Block(kind, next(numbers[kind])) for kind in stage) for stage in self.stages

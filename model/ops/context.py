@@ -26,7 +26,7 @@ class Context:
     balance: Balance = field(default_factory=Balance)
     fp8: Fp8Products | None = None
     tuning: Tuning = field(default_factory=Tuning)
-    sum_dtype: torch.dtype = torch.float64
+    sum_dtype: torch.dtype = torch.float64  # for sums over a document
     frees_weights: bool = False  # after each call of their module, as FSDP does
 
     @property

@@ -29,7 +29,7 @@ class Gathering:
 class TensorGroup:
     """A group of one rank, where nothing moves. parallel/tensor.py has the real collectives.
 
-    Between blocks, each rank holds all tokens or, with sequence parallelism, its own rows.
+    Between blocks, each rank holds all tokens or, with sequence parallelism, its `own` rows.
     """
 
     rank = 0
@@ -37,7 +37,7 @@ class TensorGroup:
     sequence_parallel = False
 
     def own(self, values: Tensor) -> Tensor:
-        """This rank's near-equal share of a tensor with a row for each token."""
+        """This rank's rows of all tokens. With sequence parallelism, they may not be one run."""
         own = share(len(values), self.rank, self.size)
         return values[own.start : own.stop]
 
@@ -129,7 +129,7 @@ def summed(x: Tensor, tp: TensorGroup) -> Tensor:
 
 
 def _among_zeros(rows: Tensor, tokens: int, tp: TensorGroup) -> Tensor:
-    """A new tensor of all tokens, with this rank's in their place."""
+    """All tokens, with this rank's in their place. Only for tp without sequence parallelism."""
     own = share(tokens, tp.rank, tp.size)
     return pad(rows, (0, 0, own.start, tokens - own.stop))
 

@@ -89,16 +89,14 @@ class _Linear(torch.autograd.Function):
         remake: Remake,
         *parameters: Tensor | None,
     ) -> Tensor:
-        ctx.layer, ctx.weight, ctx.remake, ctx.inputs = layer, weight, remake[0], x.shape[1]
+        ctx.layer, ctx.weight, ctx.remake, ctx.width = layer, weight, remake[0], x.shape[1]
         addends = [addend for addend in (weight.bias, residual) if addend is not None]
-        # A product adds one for free (torch 2.11 first copies a residual), unless tp sums it later
-        # or cuts its rows into chunks.
-        whole = layer.input_group.size == 1 or weight.bias is not None
-        fused = addends.pop(0) if addends and whole and layer.output_group.size == 1 else None
-        product, groups = (
-            partial(weight.forward, addend=fused),
-            (layer.input_group, layer.output_group),
-        )
+        # A product adds the first for free (torch 2.11 first copies a residual), unless tp sums it
+        # later. A bias fits any chunk of the tokens, and a residual only all of them.
+        fits = layer.input_group.size == 1 or weight.bias is not None
+        fused = addends.pop(0) if addends and fits and layer.output_group.size == 1 else None
+        product = partial(weight.forward, addend=fused)
+        groups = layer.input_group, layer.output_group
         summing, thin = _over_tp(product, x, len(weight.matrix), *groups)[1:]
         output = summing()
         for addend in addends:
@@ -119,9 +117,7 @@ class _Linear(torch.autograd.Function):
 
         if needs_x_grad:
             groups = layer.output_group, layer.input_group
-            grad, summing, thin_grad = _over_tp(
-                weight.backward_input, own_grad, ctx.inputs, *groups
-            )
+            grad, summing, thin_grad = _over_tp(weight.backward_input, own_grad, ctx.width, *groups)
         else:
             grad = layer.output_group.gather(own_grad)
             thin_grad = weight.backward_thin(grad)

@@ -38,10 +38,8 @@ class HeadPrediction(Prediction):
         """It adds to `weight_grad`: the gradient of the head's weight, or of its `token_delta`."""
         self.head, self.context, self.batch, self.hidden = head, head.context, batch, hidden
         self.targets = batch.targets[depth]
-        self.counted, self.fields = (
-            self.targets != NO_TARGET,
-            batch.fields | {"targets": self.targets},
-        )
+        self.counted = self.targets != NO_TARGET
+        self.fields = batch.fields | {"targets": self.targets}
         self.scored = batch.scored[depth] if batch.scored else None
         self.trains, self.weight_grad, self.is_first = trains, weight_grad, not self.context.cp.rank
         self.hidden_grad: Tensor | None = None
@@ -158,11 +156,8 @@ class TokenPrediction(HeadPrediction):
     def _run(
         self, weights: Weights | None, z_weight: float, beside: _Beside | None = None
     ) -> Tensor:
-        x, counted, trains = (
-            self.x,
-            self.of_scored(self.counted),
-            self.trains and weights is not None,
-        )
+        x, counted = self.x, self.of_scored(self.counted)
+        trains = self.trains and weights is not None
         rows, present = own_rows(self.of_scored(self.targets), self.context)
         x_grad = torch.empty_like(x if trains else x[:0])
         logprobs = x.new_empty(len(x), 1, dtype=torch.float32)

@@ -50,16 +50,6 @@ def with_rotated(plain: Tensor, rotary: Tensor, table: Tensor, interleaved: bool
     return torch.cat([plain, rotated.flatten(2).expand(-1, plain.shape[1], -1)], dim=2)
 
 
-def rope_table(rope: RopeConfig, head_dim: int, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines [positions, 1, head_dim] and sines [positions, 1, head_dim / 2], in fp32."""
-    frequencies = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    kept = _unscaled_share(rope, frequencies)
-    frequencies = frequencies * kept + frequencies / rope.factor * (1 - kept)
-    angles = positions.float()[:, None, None] * frequencies
-    gain = _attention_factor(rope)
-    return (angles.cos() * gain).repeat(1, 1, 2), angles.sin() * gain
-
-
 def rotation_table(
     rope: RopeConfig, head_dim: int, positions: Tensor, turning: float = 1.0
 ) -> Tensor:
@@ -67,8 +57,12 @@ def rotation_table(
 
     Only the share `turning` of the pairs turns, the fastest ones.
     """
-    cos, sin = rope_table(rope, head_dim, positions)
-    cos, pairs = cos[..., : head_dim // 2], int(turning * head_dim // 2)
+    frequencies = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    kept = _unscaled_share(rope, frequencies)
+    frequencies = frequencies * kept + frequencies / rope.factor * (1 - kept)
+    angles = positions.float()[:, None, None] * frequencies
+    gain, pairs = _attention_factor(rope), int(turning * head_dim // 2)
+    cos, sin = angles.cos() * gain, angles.sin() * gain
     cos[..., pairs:], sin[..., pairs:] = 1, 0
     return torch.stack([cos, sin, -sin, cos], dim=2).view(len(positions), 1, 2, 2, -1)
 

@@ -37,10 +37,10 @@ class RouterModule(nn.Module):
         biased, picks = self.choose(logits)
         if not routing.trains:
             return picks[0], None
-        real, span = self.own_tokens(batch)
+        real, place = self.own_tokens(batch)
         if routing.observer:
-            picks = routing.observer(self.name, routing.first_token + span.tokens, biased, picks)
-        usage = Usage(*context.kernels.sum_by_sample(logits, picks, real, self.rule, span))
+            picks = routing.observer(self.name, routing.first_token + place.tokens, biased, picks)
+        usage = Usage(*context.kernels.sum_by_sample(logits, picks, real, self.rule, place))
         context.cp.sum(context.tp.sum(usage.favoured))
         routing.tally.add(self.name, batch.depth, usage)
         return picks[0], usage.favoured
@@ -48,8 +48,8 @@ class RouterModule(nn.Module):
     def own_tokens(self, batch: Microbatch) -> tuple[Tensor, TokenPlace]:
         """Which of this tp rank's tokens are no padding, and where they lie in the micro-batch."""
         own, routing = self.context.tp.own, batch.routing
-        span = TokenPlace(own(routing.places), batch.samples, batch.seq_len)
-        return own(routing.real[batch.depth]), span
+        place = TokenPlace(own(routing.places), batch.samples, batch.seq_len)
+        return own(routing.real[batch.depth]), place
 
 
 class _Route(torch.autograd.Function):
@@ -80,11 +80,11 @@ class _Route(torch.autograd.Function):
         batch: Microbatch = ctx.batch
         context, routing, balance = router.context, batch.routing, router.context.balance
         x, logits = (saved.detach() for saved in ctx.saved_tensors)
-        real, span = router.own_tokens(batch)
+        real, place = router.own_tokens(batch)
         step_tokens = routing.tally.real_tokens()[batch.depth]
         tensors = grad, logits, ctx.choices, ctx.favoured, real, step_tokens
         grad = context.kernels.router_backward(
-            *tensors, router.rule, balance.balance_weight, balance.z_weight, span, x.dtype
+            *tensors, router.rule, balance.balance_weight, balance.z_weight, place, x.dtype
         )
         weight_grad = None
         bias_grad = grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None

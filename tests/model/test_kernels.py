@@ -18,7 +18,7 @@ from model.blocks.experts import Experts
 from model.blocks.mlp import Activation, GatedMlp
 from model.ops.fp8 import Fp8Products
 from model.ops.kernels import Kernels, eager, fused, products
-from model.ops.rope import rope_table, rotation_table
+from model.ops.rope import rotation_table
 from parallel.device.cuda_kernels import CudaKernels
 from support.errors import UserError
 from tests.one_process import OneProcess, random_samples, tiny
@@ -42,7 +42,8 @@ def assert_near(found, expected, dtype):
 @pytest.mark.parametrize("width", [8, 11])
 def test_rope_turns_queries_and_keys_and_leaves_values(kernels, dtype, width):
     heads, grad = random(5, 6, width, dtype=dtype), random(5, 6, width, dtype=dtype, seed=1)
-    plain, (cos, sin) = heads.float().requires_grad_(), rope_table(RopeConfig(), 8, torch.arange(5))
+    angles = torch.arange(5)[:, None, None] / RopeConfig().theta ** (torch.arange(4) / 4)
+    plain, cos, sin = heads.float().requires_grad_(), angles.cos().repeat(1, 1, 2), angles.sin()
     first, second = plain[:, :5, :8].chunk(2, -1)
     turned = plain[:, :5, :8] * cos + torch.cat([-second * sin, first * sin], -1)
     expected = torch.cat([torch.cat([turned, plain[:, :5, 8:]], 2), plain[:, 5:]], 1)

@@ -91,7 +91,7 @@ class Kernels(Products):
         return self._dequantize(packed, self._nf4_pairs(packed.device), dtype)
 
     def compiler_options(self) -> dict[str, Any]:
-        # Stating the width puts it in the key of Inductor's cache. Otherwise a CPU may reuse
+        # Stating the vector width puts it in the key of Inductor's cache. Otherwise a CPU may reuse
         # loops that were written for another width, and get wrong values without an error.
         return {"cpp.simdlen": _VECTOR_BITS.get(torch.backends.cpu.get_cpu_capability())}
 

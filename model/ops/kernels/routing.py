@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class Rule(NamedTuple):
-    """How a router chooses and weights experts. The fields are those of `model.moe`."""
+    """The fields of a `Router` spec that the kernels read, copied by name when it is built."""
 
     experts: int
     top_k: int
@@ -26,7 +26,7 @@ class Rule(NamedTuple):
 class TokenPlace(NamedTuple):
     """Where a rank's tokens lie in a micro-batch whose samples are laid end to end."""
 
-    tokens: Tensor
+    tokens: Tensor  # the index of each; they need not be consecutive
     samples: int
     seq_len: int
 
@@ -55,16 +55,16 @@ def routing_weights(logits: Tensor, choices: Tensor, rule: Rule) -> Tensor:
 
 
 def sum_by_sample(
-    logits: Tensor, picks: Tensor, real: Tensor, rule: Rule, span: TokenPlace
+    logits: Tensor, picks: Tensor, real: Tensor, rule: Rule, place: TokenPlace
 ) -> Tensor:
     """The sums of a `Usage`, stacked. `picks` are those of `choose_experts`."""
     scores = _scores(logits, rule)
     shares = scores / _row_sums(scores) if rule.scoring == "sigmoid" else scores
     chosen, favoured = (_is_among(each, rule.experts).float() for each in picks.unbind())
     terms = torch.stack([chosen, favoured, shares]) * real[:, None]
-    if (everyone := span.samples * span.seq_len) > len(logits):  # with other tp or cp ranks
-        terms = terms.new_zeros(3, everyone, rule.experts).index_copy_(1, span.tokens, terms)
-    return terms.view(3, span.samples, span.seq_len, -1).sum(2)
+    if (everyone := place.samples * place.seq_len) > len(logits):  # with other tp or cp ranks
+        terms = terms.new_zeros(3, everyone, rule.experts).index_copy_(1, place.tokens, terms)
+    return terms.view(3, place.samples, place.seq_len, -1).sum(2)
 
 
 def router_backward(
@@ -77,7 +77,7 @@ def router_backward(
     rule: Rule,
     balance_weight: float,
     z_weight: float,
-    span: TokenPlace,
+    place: TokenPlace,
     dtype: torch.dtype,
 ) -> Tensor:
     """The logits' gradient, from the routing weights' and from the balance loss and z-loss.
@@ -90,7 +90,7 @@ def router_backward(
     scores_grad = _scattered(grad, choices, rule.experts)
     token_weights = real[:, None] / step_tokens.clamp(min=1)
     if balance_weight:
-        samples = span.tokens // span.seq_len
+        samples = place.tokens // place.seq_len
         rates = favoured / favoured.sum(1, keepdim=True).clamp(min=1)
         shares_grad = rates[samples] * token_weights * (balance_weight * rule.experts)
         scores_grad += _normalize_backward(shares_grad, scores) if is_sigmoid else shares_grad
