@@ -1,6 +1,6 @@
 """manifest.json: what a checkpoint holds, and every check that needs no tensor.
 
-docs/checkpoints.md specifies the format.
+docs/development/formats.md specifies the format.
 """
 
 import json

@@ -131,6 +131,7 @@ class IndexWriter:
     ) -> PagedIndex:
         inputs = ({name: shard.header_checksum for name, shard in shards.items()}, shapes)
         if inputs != self._built_from:
+            # Each rank has a file, and perhaps a second one for its frozen weights.
             names = enumerate(map(folders.rank_file_name, range(2 * len(shards))))
             ranks = ((rank, slices_in(folder / n, shards[n])) for rank, n in names if n in shards)
             self._content, self._roots = build_index(ranks, shapes)
@@ -227,7 +228,8 @@ class Saver:
         scratch, ranks = folder.with_name(answers[0]), len(answers)
         try:
             written = self._all(folder, lambda: self._write(scratch, parts, ranks))
-            self._lead(folder, lambda: self._commit(scratch, folder, state, written))
+            commit = partial(self._commit, scratch, folder, state, written)
+            self._all(folder, lambda: None if self._rank else commit())
         except Exception:
             if self._rank == 0:
                 shutil.rmtree(scratch, ignore_errors=True)
@@ -247,9 +249,6 @@ class Saver:
                 ) from error
 
         return together(self._gather, explained)
-
-    def _lead(self, folder: Path, work: Callable[[], Any]) -> Any:
-        return self._all(folder, work if self._rank == 0 else lambda: None)[0]
 
     def _make_room(self, folder: Path, state: RunState) -> str:
         # A newer checkpoint may have proved sound by now.

@@ -60,15 +60,15 @@ class Cache:
 
     def contents(self, prefix: Path) -> Contents:
         """What a .bin and .idx hold. They are scanned once, and again if they change."""
-        files = list(pair(prefix))
-        return Contents(**self._remember(files, "contents", lambda on: asdict(scan(prefix, on))))
+        found = self._remember(
+            list(pair(prefix)), "contents", lambda advance: asdict(scan(prefix, advance))
+        )
+        return Contents(**found)
 
     def document_hashes(self, prefix: Path) -> Numbers:
         contents = self.contents(prefix)
         hashes = self._remember(
-            list(pair(prefix)),
-            "hashes",
-            lambda on: hash_documents(prefix, contents).tobytes().hex(),
+            list(pair(prefix)), "hashes", lambda _: hash_documents(prefix, contents).tobytes().hex()
         )
         return np.frombuffer(bytes.fromhex(hashes), np.int64)
 
@@ -82,38 +82,23 @@ class Cache:
     def for_text(
         self, name: str, files: list[Path], key: str, readers: Readers, tokenizer: Tokenizer
     ) -> Preparation:
-        reader, stamps = readers.documents(files, key), _stamps(files)
+        reader = readers.documents(files, key)
+        documents = self._unchanged(reader, name, files, _stamps(files))
         identity = self._identity(reader)
         if readers.table_revision and {"parquet", "arrow"} & set(map(file_format, files)):
             identity.append(readers.table_revision)
-        prefix, documents = (
-            self._prefix(identity, tokenizer),
-            self._unchanged(reader, name, files, stamps),
-        )
+        prefix = self._prefix(identity, tokenizer)
         write = partial(prepare, documents, tokenizer, prefix, name)
         return Preparation(name, prefix, write, _share_read(reader))
 
     def for_conversations(
         self, name: str, files: list[Path], key: str, readers: Readers, encoder: ChatEncoder
     ) -> Preparation:
-        reader, stamps, template = (
-            readers.conversations(files, key),
-            _stamps(files),
-            encoder.template,
-        )
-        identity = [self._identity(reader), template.fingerprint, readers.chat_revision]
-        prefix = self._prefix(identity, template.tokenizer)
-        conversations = self._unchanged(reader, name, files, stamps)
-        write = partial(prepare_conversations, conversations, encoder, prefix, name)
-        return Preparation(name, prefix, write, _share_read(reader))
+        reader = readers.conversations(files, key)
+        return self._for_chats(name, reader, encoder, readers.chat_revision)
 
     def for_pairs(self, name: str, files: list[Path], encoder: ChatEncoder) -> Preparation:
-        reader, stamps, template = PairReader(files, "auto"), _stamps(files), encoder.template
-        identity = [self._identity(reader), template.fingerprint, "pairs", Readers.chat_revision]
-        prefix = self._prefix(identity, template.tokenizer)
-        pairs = self._unchanged(reader, name, files, stamps)
-        write = partial(prepare_conversations, pairs, encoder, prefix, name, pairs=True)
-        return Preparation(name, prefix, write, _share_read(reader))
+        return self._for_chats(name, PairReader(files, "auto"), encoder, Readers.chat_revision)
 
     def has(self, work: Preparation) -> bool:
         """Whether its tokens are there, and intact."""
@@ -138,9 +123,25 @@ class Cache:
                 work.write(report)
         return work.prefix
 
+    def _for_chats(
+        self,
+        name: str,
+        reader: ConversationReader | PairReader,
+        encoder: ChatEncoder,
+        revision: int,
+    ) -> Preparation:
+        chats = self._unchanged(reader, name, reader.files, _stamps(reader.files))
+        template, pairs = encoder.template, isinstance(reader, PairReader)
+        identity: list[Any] = [self._identity(reader), template.fingerprint]
+        identity += ["pairs", revision] if pairs else [revision]
+        prefix = self._prefix(identity, template.tokenizer)
+        write = partial(prepare_conversations, chats, encoder, prefix, name, pairs=pairs)
+        return Preparation(name, prefix, write, _share_read(reader))
+
     def _unchanged(
         self, reader: Iterable[Item], name: str, files: list[Path], stamps: list[Any]
     ) -> Iterator[Item]:
+        """The reader's items. `stamps` must be from before the files were hashed for the key."""
         yield from reader
         if _stamps(files) != stamps:
             raise UserError(
@@ -150,7 +151,9 @@ class Cache:
 
     def _identity(self, reader: RecordReader) -> list[Any]:
         files = reader.files
-        sums = self._remember(files, "sums", lambda on: [fingerprint_files([f], on) for f in files])
+        sums = self._remember(
+            files, "sums", lambda advance: [fingerprint_files([f], advance) for f in files]
+        )
         return [sums, [file_format(file) for file in files], reader.text_key]
 
     def _prefix(self, identity: Any, tokenizer: Tokenizer) -> Path:

@@ -26,7 +26,7 @@ from support.log import log
 from support.progress import progress
 from support.text import counted, shown
 
-_MOST_HELD_SOURCES = 4096
+_MOST_HELD_SOURCES = 4096  # that are kept open; see `TokenFile.hold`
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,8 @@ def open_corpus(
             "data.add_bos has no effect: conversations start as their template says\n"
             "Set data.add_bos=auto, its default."
         )
-    if rules.masks_at_end_tokens if config.mask_documents else corpus.has_conversations:
+    cuts_at_ends = rules.masks_at_end_tokens if config.mask_documents else corpus.has_conversations
+    if cuts_at_ends:
         corpus = replace(corpus, end_id=_end_id([*training, *validation], tokenizer))
     if need_validation:
         _report_packing(validation, False)

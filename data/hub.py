@@ -19,6 +19,7 @@ from support.text import shown
 _PARALLEL_DOWNLOADS = 8
 _PAUSES_S = (1.0, 3.0)  # pauses before retrying a server error, which the client does not retry
 _COMMIT = re.compile("[0-9a-f]{40}")
+_LOG_IN = "Check the name. For a gated or private model, run `hf auth login`."
 
 
 class HubError(Exception):
@@ -178,7 +179,7 @@ def _failure(name: str, error: BaseException) -> HubError:
         problem = f"HF_HUB_OFFLINE is set, and its {name} is not in {constants.HF_HUB_CACHE}"
         return NotCached(problem, "Run once without HF_HUB_OFFLINE, where the Hub can be reached.")
     if _status(error) in (401, 403):
-        advice = "Check the name. For a gated or private model, run `hf auth login`."
+        advice = _LOG_IN
     elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
         advice = "Make room in the cache, or set HF_HOME to a folder that you can write to."
     else:
@@ -187,10 +188,7 @@ def _failure(name: str, error: BaseException) -> HubError:
 
 
 def _no_such_model() -> HubError:
-    return HubError(
-        "it is neither a folder nor a model that you may read on the Hub",
-        "Check the name. For a gated or private model, run `hf auth login`.",
-    )
+    return HubError("it is neither a folder nor a model that you may read on the Hub", _LOG_IN)
 
 
 def _status(error: BaseException | None) -> int:

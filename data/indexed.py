@@ -191,7 +191,8 @@ class Stamp(NamedTuple):
 
     def same_content(self, later: "Stamp") -> bool:
         by_chmod_or_link = self.inode == later.inode and self.attributes != later.attributes
-        return self[:2] == later[:2] and (self.changed == later.changed or by_chmod_or_link)
+        looks_same = (self.size, self.modified) == (later.size, later.modified)
+        return looks_same and (self.changed == later.changed or by_chmod_or_link)
 
 
 class _OpenFile:

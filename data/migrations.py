@@ -43,7 +43,7 @@ def rules_of_run(saved: DataState, was_masked: bool) -> Rules:
 
 
 def is_from_first_release(record: Record, tokenizer: Tokenizer) -> bool:
-    """Whether that release prepared it with this tokenizer, of which it knew fewer tokens."""
+    """Whether version 0.1.0 prepared it with this tokenizer, of which it read fewer tokens."""
     with suppress(UserError):  # then it could not load the tokenizer
         if not record.tokenizer_identity:
             return record.tokenizer_fingerprint == tokenizer.as_released().fingerprint

@@ -148,7 +148,7 @@ class SourceFinder:
         return files, [self._text(name, files, Readers())]
 
     def _text_as_begun(self, name: str) -> Source | None:
-        """The way of reading this entry in whose tokens the checkpoint has a position."""
+        """The entry with the files and readers that the resumed run began with, if any match."""
         if not self._resumed.positions:
             return None
         listings, now = self._rules.earlier_files(name, False), []

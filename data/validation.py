@@ -39,18 +39,19 @@ def choose_rows(corpus: Corpus, seq_len: int, limit: float = 0) -> list[Stretch]
         start, end = max(end, 1), end + sum(split.tokens for split in splits)
         if start < end:
             first, last = (start - 1) // seq_len, (end - 2) // seq_len
-            every = last - first + 1
-            count = every if kept == 1 else max(int((end - start) * kept / seq_len), 1)
-            stretches.append(Stretch(label, range(start, end), first + _spread(count, every)))
+            total = last - first + 1
+            count = total if kept == 1 else max(int((end - start) * kept / seq_len), 1)
+            stretches.append(Stretch(label, range(start, end), first + _spread(count, total)))
     for split in corpus.validation:
-        if split.packing and (every := split.packing.rows):
-            rows = _spread(max(int(every * kept), 1), every)
+        if split.packing and (total := split.packing.rows):
+            rows = _spread(max(int(total * kept), 1), total)
             stretches.append(Stretch(split.label, range(0), rows, split))
     return stretches
 
 
-def _spread(count: int, every: int) -> Numbers:
-    return (2 * np.arange(count) + 1) * every // (2 * count)
+def _spread(count: int, total: int) -> Numbers:
+    """`count` evenly spaced numbers below `total`."""
+    return (2 * np.arange(count) + 1) * total // (2 * count)
 
 
 def _text(corpus: Corpus) -> list[Split]:

@@ -14,7 +14,7 @@ from support.log import log
 from support.text import shown
 
 SOURCE_CONFIG = "source_config.json"  # as config.json, it would pass the folder off as a model
-SOURCE_WRAPPER = "source_wrapper.json"  # a multimodal model's; the other is then its text model's
+SOURCE_WRAPPER = "source_wrapper.json"  # a multimodal config; SOURCE_CONFIG then has its text part
 GENERATION = "generation_config.json"
 _PROCESSORS = (
     "processor_config.json",

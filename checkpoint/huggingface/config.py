@@ -43,7 +43,7 @@ class Pretrained:
 class ExportConfig(NamedTuple):
     """A model as an export describes it."""
 
-    family: Family  # the model's family, or a fallback that computes the same
+    family: Family  # the model's family, or one of its `stand_ins` that computes the same
     config: dict[str, Any]
     notices: list[str]
 
@@ -123,7 +123,7 @@ def merge_with_source(
     """Keep the model's original config.json, and overwrite only what has changed since."""
     family, ours, catalog = published.family, published.config, model.catalog
     before: dict[str, Any] = {}
-    with suppress(Unsupported):  # fails for a fallback family; then all our keys are written
+    with suppress(Unsupported):  # fails for a stand-in family; then all our keys are written
         came = _parse(source, family, catalog)
         before = _written(family, came.architecture, came.max_positions)
     kept = {key: value for key, value in source.items() if key in ours or key not in before}
@@ -192,12 +192,8 @@ def _quantization(config: Settings) -> Quantization | None:
     groups = Settings(stated.group("config_groups"))
     if (method, stated.get("format"), len(groups)) == ("compressed-tensors", "pack-quantized", 1):
         weights = Settings(Settings(groups.group(*groups)).group("weights"))
-        for key, value in {
-            "num_bits": 4,
-            "type": "int",
-            "symmetric": True,
-            "strategy": "group",
-        }.items():
+        required = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}
+        for key, value in required.items():
             weights.require(key, value)
         stated.require("transform_config", {})
         return Quantization("compressed-tensors", (weights.count("group_size"),))

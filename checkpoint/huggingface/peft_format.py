@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from packaging.version import InvalidVersion, Version
-from safetensors import SafetensorError, safe_open
 
 from checkpoint.huggingface.repository import ADAPTER_CONFIG, INDEX, SINGLE, Repository
 from conf.schema import LoraConfig
@@ -179,15 +178,9 @@ def _stored_shapes(repository: Repository) -> tuple[Path, Shapes]:
             f"it has no {WEIGHTS}",
             "Pipeloom never loads pickle (.bin) files. If you trust it, save it again with peft.",
         )
-    try:
-        with safe_open(file, "np") as stored:
-            names = stored.offset_keys()
-            return file, {name: tuple(stored.get_slice(name).get_shape()) for name in names}
-    except (SafetensorError, OSError) as error:
-        raise repository.error(
-            f"{WEIGHTS} is not a readable safetensors file ({error})",
-            "Copy or download it again. In a git clone, run `git lfs pull`.",
-        ) from error
+    with repository.open_tensors(file, "np") as stored:
+        names = stored.offset_keys()
+        return file, {name: tuple(stored.get_slice(name).get_shape()) for name in names}
 
 
 def _with_adapter(base: Model, config: Settings, shapes: Shapes, naming: Naming) -> Model:
@@ -206,7 +199,7 @@ def _with_adapter(base: Model, config: Settings, shapes: Shapes, naming: Naming)
                 if (shapes.get(b, ())[:1], shapes.get(a, ())[1:]) == ((outputs,), (inputs,)):
                     adapted.add(name)
                     is_down, own = spec.fused.parts == 1, shapes[a][0] // spec.expert[1]
-                    gate_up_rank = gate_up_rank or rank if is_down else own
+                    gate_up_rank = (gate_up_rank or rank) if is_down else own
     if not adapted:
         raise Unsupported("no target is a matrix of its base's layers")
     if gate_up_rank and _swaps_fused_factors(config) and family.name != "gpt_oss":

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from data.hub import HubError, HubSnapshot, NotCached, open_snapshot
 from support.errors import UserError
 from support.text import shown
@@ -66,6 +68,17 @@ class Repository:
         if not isinstance(document, dict):
             raise self.error(f"{name} is not a JSON object", "Repair that file.")
         return document
+
+    @contextmanager
+    def open_tensors(self, path: Path, framework: str) -> Iterator[Any]:
+        try:
+            with safe_open(path, framework) as file:
+                yield file
+        except (SafetensorError, OSError) as error:
+            raise self.error(
+                f"{path.name} is not a readable safetensors file ({error})",
+                "Copy or download it again. In a git clone, run `git lfs pull`.",
+            ) from error
 
     def error(self, problem: str, advice: str) -> UserError:
         name = shown(self.name)

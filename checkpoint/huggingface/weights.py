@@ -1,13 +1,11 @@
 """A published model's weights: fetched and checked once, then read in slices by each rank."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
@@ -98,7 +96,7 @@ class _TensorFiles:
         self.repository = repository
         self._stored: dict[str, _Stored] = {}
         for path in paths:
-            with self._opened(path) as file:
+            with repository.open_tensors(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 (it is not a dict)
                     if name.endswith(_DERIVED):
                         continue
@@ -109,7 +107,7 @@ class _TensorFiles:
                         raise repository.error(problem, "Copy or download the model again.")
                     view = file.get_slice(name)
                     self._stored[name] = _Stored(path, tuple(view.get_shape()), view.get_dtype())
-        # As if nothing were quantized.
+        # `tensors` has each quantized tensor once, under its plain name and shape.
         self.tensors, self._quantized = dict(self._stored), dict[str, Quantized]()
         if quantization:
             self._join_quantized(FORMATS[quantization.method](quantization.block))
@@ -155,20 +153,9 @@ class _TensorFiles:
         if name not in self._stored:
             raise self.repository.error(f"its weights lack {name}", _MISMATCH)
         # Opened for each read, so that its mapped pages are released.
-        with self._opened(self._stored[name].path) as file:
+        with self.repository.open_tensors(self._stored[name].path, "pt") as file:
             values: Tensor = file.get_slice(name)[region]
         return values
-
-    @contextmanager
-    def _opened(self, path: Path) -> Iterator[Any]:
-        try:
-            with safe_open(path, "pt") as file:
-                yield file
-        except (SafetensorError, OSError) as error:
-            raise self.repository.error(
-                f"{path.name} is not a readable safetensors file ({error})",
-                "Copy or download it again. In a git clone, run `git lfs pull`.",
-            ) from error
 
 
 def _weight_files(repository: Repository) -> list[Path]:

@@ -22,14 +22,9 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
     "human": "user",
 }
+LIST_KEYS = ("messages", "conversations", "conversation")  # each holds a list of messages
 # The keys of the standard form. Of several shapes, the first that matches wins.
-SHAPES = (
-    ("messages",),
-    ("conversations",),
-    ("conversation",),
-    ("prompt", "completion"),
-    ("instruction", "output"),
-)
+SHAPES = (*((key,) for key in LIST_KEYS), ("prompt", "completion"), ("instruction", "output"))
 CALL_ROLES = ("function_call", "tool_call")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")

@@ -37,7 +37,7 @@ class Packing:
     cut: int  # conversations that are truncated to fit a row
     left_out: int  # conversations that truncation would leave with no trained token
     longest: int
-    pairs: bool = False  # a pair is never cut, and leaves a row's last token, which is no input
+    pairs: bool = False  # pairs are never cut, and leave a row's last token free: it is no input
 
     @property
     def enough(self) -> int:
@@ -75,12 +75,8 @@ def plan_packing(
     for number in range(piles):
         kept, trained, whole = _measure(file, _members(conversations, number, piles), size, pairs)
         pile_rows.append(len(best_fit(kept, size)))
-        totals += [
-            kept.sum(),
-            trained.sum(),
-            ((kept > 0) & (whole > size)).sum(),
-            (kept == 0).sum(),
-        ]
+        is_cut = (kept > 0) & (whole > size)
+        totals += [kept.sum(), trained.sum(), is_cut.sum(), (kept == 0).sum()]
         longest = max(longest, int(whole.max()))
         advance(len(kept))
     tokens, trained_tokens, cut, left_out = totals.tolist()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data.chat.conversation import Conversation, parse_json, role_of, shape_of
+from data.chat.conversation import LIST_KEYS, Conversation, parse_json, role_of, shape_of
 from data.chat.dialects import ANSWERS, KEYS, QUESTIONS, as_messages_or_text, filled_fields
 from data.chat.masks import ChatEncoder, EncodedChat
 from data.chat.records import as_conversation
@@ -26,8 +26,8 @@ from support.text import some
 
 _CHOSEN = ("chosen", "chosen_response")
 _REJECTED = ("rejected", "rejected_response", "rejected_messages")
-_LISTS = ("messages", "conversations", "conversation")
-_OF_A_CHAT = {"system", "system_prompt", "history", "tools", "context", *_LISTS, *QUESTIONS}
+# With any of these keys, a pair gets the chat template. With only `prompt`, it may be plain text.
+_OF_A_CHAT = {"system", "system_prompt", "history", "tools", "context", *LIST_KEYS, *QUESTIONS}
 _OF_A_CHAT.remove("prompt")
 _BATCH_PAIRS = 64
 
@@ -61,15 +61,18 @@ class PairReader(RecordReader):
 
 def holds_pairs(files: list[Path], text_key: str) -> bool:
     """Decide by the first record."""
+    if text_key != "auto":
+        return False
     records = RecordReader(files, text_key).records({*KEYS, *_REJECTED}, _is_pair)
     with suppress(UserError), closing(records):
-        for _, record in records if text_key == "auto" else ():
+        for _, record in records:
             return _is_pair([key for key in record if record[key] is not None])
     return False
 
 
 def _is_pair(names: list[str]) -> bool:
     keys = set(map(plain_key, names))
+    # Beside rejected_response or rejected_messages, the chosen side has an ordinary key.
     has_chosen = keys.intersection(_CHOSEN) or (keys.intersection(_REJECTED[1:]) and len(keys) > 1)
     return bool(has_chosen and keys.intersection(_REJECTED))
 
@@ -80,10 +83,10 @@ def _sides(fields: Record, keys: list[str]) -> tuple[Conversation | Text, ...]:
         next((as_messages_or_text(fields[key]) for key in own if key in fields), None)
         for own in (_CHOSEN, _REJECTED)
     )
-    if listed := next((key for key in _LISTS if key in rest), None):
+    if listed := next((key for key in LIST_KEYS if key in rest), None):
         messages = parse_json(rest[listed], list, listed)
         if messages and isinstance(messages[-1], dict) and role_of(messages[-1]) == "assistant":
-            chosen, messages = messages[-1:] if chosen is None else chosen, messages[:-1]
+            chosen, messages = (messages[-1:] if chosen is None else chosen), messages[:-1]
         rest[listed] = messages
     elif chosen is None:
         chosen = next((rest[key] for key in ANSWERS if key in rest), None)
@@ -117,7 +120,7 @@ def _conversation(rest: Record, listed: str | None, side: Any) -> Conversation:
     replies = [side] if isinstance(side, dict) else side
     rest = {key: value for key, value in rest.items() if key not in ANSWERS}
     if replies and isinstance(replies[0], dict) and role_of(replies[0]) != "assistant":
-        others = {key: value for key, value in rest.items() if key not in (*_LISTS, *QUESTIONS)}
+        others = {key: value for key, value in rest.items() if key not in (*LIST_KEYS, *QUESTIONS)}
         asked = as_messages_or_text(rest.get("prompt"))
         holds_prompt = not (asked and isinstance(asked, list)) or asked[-1] in replies
         return as_conversation(others | {"messages": replies if holds_prompt else asked + replies})

@@ -20,7 +20,7 @@ from jinja2.visitor import NodeTransformer
 
 from data.chat.conversation import Message
 from data.reading.fields import BadRecord
-from data.reading.files import SHIPPED
+from data.reading.files import SHIPPED, shipped_file
 from data.reading.text import read_text
 from data.tokenizing.tokenizer import HuggingFaceTokenizer, Tokenizer
 from data.tokenizing.tokenizer_files import (
@@ -40,7 +40,7 @@ CHATML = f"{SHIPPED}chatml.jinja"
 TODAY = datetime(2024, 7, 26)
 TAGS = "pipeloom_tags"  # a variable: the two texts to write around each generation block
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_MAX_STEPS, _MAX_BYTES = 1_000_000, 2**27  # loop steps and calls of a rendering; any one value
+_MAX_STEPS, _MAX_BYTES = 1_000_000, 2**27  # a rendering's loop steps and calls; one value's size
 
 
 class ChatTemplate:
@@ -123,9 +123,7 @@ def _with_json_arguments(message: Message) -> Message:
 
 
 def _read(name: str, setting: str) -> dict[str, str]:
-    path = Path(name).expanduser()
-    if name.startswith(SHIPPED):
-        path = Path(__file__).parents[1] / "shipped" / name.removeprefix(SHIPPED)
+    path = shipped_file(name) or Path(name).expanduser()
     if not path.is_file():
         raise UserError(
             f"the chat template {shown(name)[:200]} is not a file\n"

@@ -53,10 +53,14 @@ def parse_entries(entries: list[Any], key: str) -> list[tuple[str, float | None]
             raise UserError(
                 f"{key}[{index}] has the weight {weight!r}\nGive a number that is 0 or more."
             )
-        if str(path).startswith(SHIPPED):
-            path = Path(__file__).parents[1] / "shipped" / str(path).removeprefix(SHIPPED)
-        parsed.append((str(path), weight))
+        parsed.append((str(shipped_file(str(path)) or path), weight))
     return parsed
+
+
+def shipped_file(name: str) -> Path | None:
+    """The file that a name such as pipeloom:chatml.jinja stands for. None for other names."""
+    folder = Path(__file__).parents[1] / "shipped"
+    return folder / name.removeprefix(SHIPPED) if name.startswith(SHIPPED) else None
 
 
 def plain_suffix(path: Path) -> str:
@@ -76,6 +80,10 @@ def file_format(path: Path) -> str | None:
 
 def is_code(path: Path) -> bool:
     return plain_suffix(path) in _CODE_SUFFIXES
+
+
+def _is_prose(path: Path) -> bool:
+    return file_format(path) in ("text", None) and not is_code(path)
 
 
 def token_prefixes(name: str) -> list[Path]:
@@ -210,8 +218,7 @@ def without_descriptions(name: str, files: dict[Path, bool], taken: list[Path]) 
 
 
 def _is_about(file: Path) -> bool:
-    is_prose = file_format(file) in ("text", None) and not is_code(file)
-    return is_prose and bool(_ABOUT.fullmatch(file.name))
+    return _is_prose(file) and bool(_ABOUT.fullmatch(file.name))
 
 
 def _not_saved(folder: Path, files: list[Path]) -> set[Path]:
@@ -291,7 +298,7 @@ def split_names(files: list[Path], root: Path) -> dict[Path, str]:
         parts = (*parts[-1:], *parts) if _NUMBERED.search(file.name) else parts
         if part := next(filter(split_of, parts), None):
             found[file] = part
-    prose = [file for file in files if file_format(file) in ("text", None) and not is_code(file)]
+    prose = list(filter(_is_prose, files))
     # A title may contain a word such as "test", so prose counts as split only if every file names a
     # split and one of them is train.
     if set(prose) <= found.keys() and any(split_of(found[file]) == "train" for file in prose):
@@ -338,7 +345,6 @@ def _titles(naming: dict[Path, str], files: list[Path], root: Path) -> set[Path]
         part for file in files if file not in naming for part in file.relative_to(root).parts
     }
     subjects = {tuple(w for w in _words(part) if w not in _SPLITS) for part in training | unsplit}
-
     has_training = any(not _ends_as_a_topic(part) for part in training)
 
     def is_split(part: str) -> bool:

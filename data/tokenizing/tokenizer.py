@@ -117,7 +117,7 @@ class _ByteTokenizer(Tokenizer):
     """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
 
     def __init__(self, stored: Tokenizer | None = None) -> None:
-        self._stored = stored  # its files may say more, such as a chat template
+        self._stored = stored  # the same tokenizer from files, which may add a chat template
         self.name, self.vocab_size, self.eod_id = "bytes", 257, 256
         self.vocabulary, self.named_ids = _byte_vocabulary(), {"eos_token": self.eod_id}
         self.fingerprint = fingerprint(self.vocabulary, {}, self.eod_id, self.encode(PROBE))
@@ -167,6 +167,7 @@ class HuggingFaceTokenizer(Tokenizer):
     """A tokenizer.json, with the files that transformers keeps beside it."""
 
     def __init__(self, name: str, files: Files, released: bool = False) -> None:
+        """`released` reads it as version 0.1.0 did: see `as_released`."""
         self.name, self._files = name, files
         self._backend = backend = _load_backend(name, files[DEFINITION])
         self._settings = json_in(files, SETTINGS, name)

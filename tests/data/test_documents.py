@@ -225,7 +225,7 @@ def test_folders_and_globs_give_each_file_once_in_a_fixed_order(tmp_path):
     with held_back() as notices:
         assert text_files([str(root), str(root / "e.md")]) == [root / n for n in names]
     assert "left out 1 file: photo.png" in notices[0]
-    assert text_files([f"{tmp_path}/my*/b/?.*"], print) == [root / n for n in names[1:3]]
+    assert text_files([f"{tmp_path}/my*/b/?.*"]) == [root / n for n in names[1:3]]
 
 
 def test_paths_without_text_are_refused(tmp_path):
@@ -237,7 +237,7 @@ def test_paths_without_text_are_refused(tmp_path):
         ("gone.txt", "broken link"),
     ]:
         with pytest.raises(UserError, match=problem):
-            text_files([str(tmp_path / name)], print)
+            text_files([str(tmp_path / name)])
 
 
 @pytest.mark.parametrize(("content", "expected"), [(JSONL, TEXTS), ("{a}\n", ["{a}"]), ("", [""])])
@@ -245,7 +245,7 @@ def test_paths_without_text_are_refused(tmp_path):
 def test_content_decides_where_the_name_does_not(tmp_path, name, content, expected):
     path = tmp_path / name
     path.write_bytes(gzip.compress(content.encode()) if name.endswith("gz") else content.encode())
-    assert list(map("".join, DocumentReader(text_files([str(path)], print), "text"))) == expected
+    assert list(map("".join, DocumentReader(text_files([str(path)]), "text"))) == expected
 
 
 SHEET = ["a, b; c", 'She said "hi"\nand left', "007", "NA", "Café\t🙂"]

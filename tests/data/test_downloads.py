@@ -120,10 +120,10 @@ def test_a_folder_of_unreadable_data_is_not_taken_for_its_readme():
 def test_a_saved_data_set_that_lacks_a_shard_is_refused():
     make("state.json dataset_info.json data-1.arrow")
     with pytest.raises(UserError, match=r"data-0\.arrow is missing"):
-        text_files(["d"], print)
+        text_files(["d"])
     Path("d/state.json").write_text("{")
     with pytest.raises(UserError, match=r"cannot read the list of files in d/state\.json"):
-        text_files(["d"], print)
+        text_files(["d"])
 
 
 def test_one_folder_gives_each_use_its_split():
