@@ -11,6 +11,7 @@ from checkpoint.load import load_newest
 from checkpoint.manifest import CARRIED, REFERENCE_FILE, Manifest, RunState
 from conf.values import flatten
 from model.pieces import Piece
+from parallel.engine import StepResult
 from parallel.weights.shard import Shard
 from support.log import log
 from support.progress import progress
@@ -44,7 +45,7 @@ class Learner:
         self.base = job.origin.base
         self.loaded = job  # with the origin that the weights really came from
         self.reference: Reference | None = None
-        self._carried: bytes | None = None  # rank 0 has it
+        self._carried: bytes | None = None  # on rank 0: the tensors that the run leaves alone
         self.resumed = False  # from a checkpoint of its own, as is also a restarted new run
         self.run_id: str = rank.host.gather(new_run_id())[0]
         with progress("loading the weights"):
@@ -61,6 +62,12 @@ class Learner:
     def count_step(self, tokens: int) -> None:
         self.steps_done, self.tokens = self.steps_done + 1, self.tokens + tokens
         self._updates_done = self.optimizer.steps
+
+    def step_metrics(self, result: StepResult, lr: float, tokens: int, seconds: float) -> Metrics:
+        """The metrics of the step that was just counted, which trained on `tokens`."""
+        metrics = {"step": self.steps_done, **result.metrics, "lr": lr, "tokens": self.tokens}
+        metrics |= {"step_time_s": seconds, "tokens_per_s": tokens / seconds}
+        return metrics if result.finite else metrics | {"skipped": 1}
 
     def data_state(self) -> dict[str, Any]:
         return self.restored.data if self.restored else {}
@@ -107,7 +114,7 @@ class Learner:
         job, origin, gather = self.job, self.job.origin, self.rank.host.gather
         self.rank.activity.restart("storage", "loading weights")
         tensors = self.tensors(owned_only=False)
-        if origin.kind == "checkpoint" and kept_start(job.run_dir):  # since a restart's first try
+        if origin.kind == "checkpoint" and kept_start(job.run_dir):  # copied before a restart
             job = replace(job, origin=replace(origin, folder=start_folder(job.run_dir)))
         recover = self._recover if job.setup.architecture.lora.rank else None
         if manifest := load_newest(job.run_dir, tensors, self.rank.number, gather, recover):
@@ -117,17 +124,13 @@ class Learner:
             job = replace(job, origin=replace(origin, kind="resume", folder=folder))
         elif origin.folder and (loaded := origin.goes_on_from(job.config)):
             fill_state(job, tensors, gather)
-            state, folder = (
-                replace(loaded, data={} if origin.new_tokenizer else loaded.data),
-                origin.folder,
-            )
+            state = replace(loaded, data={} if origin.new_tokenizer else loaded.data)
+            folder = origin.folder
         else:
             fill_weights(job, tensors["weight"], gather)
             self.loaded = job
-            self.base, self._carried = (
-                identify_base(job, self.rank),
-                carried_tensors(job, self.rank),
-            )
+            self.base = identify_base(job, self.rank)
+            self._carried = carried_tensors(job, self.rank)
             if origin.folder:
                 log.info(f"Starting from the weights of {origin.name}.")
             return None

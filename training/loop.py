@@ -29,9 +29,7 @@ class Ending:
     checkpoint: Path | None
 
 
-def train(
-    job: Job, rank: Rank, display: Reporter, on_start: Callable[[], None] = lambda: None
-) -> Ending:
+def train(job: Job, rank: Rank, display: Reporter, on_start: Callable[[], None]) -> Ending:
     """Rank 0 calls `on_start` before the job's settings become the run's, if they ever do."""
     return _Loop(job, rank, display, on_start).run()
 
@@ -45,13 +43,13 @@ class _Loop:
         check_device_memory(self.trainer)
         self.saving = Saving(self.trainer)
         self.recorder = Recorder(self.trainer, display, on_start)
-        self.all_failed = True  # whether all ranks share the error; a step or validation may not
+        self.all_failed = True  # False after an error that may have struck only this rank
         self.before_training: Metrics = {}  # for the first step's line
 
     def run(self) -> Ending:
         trainer, recorder = self.trainer, self.recorder
         try:
-            if trainer.stop_agreed:  # while it scored its reference, which this keeps
+            if trainer.stop_agreed:  # while scoring DPO's reference; a save keeps the scores
                 recorder.start()
                 self.saving.save()
             else:

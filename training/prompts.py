@@ -39,14 +39,14 @@ class Prompts:
 
     def _encode(self, prompt: str | list[Message]) -> list[int]:
         start = []
-        if isinstance(prompt, str) and self._template.path:  # the tokenizer has none
+        if isinstance(prompt, str) and self._template.path:  # a fallback: there is no template
             text, start = prompt, self._start_ids
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             # They are read as in training, where a reply ends them.
             whole = as_conversation({"messages": [*messages, {"role": "assistant", "content": ""}]})
             text = self._template.render(whole.messages[:-1], {}, prompt=True)
-        as_document(text)
+        as_document(text)  # refuses a text that is too long, or is not valid Unicode
         return [*start, *self._tokenizer.encode_with_offsets([text])[0][0]]
 
     @cached_property

@@ -139,7 +139,7 @@ def _check_is_ours(run_dir: Path) -> None:
             f"run.dir {run_dir} is a checkpoint or a folder of them, not a run's folder\n"
             "Give its run's folder to resume, or start a new run from it with checkpoint.load."
         )
-    config = run_dir / "config.yaml"
+    config = run_dir / "config.yaml"  # a run's own has every key, such as launch.nnodes
     begun = (run_dir / LOG).exists() and config.is_file() and b"nnodes:" in config.read_bytes()
     if not (begun or step_folders(run_dir)):
         for name in ("config.yaml", "metrics.jsonl"):

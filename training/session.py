@@ -122,9 +122,7 @@ class Session:
         result = self._engine.optim_step(learner.optimizer, lr)
         learner.count_step(self._tokens)
         seconds = time.perf_counter() - self._started
-        metrics = {"step": self.step, **result.metrics, "lr": lr, "tokens": learner.tokens}
-        metrics |= {"step_time_s": seconds, "tokens_per_s": self._tokens / seconds}
-        metrics |= {} if result.finite else {"skipped": 1}
+        metrics = learner.step_metrics(result, lr, self._tokens, seconds)
         self._tokens, self._started = 0, time.perf_counter()
         self._recorder.start()
         self._recorder.log(metrics)
@@ -167,10 +165,8 @@ class Session:
         return together(rank.host.gather, lambda: rank.number or list(self._published))[0], b""
 
     def tensor(self, name: str, dtype: str) -> Answer:
-        parts, merged = (
-            self._published[name],
-            MergedWeights(self._job.setup.architecture, self._fetch),
-        )
+        parts = self._published[name]
+        merged = MergedWeights(self._job.setup.architecture, self._fetch)
         blocks = [block.flatten() for block in merged.published(parts, getattr(torch, dtype))]
         whole = torch.cat(blocks).view(next(iter(parts.values())).shape)
         return None, safetensors.torch.save({name: whole})

@@ -12,7 +12,6 @@ from checkpoint.agreement import agree
 from data.samples import Samples
 from data.stream import TrainingStream
 from parallel import device
-from parallel.engine import StepResult
 from support.errors import UserError
 from support.log import log
 from training.evaluate import validation_steps
@@ -67,8 +66,12 @@ class Trainer(Learner):
 
         self.skipped_in_a_row = 0 if result.finite else self.skipped_in_a_row + 1
         self._position = copy(self.stream)
-        self.count_step(self.job.setup.step_tokens)
-        metrics = self._metrics(result, lr, ranks, time.perf_counter() - started)
+        tokens, seconds = self.job.setup.step_tokens, time.perf_counter() - started
+        self.count_step(tokens)
+        metrics = self.step_metrics(result, lr, tokens, seconds)
+        if self.rank.number == 0:
+            metrics |= {f"epochs/{label}": n for label, n in self.stream.epochs().items()}
+            metrics |= self._speeds.metrics(ranks, seconds)
         if tracing:
             self._write_trace()
         return metrics
@@ -120,25 +123,6 @@ class Trainer(Learner):
         if failed:
             agree(rank.host.gather, problem)
         return rows
-
-    def _metrics(
-        self, result: StepResult, lr: float, ranks: list[list[float]], seconds: float
-    ) -> Metrics:
-        tokens = self.job.setup.step_tokens
-        metrics = {
-            "step": self.steps_done,
-            **result.metrics,
-            "lr": lr,
-            "tokens": self.tokens,
-            "step_time_s": seconds,
-            "tokens_per_s": tokens / seconds,
-        }
-        if not result.finite:
-            metrics["skipped"] = 1
-        if self.rank.number == 0:
-            metrics |= {f"epochs/{label}": n for label, n in self.stream.epochs().items()}
-            metrics |= self._speeds.metrics(ranks, seconds)
-        return metrics
 
     def _synchronize(self) -> None:
         self.engine.weights.wait_for_all_gather()  # so that a hung all-gather is reported as such

@@ -18,7 +18,7 @@ from support.log import log
 from support.text import counted, shown
 from training.job.data import job_tokenizer
 from training.job.origin import Origin, differences
-from training.job.search import searched
+from training.job.search import layout_word, searched
 
 _DEPTH = ("num_layers", "mtp_layers")
 _GROWING = ("vocab_size", "mtp_layers")
@@ -33,7 +33,7 @@ def settle_model(config: Config, origin: Origin, catalog: Catalog) -> tuple[Conf
     vocab_size = config.model.vocab_size or job_tokenizer(config, origin).vocab_size
     if origin.adapter and not config.states("model.vocab_size"):  # it may have rows of new tokens
         vocab_size = max(vocab_size, max(config.model.lora.tokens or [0]) + 1)
-    config = complete_model(config, vocab_size, catalog)
+    config = _complete_model(config, vocab_size, catalog)
     moe = config.model.moe
     if origin.kind == "fresh" and moe.experts and moe.top_k == 1 and moe.normalize:
         if config.source("model.moe.normalize") >= SetBy.FILE:
@@ -51,8 +51,7 @@ def settle_model(config: Config, origin: Origin, catalog: Catalog) -> tuple[Conf
 def _read_layout(config: Config, origin: Origin) -> tuple[Config, LayoutChoice]:
     """Parse parallel.layout, and settle the model's numbers of layers."""
     model, parallel = config.model, config.parallel
-    word = str(parallel.layout)[:20].strip("'\" \r\n").lower()
-    if word in ("even", "auto"):
+    if (word := layout_word(config)) in ("even", "auto"):
         layers = model.default_layers if model.num_layers is None else model.num_layers
         published = getattr(origin.architecture, "mtp_layers", 0) * (origin.kind == "pretrained")
         mtp_layers = published if model.mtp_layers is None else model.mtp_layers
@@ -71,7 +70,7 @@ def _read_layout(config: Config, origin: Origin) -> tuple[Config, LayoutChoice]:
     return with_keys(config, depth), layout
 
 
-def complete_model(config: Config, vocab_size: int, catalog: Catalog) -> Config:
+def _complete_model(config: Config, vocab_size: int, catalog: Catalog) -> Config:
     """Fills the keys that follow from others. The depth must be set by now."""
     model = config.model
     if model.head_dim is None and model.hidden_size % model.num_heads:
@@ -97,9 +96,9 @@ def complete_model(config: Config, vocab_size: int, catalog: Catalog) -> Config:
     return with_keys(config, filled)
 
 
-def build_architecture(model: ModelConfig, catalog: Catalog | None = None) -> Model:
-    """Build and check the architecture. `model` must have been through `complete_model`."""
-    architecture = _as_given(model, catalog or Catalog())
+def build_architecture(model: ModelConfig, catalog: Catalog) -> Model:
+    """Build and check the architecture. `model` must have been through `settle_model`."""
+    architecture = _as_given(model, catalog)
     _check_heads(architecture)
     _check_rope(architecture.rope)
     _check_windows(architecture)
@@ -136,9 +135,13 @@ def _check_windows(model: Model) -> None:
             "model.sliding_layers has no effect without a window\n"
             "Set model.sliding_window, or remove it."
         )
-    if beyond := [number for number in model.sliding_layers if number >= model.num_layers]:
+    _check_layer_numbers("model.sliding_layers", model.sliding_layers, model)
+
+
+def _check_layer_numbers(key: str, numbers: list[int], model: Model) -> None:
+    if beyond := [number for number in numbers if number >= model.num_layers]:
         raise UserError(
-            f"model.sliding_layers names layer {beyond[0]}, but there are {model.num_layers}\n"
+            f"{key} names layer {beyond[0]}, but there are {model.num_layers}\n"
             "Count the layers from 0."
         )
 
@@ -210,7 +213,7 @@ def _check_against_weights(architecture: Model, origin: Origin) -> None:
     if origin.kind == "resume":
         theirs.setdefault("quantize", None)
     changed = [key for key in ours if key in theirs and ours[key] != theirs[key]]
-    if origin.architecture.head == "score" != architecture.head:
+    if origin.architecture.head == "score" and architecture.head != "score":
         raise UserError(f"{origin.name} is a reward model, with no head for tokens\nTake another.")
     free = ("mtp_layers",) if origin.kind == "pretrained" or architecture.head == "score" else ()
     allowed = [
@@ -248,6 +251,7 @@ def _way_out(origin: Origin, only_allowed: bool) -> str:
 
 
 def _is_fixed(key: str, value: Any, typed: set[str]) -> bool:
+    """Whether the user has set a key, so that the loaded weights do not overrule it."""
     if key in _DEPTH or (key.startswith("options.") and "model.options" in typed):
         return value is not None
     return f"model.{key}" in typed
@@ -289,12 +293,9 @@ def _check_experts(model: Model, keys: MoeConfig) -> None:
         )
     if problem := group_problem(moe):
         raise UserError(f"{problem}\nChange model.moe.groups or model.moe.top_groups.")
-    if beyond := [number for number in moe.also_dense or () if number >= model.num_layers]:
-        raise UserError(
-            f"model.moe.also_dense names layer {beyond[0]}, but there are {model.num_layers}\n"
-            "Count the layers from 0."
-        )
-    for key in filter(vars(model).get, ("mlp", "mlp_bias")):
+    _check_layer_numbers("model.moe.also_dense", moe.also_dense or [], model)
+    if model.mlp or model.mlp_bias:
+        key = "mlp" if model.mlp else "mlp_bias"
         raise UserError(f"model.{key} is not for experts\nRemove it, or set model.moe.experts=0.")
 
 

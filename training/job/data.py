@@ -112,7 +112,7 @@ def open_data(
     tokenizer, files, _ = tokens
     if purpose in WITHOUT_DATA:
         if template := config.data.chat_template:
-            files = for_chat(files, tokenizer, template, must_stop=False)
+            files = _for_chat(files, tokenizer, template, must_stop=False)
         return JobData(Corpus((), ()), files, tokenizer.fingerprint)
     train, rows, trains = config.train, config.model.vocab_size or 0, purpose != "eval"
     resumed = origin.data_state(config)
@@ -150,11 +150,11 @@ def open_data(
     is_templated = any(part.packing and not part.source.plain_pairs for part in corpus.training)
     if purpose in ("train", "preview") and (template or is_templated):
         is_new = corpus.has_conversations and not (origin.goes_on_from(config) or pairs)
-        files = for_chat(files, tokenizer, template, must_stop=is_new)
+        files = _for_chat(files, tokenizer, template, must_stop=is_new)
     return JobData(corpus, files, tokenizer.fingerprint)
 
 
-def for_chat(files: Files, tokenizer: Tokenizer, path: str | None, must_stop: bool) -> Files:
+def _for_chat(files: Files, tokenizer: Tokenizer, path: str | None, must_stop: bool) -> Files:
     """Amend a checkpoint's `files`, so that an export has the chat template and its stop tokens."""
     from data.chat.template import ChatTemplate, Endings
 
@@ -257,25 +257,25 @@ def _after_checkpoint(config: Config, origin: Origin) -> Tokens:
     own_files = {name: stored[name] for name in stored if name not in (*MODEL_FILES, DATA_RULES)}
     old = tokenizer_from(own_files, origin.tokenizer)
     new = job_tokenizer(config, origin) if config.data.tokenizer else old
-    is_released = DATA_RULES not in stored
+    is_old = DATA_RULES not in stored  # the run began under version 0.1.0, see `as_released`
     same = origin.state.tokenizer_fingerprint == new.fingerprint or (
-        is_released and origin.state.tokenizer_fingerprint == new.as_released().fingerprint
+        is_old and origin.state.tokenizer_fingerprint == new.as_released().fingerprint
     )
     anew = not same
     if not same:
         _check_extends(new, old, origin)
         log.info(f"The tokenizer adds tokens to that of {origin.name}, so the data starts anew.")
     elif origin.goes_on_from(config):
-        began = () if is_released else tuple(json.loads(stored[DATA_RULES])["start_ids"])
+        began = () if is_old else tuple(json.loads(stored[DATA_RULES])["start_ids"])
         anew = _start_changes(config.data.add_bos, began, origin)
         if not anew and began != new.start_ids and config.data.add_bos == "auto":
             gets = "get a" if began else "get no"
             log.info(f"Documents {gets} start token, as when the run of {origin.name} began.")
-        if not anew and is_released:  # later checkpoints then store no rules either
+        if not anew and is_old:  # later checkpoints then store no rules either
             if new.fingerprint != origin.state.tokenizer_fingerprint:
                 log.info(f"Only the tokens of {DEFINITION} count, as when that run began.")
             return Tokens(old.as_released(), stored)
-        if new.identity != old.identity and not is_released:
+        if new.identity != old.identity and not is_old:
             log.info(f"{shown(new.name)} has other settings than the tokenizer of {origin.name}.")
         new = new if anew else new.starting_with(began)
     new = new.with_bos(config.data.add_bos)

@@ -236,7 +236,7 @@ def _check_optim(config: Config, saved: dict[str, Any]) -> None:
         "decay_steps": optim.decay_steps and optim.decay_style == "constant",
         "wsd_shape": "optim.wsd_shape" in config.typed and optim.decay_style != "wsd",
     }
-    for key in filter(idle.get, idle):
+    if key := next(filter(idle.get, idle), None):
         unset = "set optim.decay_steps=null" if key == "decay_steps" else f"remove optim.{key}"
         raise UserError(
             f"optim.{key} has no effect with optim.decay_style={optim.decay_style}\n"

@@ -242,7 +242,7 @@ def _launchers_dp(config: Config, outer: Placement) -> int:
         "node_rank": launch.node_rank,
         "max_restarts": launch.max_restarts,
     }
-    for key in (key for key, is_set in own.items() if is_set):
+    if key := next(filter(own.get, own), None):
         raise UserError(
             f"launch.{key} has no effect, because {outer.launcher} starts the ranks\n"
             f"Remove it, and use {outer.launcher}'s own option."

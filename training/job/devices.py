@@ -302,7 +302,7 @@ def check_cluster(config: Config, outer: Placement | None) -> None:
             "or run the job on the cluster that it was planned for."
         )
     ranks = config.parallel.ranks_per_copy * (config.parallel.dp or 1)
-    local = outer.local_size if outer else ranks // nodes
+    local = local_ranks(config, outer)
     if outer and not _knows_local_size(outer):
         return
     wanted = min(cluster.gpus_per_node or (local if outer else here), ranks)

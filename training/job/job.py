@@ -66,7 +66,8 @@ class Job:
 
     @property
     def is_tuning(self) -> bool:
-        return is_tuning(self.config) or self.origin.base is not None  # a branch knows only that
+        """A run from a tuning run's checkpoint may show it only by its base."""
+        return is_tuning(self.config) or self.origin.base is not None
 
     @property
     def steps_per_epoch(self) -> float:

@@ -47,7 +47,7 @@ class Origin:
         return state.data if state else None
 
 
-def find_origin(config: Config, catalog: Catalog | None = None, leads: bool = True) -> Origin:
+def find_origin(config: Config, catalog: Catalog, leads: bool) -> Origin:
     """A run's own checkpoints come first, so that the command that began it also resumes it.
 
     Of the ranks that torchrun or srun started, only the one that `leads` looks for every file.
@@ -85,14 +85,14 @@ def find_origin(config: Config, catalog: Catalog | None = None, leads: bool = Tr
     return from_pretrained(name, catalog) if name else Origin()
 
 
-def from_pretrained(name: str, catalog: Catalog | None) -> Origin:
+def from_pretrained(name: str, catalog: Catalog) -> Origin:
     repository = Repository(name)
     if base := base_of(repository):
         return _from_adapter(repository, base, catalog)
     return _from_model(name, repository.pinned_name, catalog)
 
 
-def _from_adapter(repository: Repository, base: str, catalog: Catalog | None) -> Origin:
+def _from_adapter(repository: Repository, base: str, catalog: Catalog) -> Origin:
     try:
         origin = _from_model(repository.name, Repository(base).pinned_name, catalog)
     except UserError as error:
@@ -106,10 +106,10 @@ def _from_adapter(repository: Repository, base: str, catalog: Catalog | None) ->
     return replace(origin, architecture=adapter.model, tokenizer=tokenizer, adapter=adapter)
 
 
-def _from_model(name: str, source: str, catalog: Catalog | None) -> Origin:
+def _from_model(name: str, source: str, catalog: Catalog) -> Origin:
     """`source` pins the commit, in case the Hub's repository changes."""
     model = read_pretrained(source, catalog=catalog)
-    origin = Origin("pretrained", name, model.architecture, model.max_positions, source)
+    origin = Origin("pretrained", name, model.architecture, model.max_positions, tokenizer=source)
     return replace(origin, source=source, base=Base.named(source))
 
 

@@ -84,7 +84,7 @@ def load_plugins(sources: Sequence[str]) -> Plugins:
     modules = {source: _load(source) for source in sources}
     catalog, schedules = Catalog(), {schedule.name: schedule for schedule in BUILT_IN}
     seen: list[Plugin] = []
-    objectives, optimizers = dict(Plugins().objectives), dict(Plugins().optimizers)
+    objectives, optimizers = dict(_OBJECTIVES), dict(_OPTIMIZERS)
     for source, module in modules.items():
         own = [value for value in vars(module).values() if isinstance(value, Plugin)]
         if not own:
@@ -156,7 +156,7 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def describe_error(error: BaseException) -> str:
-    """Describe an error on one line, with the last place in a plug-in's own code."""
+    """Describe an error on one line, with its last place outside the code that runs plug-ins."""
     ours = (str(Path(__file__).parents[1]), str(Path(importlib.__file__).parent), "<")
     frames = traceback.extract_tb(error.__traceback__)
     places = [

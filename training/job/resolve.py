@@ -71,6 +71,7 @@ _LESS_MEMORY = (
     {"parallel.recompute": "full"},
     {"parallel.recompute": "full", "parallel.shard": "full"},
 )
+# Prefixes of the keys that `pipeloom.load` has no use for.
 _UP_TO_THE_CALLER = (
     *("objective.", "data.sources", "data.validation", "model.mtp_loss_weight"),
     *("train.steps", "train.epochs", "train.tokens", "train.eval_", "train.exit_"),
@@ -157,7 +158,7 @@ def resolve_job(config: Config, purpose: Purpose = "train", new_dir: Path | None
     check_cluster(config, job.outer)
     check_launch(config, job.setup, job.outer)
     if purpose == "train":
-        _check_steps(config, job.origin)
+        _check_steps(job)
     if training:
         check_labels(config)
         _note_if_not_exportable(job)
@@ -200,16 +201,16 @@ def _open(
     return origin, open_data(config, origin, tokens, purpose, objective.reads_pairs)
 
 
-def _for_rows(config: Config, chat: bool) -> Config:
+def _for_rows(config: Config, packs: bool) -> Config:
     """The context must hold a row, and the conversations in a row must not see each other."""
-    if chat and "data.mask_documents" in config.typed and not config.data.mask_documents:
+    if packs and "data.mask_documents" in config.typed and not config.data.mask_documents:
         raise UserError(
             "data.mask_documents=false would let the conversations of a row see each other\n"
             "Remove it."
         )
     keys = {
         "model.max_positions": max(config.model.max_positions or 0, config.train.seq_len),
-        "data.mask_documents": config.data.mask_documents or chat,
+        "data.mask_documents": config.data.mask_documents or packs,
     }
     return with_keys(config, keys)
 
@@ -358,20 +359,20 @@ def _check_has_data(config: Config, origin: Origin) -> None:
         )
 
 
-def _check_steps(config: Config, origin: Origin) -> None:
-    train = config.train
+def _check_steps(job: Job) -> None:
+    config, train = job.config, job.config.train
     for key, step in (("exit_at_step", train.exit_at_step), ("trace_step", train.trace_step)):
         if step and step > train.steps:
             raise UserError(
                 f"train.{key}={step} lies after the last of train.steps={train.steps}\n"
                 "Lower it, or raise train.steps."
             )
-    whole = origin.kind == "checkpoint" and not config.checkpoint.weights_only
-    if whole and origin.state and origin.state.step >= (train.exit_at_step or train.steps):
+    state = job.origin.goes_on_from(config)
+    if job.origin.kind == "checkpoint" and state and state.step >= job.last_step:
         key = "train.exit_at_step" if train.exit_at_step else length_key(config)
         given = f"{key}={getattr(train, key.removeprefix('train.'))}"
         raise UserError(
-            f"checkpoint.load is at step {origin.state.step}, so {given} leaves nothing to do"
+            f"checkpoint.load is at step {state.step}, so {given} leaves nothing to do"
             "\nRaise it, or set checkpoint.weights_only=true to count from 0."
         )
 

@@ -17,7 +17,7 @@ from support.errors import UserError
 from training.job.devices import visible_gpus
 from training.job.origin import Origin
 from training.job.placement import outer_placement
-from training.job.search import search_key, searched
+from training.job.search import layout_word, search_key, searched
 from training.saved_config import read_config
 
 Values = dict[str, Any]
@@ -25,7 +25,7 @@ Derived = dict[str, tuple[Any, Any]]  # what was asked for, and what the job mad
 
 _NOTE = ".started.json"
 _SCHEMA = flatten(asdict(Config()))
-# The warm-up is left out: deriving it again would make the rate jump.
+# The values that leave a key to the job. Deriving the warm-up again would make the rate jump.
 _OPEN_VALUES: dict[str, tuple[str | None, ...]] = {
     "parallel.layout": ("even", "auto"),
     "parallel.schedule": ("auto",),
@@ -37,7 +37,7 @@ _OPEN_VALUES: dict[str, tuple[str | None, ...]] = {
     "train.compile": ("auto",),
     "optim.decay_steps": (None,),
 }
-# These and the next are prefixes of keys. No later job takes them.
+# The tuples below hold prefixes of keys. No later job takes these.
 _OF_ONE_LAUNCH = ("cluster.", "launch.nnodes", "launch.node_rank", "launch.rendezvous", "run.")
 # `pipeloom resume` takes these too. `pipeloom train` has them from its command.
 _OF_THE_COMMAND = (
@@ -59,7 +59,7 @@ class StartNote(NamedTuple):
 
 def derived_keys(asked: Config, settled: Config) -> Derived:
     before, after = flatten(asdict(asked)), flatten(asdict(settled))
-    before["parallel.layout"] = str(before["parallel.layout"]).strip("'\" \r\n").lower()
+    before["parallel.layout"] = layout_word(asked)
     keys = [key for key in _OPEN_VALUES if before[key] in _OPEN_VALUES[key]]
     if not asked.states("parallel.recompute"):
         keys.append("parallel.recompute")

@@ -50,6 +50,11 @@ def searched(config: Config) -> list[str]:
     return [name for name in config.parallel.search if not is_fixed(search_key(name))]
 
 
+def layout_word(config: Config) -> str:
+    """parallel.layout, as it is compared with the words `even` and `auto`."""
+    return str(config.parallel.layout).strip("'\" \r\n").lower()
+
+
 def chosen_keys(setup: Setup, plan: Plan) -> dict[str, Any]:
     """All that a search can choose, with the values of this plan."""
     keys = {search_key(name): getattr(setup, name) for name in SETTINGS}

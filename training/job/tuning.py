@@ -52,9 +52,9 @@ def _new_tokens(config: Config, origin: Origin) -> range:
 
 
 def check_tuning(config: Config, model: Model, origin: Origin) -> None:
-    if not model.lora.rank:
-        for key in (key for key, value in asdict(model.lora).items() if value):
-            raise UserError(f"model.lora.{key} has no effect without LoRA\nSet model.lora.rank.")
+    given = [key for key, value in asdict(model.lora).items() if value]
+    if given and not model.lora.rank:
+        raise UserError(f"model.lora.{given[0]} has no effect without LoRA\nSet model.lora.rank.")
     if (last := max(model.tuning.tokens, default=0)) >= model.vocab_size:
         raise UserError(
             f"model.lora.tokens has {last}, but the ids end at {model.vocab_size - 1}\nRemove it."

@@ -40,7 +40,7 @@ def launch(work: Work[AnyJob], job: AnyJob) -> Outcome:
     """Run `work` on every rank. A job with a run folder stops gracefully, and can restart."""
     stop = StopRequest()
     if job.outer:
-        if job.outer.launcher == "torchrun" and "TORCHELASTIC_RUN_ID" in os.environ:
+        if job.outer.launcher == "torchrun":
             die_with_parent(os.getppid())
         with handlers_restored(), outer_failures(job.folder) as failures:
             if job.folder:

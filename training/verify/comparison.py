@@ -121,13 +121,13 @@ def compare(job: Job, rank: Rank) -> Comparison:
 def _updates(job: Job, rank: Rank, engine: Engine, whole: WholeModel | None) -> list[Difference]:
     """One step from zero weights and from the same gradients, as it may magnify their rounding."""
     table, shards = job.setup.architecture.all_parameters, []
-    for name, grad in whole.gradients.items() if whole else ():
-        assert whole
-        flat, boxes = whole.weights[name].zero_().view(-1), ((name, table[name].box()),)
+    weights, whole_gradients = (whole.weights, whole.gradients) if whole else ({}, {})
+    for name, grad in whole_gradients.items():
+        flat, boxes = weights[name].zero_().view(-1), ((name, table[name].box()),)
         shards.append(Shard(flat, grad.view(-1), table[name], boxes, 0))
     trained = engine.weights.trained
     gradients = [piece for shard in trained for piece in shard.pieces(shard.grad)]
-    for _, own in _beside(gradients, whole.gradients if whole else {}, job, rank, True):
+    for _, own in _beside(gradients, whole_gradients, job, rank, trained_only=True):
         for piece, expected in own:
             piece.tensor.copy_(expected)
     engine.weights.wait_for_all_gather()
@@ -137,7 +137,7 @@ def _updates(job: Job, rank: Rank, engine: Engine, whole: WholeModel | None) -> 
         optimizer_state(job.setup, shards, job.config.optim, rank.device).step(1.0, 0.0)
     engine.new_optimizer(job.config.optim).step(1.0, 0.0)
     found = [piece for shard in trained for piece in shard.pieces(shard.master)]
-    reference = {name: whole.weights[name] for name in whole.gradients} if whole else {}
+    reference = {name: weights[name] for name in whole_gradients}
     return _differences(found, reference, job, rank, gradients=True)
 
 
