@@ -8,6 +8,7 @@ from support.log import held_back
 from training.job import machine
 from training.job.degrees import choose_compile
 from training.job.resolve import plan_job, resolve_job
+from training.job.saved import with_whole_run
 
 
 @pytest.fixture(autouse=True)
@@ -190,6 +191,24 @@ def test_verify_shares_a_gpu_where_the_ranks_fit_on_it(gpus, arguments, device, 
     gpus(1)
     setup = fit_to_machine(load_config(arguments.split(), "verify")).setup
     assert (setup.device, setup.ranks_per_gpu) == (device, sharing)
+
+
+def test_a_shrunk_job_keeps_the_chunks_that_its_real_rows_would_have():
+    job = "model=llama3_8b model.num_layers=2 parallel.tp=2 train.seq_len=8192 train.device=cpu"
+    job += " parallel.memory_limit_gib=80 parallel.layout=Eta|fL parallel.pp=2"
+    real, shrunk = planned(job).setup, fit_to_machine(load_config(job.split(), "verify")).setup
+    assert shrunk.seq_len < real.seq_len
+    assert shrunk.workload.tp_chunks == real.workload.tp_chunks > 1
+
+
+@pytest.mark.parametrize(
+    ("given", "chunks"),
+    [("", 4), ("parallel.tp=1", None), ("parallel=auto", None), ("parallel=auto parallel.tp=2", 4)],
+)
+def test_a_resume_keeps_the_saved_chunks_unless_tp_may_become_1(given, chunks):
+    saved = planned("parallel.tp=2 parallel.tp_chunks=4").config
+    resumed = with_whole_run(load_config(given.split(), "train"), saved, None)
+    assert resumed.parallel.tp_chunks == chunks
 
 
 def test_this_machines_gpu_is_refused_by_name_if_it_lacks_fp8(gpus, monkeypatch):

@@ -163,7 +163,7 @@ def _conflicts(config: Config, saved: Values, noted: bool) -> set[str]:
         "parallel.layout": changed & splits and layout != "auto",
         "parallel.virtual_stages": "parallel.layout" in changed and layout not in ("even", "auto"),
         "parallel.sequence_parallel": now["parallel.tp"] == 1,
-        "parallel.tp_chunks": now["parallel.tp"] == 1,
+        "parallel.tp_chunks": now["parallel.tp"] == 1 or "tp" in searched(config),
         "parallel.fsdp.modules": now["parallel.shard"] != "full",
         "parallel.fsdp.min_params": now["parallel.shard"] != "full",
         "parallel.dp": outer

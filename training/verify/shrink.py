@@ -21,8 +21,9 @@ _MOST_FLOPS = {"cpu": 4e11, "gpu": 5e14}
 
 def shrink(setup: Setup, plan: Plan, local_ranks: int, known: Sequence[Schedule]) -> Setup:
     """Depth, heads, micro-batches and every split stay as they are."""
+    chunks = setup.workload.tp_chunks  # unless they are fixed, shorter rows get fewer
     while not _fits(setup, plan, local_ranks, known) and (narrower := _halved(setup)) != setup:
-        setup = narrower
+        setup = replace(narrower, tp_chunks=chunks)
     return setup
 
 
