@@ -17,7 +17,8 @@ Split = tuple[int, ...]
 
 _FEW_SPLITS = 500
 _FEW_STAGES = 12
-_TICKS = 10**7  # in a micro-batch's whole trip
+_TICKS = 10**7  # in a micro-batch's whole trip; few enough that sums of squares fit in 64 bits
+_MOST_SHIFTS = 128  # a model takes about one for every two layers, and each is slow on many stages
 
 
 def pieces_of(architecture: Model, layer: str = "t") -> str:
@@ -94,7 +95,7 @@ def _mean_layer(model: CostModel) -> list[float]:
     rows = []
     blocks = model.inventory.blocks
     for layer in map(model.cost_of, [b for b in blocks if b.kind == "t"] or blocks[-1:]):
-        cost, _ = model.stage((layer,), 1, 1, False, 0)
+        cost = model.stage((layer,), 1, 1, False, 0)[0]
         rows.append((sum(cost[:3]), model.state((layer,)).bytes, cost.saved))
     return [statistics.fmean(column) for column in zip(*rows, strict=True)]
 
@@ -109,7 +110,7 @@ def halved_splits(model: CostModel, schedule: Schedule, num_stages: int) -> Iter
     setup = model.setup
     blocks = Layout((f"E{pieces_of(setup.architecture, 'af')}L",)).blocks[0]
     seconds = list(accumulate((sum(model.cost_of(b).passes) for b in blocks), initial=0.0))
-    before = np.array([round(_TICKS * each / seconds[-1]) for each in seconds])  # each cut
+    before = np.array([round(_TICKS * each / seconds[-1]) for each in seconds])  # ticks, by cut
     ranks = np.array(schedule.place(num_stages, setup.pp))
     stages_of = [np.flatnonzero(ranks == rank) for rank in range(setup.pp)]
 
@@ -122,9 +123,10 @@ def halved_splits(model: CostModel, schedule: Schedule, num_stages: int) -> Iter
     # A rank starts after the forwards before it. With an unsplit backward it also ends early.
     idle_share = setup.microbatches * (3 if schedule.splits_backward else 1)
 
-    for weight, counts_idle in product((8, 2), (False, True)):  # no one aim is always the best
+    # No one aim is always the best. `weight` is how much more equal ranks count than equal stages.
+    for weight, counts_idle in product((8, 2), (False, True)):
         cuts = equal
-        while True:
+        for _ in range(_MOST_SHIFTS):
             tried = cuts + shifts
             tried = tried[(np.diff(tried) >= 0).all(1) & (tried[:, 1] > 0) & (tried[:, -2] < end)]
             times, unevenness = np.diff(before[tried]), 0
@@ -132,7 +134,7 @@ def halved_splits(model: CostModel, schedule: Schedule, num_stages: int) -> Iter
                 idle = counts_idle * before[tried[:, own[0]]] // idle_share
                 unevenness += weight * (times[:, own].sum(1) + idle) ** 2
             if not (best := (unevenness + (times**2).sum(1)).argmin()):
-                break
+                break  # the first row shifts nothing
             cuts = tried[best]
         yield tuple(np.diff(cuts.clip(1, end - 1)).tolist())
 

@@ -12,7 +12,8 @@ from parallel.planner import make_plan, model_flops
 from parallel.planner.costs import CostModel
 from parallel.planner.plan import shapes_of
 from parallel.planner.search import search_whole_layers
-from parallel.schedule.schedules import BUILT_IN
+from parallel.planner.splits import halved_splits
+from parallel.schedule.schedules import BUILT_IN, find_schedule
 from parallel.setup import Setup
 from support.errors import UserError
 from tests.marks import slow
@@ -77,6 +78,14 @@ def test_auto_cuts_a_layer_only_where_that_is_faster():
     assert str(plan.layout) == "Etta|fttL" and plan.step_seconds < 0.95 * whole.step_seconds
     even = replace(odd, architecture=replace(odd.architecture, num_layers=6))
     assert str(make_plan(even, "auto", "zero_bubble", 1, None).layout) == "Et*3|t*3L"
+
+
+def test_the_cuts_of_a_very_deep_model_stop_shifting():
+    """With one micro-batch they would drift by thousands of halves, two at a time."""
+    setup = five_layers_on_two_ranks()
+    deep = replace(setup, architecture=replace(setup.architecture, num_layers=4096), microbatches=1)
+    for first, second in halved_splits(CostModel(deep), find_schedule("1f1b"), 2):
+        assert first + second == 8192 and abs(first - 4096) < 300
 
 
 def test_a_plug_in_s_own_class_of_layer_stays_whole():
