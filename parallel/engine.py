@@ -96,12 +96,9 @@ class Engine:
         architecture, dtype = setup.architecture, DTYPES[setup.precision]
         self._expert_layers = len(architecture.specs.routed_blocks)
         expert_grid = setup.expert_grid if setup.experts else None
-        self.mesh: Mesh = (
-            student.mesh
-            if student
-            else Mesh(setup.grid, device, expert_grid, setup.exchanges_matrices)
-        )
-        mesh = self.mesh
+        whole_stage = setup.exchanges_matrices
+        mesh = student.mesh if student else Mesh(setup.grid, device, expert_grid, whole_stage)
+        self.mesh: Mesh = mesh
         platform = platform_of(device.type)
         self._sum_dtype = platform.sum_dtype
 
@@ -119,14 +116,13 @@ class Engine:
         self.attention_notice = kernels.attention.choose_kernels(shapes, dtype, device)
         # Under FSDP, caching the fp8 weights would take the memory that sharding saves.
         fp8 = Fp8Products(kernels, setup.shard != "full") if setup.precision == "fp8" else None
+        ep = AllToAllGroup(mesh["ep"], pair, setup.ep_on_node) if setup.ep > 1 else ExchangeGroup()
         self._context = context = Context(
             architecture,
             setup.recompute,
             tp,
             kernels,
-            ep=AllToAllGroup(mesh["ep"], pair, setup.ep_on_node)
-            if setup.ep > 1
-            else ExchangeGroup(),
+            ep=ep,
             cp=AllToAllGroup(mesh["cp"], pair) if setup.cp > 1 else ExchangeGroup(),
             balance=balance or Balance(),
             fp8=fp8,

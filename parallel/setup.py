@@ -114,9 +114,8 @@ class Setup:
     def node_size(self) -> int:
         """How many ranks share a node. CPU ranks all do, unless they are known not to."""
         gpu = gpu_named(self.gpu or ASSUMED) if self.device != "cpu" else None
-        return min(
-            self.gpus_per_node or (gpu.per_node if gpu else self.world_size), self.world_size
-        )
+        usual = gpu.per_node if gpu else self.world_size
+        return min(self.gpus_per_node or usual, self.world_size)
 
     @property
     def ep_on_node(self) -> int:

@@ -17,10 +17,10 @@ from parallel.mesh import all_gather, reduce_scatter
 class TensorParallelGroup(TensorGroup):
     def __init__(self, group: dist.ProcessGroup, sequence_parallel: bool, chunks: int = 1) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
-        self.sequence_parallel, self._count = sequence_parallel, chunks
+        self.sequence_parallel, self._most_chunks = sequence_parallel, chunks
 
     def own(self, values: Tensor) -> Tensor:
-        if not self.sequence_parallel or self._count == 1:
+        if not self.sequence_parallel or self._most_chunks == 1:
             return super().own(values)
         return torch.cat([chunk.chunk(self.size)[self.rank] for chunk in self.chunks(values)])
 
@@ -33,7 +33,7 @@ class TensorParallelGroup(TensorGroup):
 
     def parts(self, own: Tensor) -> Sequence[Tensor]:
         """Of the tokens that this rank holds between blocks, those in each chunk."""
-        return own.tensor_split(min(self._count, len(own)))
+        return own.tensor_split(min(self._most_chunks, len(own)))
 
     def gather(self, rows: Tensor) -> Tensor:
         return self.gathering(rows).wait()
@@ -42,7 +42,7 @@ class TensorParallelGroup(TensorGroup):
         return _AllGathering(rows, self) if self.sequence_parallel else Gathering(rows)
 
     def gather_for(self, product: RowWise, rows: Tensor, width: int) -> tuple[Tensor, Tensor]:
-        if not self.sequence_parallel or self._count == 1:
+        if not self.sequence_parallel or self._most_chunks == 1:
             return super().gather_for(product, rows, width)
         gathering = _AllGathering(rows, self)
         gathering.start()
@@ -54,18 +54,19 @@ class TensorParallelGroup(TensorGroup):
         return whole, output
 
     def start_reduce(self, partial: Tensor) -> Callable[[], Tensor]:
-        return self._start_sum(partial, lambda chunk, out: None)
+        return self._start_sum(partial, lambda number, chunk: None)
 
     def start_reduce_of(self, product: RowWise, x: Tensor, width: int) -> Callable[[], Tensor]:
-        if self._count == 1:
+        if self._most_chunks == 1:
             return super().start_reduce_of(product, x, width)
         inputs = self.chunks(x)
         partial = x.new_empty(len(x), width)
-        return self._start_sum(partial, lambda chunk, out: product(inputs[chunk], out))
+        return self._start_sum(partial, lambda number, chunk: product(inputs[number], chunk))
 
     def _start_sum(
         self, partial: Tensor, fill: Callable[[int, Tensor], object]
     ) -> Callable[[], Tensor]:
+        """`fill` gets each chunk of `partial`, with its number, just before that chunk leaves."""
         total, works = partial, []
         if self.sequence_parallel:
             total = partial.new_empty(len(partial) // self.size, *partial.shape[1:])

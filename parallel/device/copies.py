@@ -38,9 +38,6 @@ class CopyStream:
             for buffer in buffers:
                 self._free[_size_class(buffer)].append(buffer)
 
-    def copy(self, target: Tensor, source: Tensor) -> Callable[[], None]:
-        return self.copy_all([target], [source])
-
     def copy_all(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Callable[[], None]:
         """Start the copies, and return a function that makes the compute stream wait for them.
 

@@ -47,9 +47,8 @@ class CudaAttention(PortableAttention):
         bf16 = dtype == torch.bfloat16
         linear, failures = frozenset(shape for shape in shapes if shape.linear), []
         if bf16:
-            failures = self._offer_fastest(shapes - linear, device) + self._offer_fla(
-                linear, device
-            )
+            failures = self._offer_fastest(shapes - linear, device)
+            failures += self._offer_fla(linear, device)
         names = self._offered.names(shapes, bf16)
         return " ".join([f"Attention runs on {names}.", *failures]) if names else None
 

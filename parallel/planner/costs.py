@@ -72,39 +72,42 @@ class CostModel:
             self.stage(own, states[index], states[index + 1], links[index] > 0, links[index + 1])
             for index, own in enumerate(blocks)
         ]
-        costs, footprints = zip(*stages, strict=True)
+        costs, footprints, on_host = zip(*stages, strict=True)
         boundaries = [count * self.hidden for count in states[1:]]
-        return Pipeline(self, layout, schedule, ranks, blocks, costs, footprints, boundaries)
+        per_stage = blocks, costs, footprints, on_host, boundaries
+        return Pipeline(self, layout, schedule, ranks, *per_stage)
 
     def _block(self, block: Block) -> BlockCost:
         effort, footprint = self.inventory.costs(block, self.work)
         size = self.sizes.of_block(block)
         has_backward = block not in self.inventory.without_backward
         passes, spent = self.times.block(effort, size.used, footprint.saved, has_backward)
-        waits, transforms = (
-            self.times.hideable(effort),
-            self.inventory.transforms(block, self.setup.optimizer),
-        )
+        waits = self.times.hideable(effort)
+        transforms = self.inventory.transforms(block, self.setup.optimizer)
         return BlockCost(passes, spent, footprint, size, has_backward, waits, transforms)
 
     def _stage(
         self, blocks: Blocks, incoming: int, outgoing: int, receives: bool, sends_at: float
-    ) -> tuple[StageCost, Footprint]:
-        """`sends_at` is the bandwidth to the next stage's rank, or 0 if both share a rank."""
+    ) -> tuple[StageCost, Footprint, int]:
+        """A stage's cost, its footprint, and the bytes that offload would copy to the host.
+
+        `incoming` and `outgoing` count hidden states. `sends_at` is the bandwidth to the next
+        stage's rank, or 0 if both share a rank.
+        """
         remote = incoming * receives + outgoing * bool(sends_at)
         passes = self.times.stage((block.passes for block in blocks), remote)
         own = in_sequence([each.footprint for each in blocks if each.has_backward], self.hidden)
         if frozen := [each.footprint.forward_scratch for each in blocks if not each.has_backward]:
             incoming = int(len(frozen) < len(blocks))  # the last frozen block's output
             own = own._replace(forward_scratch=max(own.forward_scratch, max(frozen) - own.saved))
-        # On a CPU, offloading frees no memory.
-        leaves = self.setup.offload and self.setup.device != "cpu"
+        frees = self.setup.offload and self.setup.device != "cpu"  # a CPU is its own host
         saved = incoming * self.hidden + own.saved
-        offloadable = saved if frozen else own.saved  # a stage's own inputs stay on the device
-        footprint = own._replace(saved=saved, offloadable=offloadable * leaves)
+        on_host = saved if frozen else own.saved  # a stage's own inputs stay on the device
+        footprint = own._replace(saved=saved, offloadable=on_host * frees)
         link = self.times.link(outgoing, sends_at) if sends_at else 0.0
         waits = (sum(block.waits[way] for block in blocks) for way in (0, 1))
-        return StageCost(*passes, link, footprint.resident, footprint.deferred, *waits), footprint
+        cost = StageCost(*passes, link, footprint.resident, footprint.deferred, *waits)
+        return cost, footprint, on_host
 
     @cached_property
     def _of_teacher(self) -> "CostModel":
@@ -184,9 +187,10 @@ class Pipeline:
     layout: Layout
     schedule: Schedule
     stage_ranks: tuple[int, ...]
-    blocks: Sequence[Blocks]  # this field and the next three have one entry per stage
+    blocks: Sequence[Blocks]  # this field and the next four have one entry per stage
     costs: Sequence[StageCost]
     footprints: Sequence[Footprint]
+    host_bytes: Sequence[int]  # of one micro-batch, if it is offloaded
     boundary_bytes: Sequence[int]  # bytes of the hidden states that leave the stage
 
     @cached_property

@@ -123,7 +123,7 @@ def sketch(pipeline: Pipeline, limit: float) -> Sketch:
     Long programs are judged without their transfers, unless those block.
     """
     setup, costs, passes = pipeline.model.setup, pipeline.costs, _pass_count(pipeline)
-    tries = 0 if pipeline.schedule.orders else _tries(pipeline)
+    tries = _tries(pipeline)
     if passes * POLICIES <= _EFFORT / 2:
         plan = estimate(pipeline, limit, frugal=False)
         peaks = [float(memory.peak) for memory in plan.memory]
@@ -146,8 +146,8 @@ def sketch(pipeline: Pipeline, limit: float) -> Sketch:
 
 def estimate_work(pipeline: Pipeline) -> int:
     """About how many passes a frugal `estimate` schedules."""
-    tries = 0 if pipeline.schedule.orders else _tries(pipeline)
-    return _pass_count(pipeline) * (1 + _RUN_WORK[pipeline.model.setup.overlap_p2p] + 5 * tries)
+    running = _RUN_WORK[pipeline.model.setup.overlap_p2p]
+    return _pass_count(pipeline) * (1 + running + 5 * _tries(pipeline))
 
 
 def _pass_count(pipeline: Pipeline) -> int:
@@ -155,6 +155,9 @@ def _pass_count(pipeline: Pipeline) -> int:
 
 
 def _tries(pipeline: Pipeline) -> int:
+    """How many policies to try for one memory budget. Fixed orders need none."""
+    if pipeline.schedule.orders:
+        return 0
     return min(POLICIES, max(1, _EFFORT // _pass_count(pipeline)))
 
 
@@ -202,11 +205,11 @@ class _OrderSearch:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline, self.setup = pipeline, pipeline.model.setup
         self.overheads = [overhead(pipeline, rank) for rank in range(self.setup.pp)]
-        self.usual = budget_of_1f1b(pipeline.stage_ranks, pipeline.costs)[0]
+        usual = budget_of_1f1b(pipeline.stage_ranks, pipeline.costs)[0]
         # Twice 1F1B's activations fill the wait for the first gradient; slow links lengthen it.
         links = sum(cost.link for cost in pipeline.costs)
         deferred = sum(cost.deferred for cost in pipeline.costs)
-        self.plenty = 3 * max(self.usual, deferred) * (1 + 3 * links / sum(pipeline.loads))
+        self.plenty = 3 * max(usual, deferred) * (1 + 3 * links / sum(pipeline.loads))
 
     def budget(self, cap: float) -> list[float]:
         # Stay just under the cap, because an ordering may exceed its budget by a rounding error.

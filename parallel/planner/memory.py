@@ -32,11 +32,9 @@ def peak_memory(pipeline: Pipeline, program: Program, timeline: Timeline, rank: 
     size, receive = pipeline.boundary_bytes, Op.RECV
     activations = buffers = 0
     # A teacher runs before any activation is saved, and the optimizer after all are freed.
-    teaching, updating = (
-        pipeline.teaching[rank],
-        pipeline.model.transforming(pipeline.held[rank])[1],
-    )
-    peak = max((teaching.scratch, teaching.scratch, 0), (updating, 0, updating))
+    teaching = pipeline.teaching[rank].scratch
+    updating = pipeline.model.transforming(pipeline.held[rank])[1]
+    peak = max((teaching, teaching, 0), (updating, 0, updating))  # the sum, activations, buffers
     state, setup = pipeline.states[rank], pipeline.model.setup
     # A sent tensor is freed when its send ends, or on a GPU after a number of passes.
     by_passes, passes = setup.device != "cpu" and setup.overlap_p2p, 0
@@ -86,15 +84,10 @@ def _offloading(
     for action, moves in offload_moves(program.ranks[rank]).items():
         released = sum(footprints[stage].offloadable for stage, _ in moves.release)
         # A host buffer is free once its copy back has ended, so only in the pass after the fetch.
-        on_host = moves.offload * _offloaded(pipeline, action.stage) - fetched
-        fetched = _offloaded(pipeline, moves.fetch[0]) if moves.fetch else 0
+        on_host = moves.offload * pipeline.host_bytes[action.stage] - fetched
+        fetched = pipeline.host_bytes[moves.fetch[0]] if moves.fetch else 0
         returning = footprints[moves.fetch[0]].offloadable if moves.fetch else 0
         yield action, returning - released, on_host
-
-
-def _offloaded(pipeline: Pipeline, stage: int) -> int:
-    saves_inputs = stage > 0 and all(block.has_backward for block in pipeline.blocks[stage])
-    return pipeline.footprints[stage].saved - pipeline.boundary_bytes[stage - 1] * saves_inputs
 
 
 def overhead(pipeline: Pipeline, rank: int) -> int:
@@ -117,9 +110,9 @@ class _Change(NamedTuple):
 
     kept: int  # the change in activations when the pass has ended
     highest: int  # the most that activations grow during the pass
-    consumed: int = 0  # transfer buffers
+    consumed: int = 0  # these two: transfer buffers
     produced: int = 0
-    gathered: int = 0
+    gathered: int = 0  # by FSDP
 
 
 def _changes(pipeline: Pipeline, stage: int) -> dict[Op, _Change]:

@@ -40,11 +40,8 @@ def _passes(model: Model, blocks: Sequence[Block]) -> Iterator[float]:
     for block in blocks:
         specs = block_parameters(model, block)
         trained = sum(spec.numel() for spec in specs if spec.spread.trains)
-        yield (
-            1
-            if block in frozen
-            else 2 + trained / sum(parameters_in(s.numel(), s.role) for s in specs)
-        )
+        held = sum(parameters_in(spec.numel(), spec.role) for spec in specs)
+        yield 1 if block in frozen else 2 + trained / held
 
 
 class Outlook(NamedTuple):

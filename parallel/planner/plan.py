@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from model.layout import Layout, even_layout
+from model.layout import Layout
 from parallel.planner.advice import LimitOf, explain_overflow
 from parallel.planner.costs import CostModel, Pipeline
 from parallel.planner.estimate import Plan, estimate, or_inf, with_time_spent
@@ -42,11 +42,8 @@ def make_plan(
 
     `known` lists the schedules. `limit_of` gives the limit under the settings that advice tries.
     """
-    if (
-        isinstance(layout, Layout)
-        and layout.cuts_layers
-        and not setup.architecture.specs.can_cut_layers
-    ):
+    cuts_layers = isinstance(layout, Layout) and layout.cuts_layers
+    if cuts_layers and not setup.architecture.specs.can_cut_layers:
         raise UserError(
             "parallel.layout cuts a layer in two, but this model's layers are of a plug-in's own "
             "class\nWrite t in place of a and f."
@@ -68,7 +65,7 @@ def best_plan(model: CostModel, layout: LayoutChoice, shapes: Shapes, most: int 
     """The fastest plan within `most` bytes or, if none fits, the one that comes closest."""
     limit = or_inf(most)
     for schedule, count in shapes:
-        _even_layout(model.setup, count)  # refuses absurd sizes
+        model.setup.even_layout(count)  # refuses absurd sizes
         if schedule not in BUILT_IN:
             _check_plugged_in(schedule, count, model.setup)
     if layout == "auto":
@@ -83,7 +80,7 @@ def best_plan(model: CostModel, layout: LayoutChoice, shapes: Shapes, most: int 
 def priced(model: CostModel, layout: LayoutChoice, shapes: Shapes) -> Iterator[Pipeline]:
     """A given layout, or else the even one, under each schedule."""
     for schedule, count in shapes:
-        given = layout if isinstance(layout, Layout) else _even_layout(model.setup, count)
+        given = layout if isinstance(layout, Layout) else model.setup.even_layout(count)
         yield model.price(given, schedule)
 
 
@@ -157,7 +154,3 @@ def _within_reach(shapes: Shapes, microbatches: int, most: int) -> Shapes:
         f"{most:,} forward passes that can be planned\n"
         "Raise train.micro_batch_size, lower train.global_batch_size, or use fewer stages."
     )
-
-
-def _even_layout(setup: Setup, num_stages: int) -> Layout:
-    return even_layout(setup.architecture.num_layers, setup.architecture.mtp_layers, num_stages)

@@ -33,7 +33,7 @@ _BUDGET = 400_000  # the work of a round, in passes scheduled: a second or two
 _TOLERANCE = 1.0055
 _WORTH_SAVING = 0.98  # a leaner plan must need at most this share of the peak memory
 _WORTH_CUTTING = 0.98  # a plan that cuts layers must take at most this share of the time
-_MOST_CUT_STAGES = 64
+_MOST_CUT_STAGES = 64  # the work of `halved_splits` grows with the cube of the stages
 
 
 class Score(NamedTuple):
@@ -65,7 +65,7 @@ def search(model: CostModel, shapes: Shapes, limit: float) -> Plan:
     if not can_cut or whole.peak_bytes > limit:
         return whole
     goal = Score(0, whole.step_seconds * _WORTH_CUTTING)
-    # Many stages a rank serve to balance the ranks, which halves do with few.
+    # Halves balance the ranks as well as more stages would, so two stages a rank are enough.
     most = min(max(2 * model.setup.pp, min(count for _, count in shapes)), _MOST_CUT_STAGES)
     shapes = [shape for shape in shapes if shape[1] <= most]
     trials = _Round(model, shapes, limit, goal, _BUDGET // 2, layer="af").trials()
@@ -160,7 +160,7 @@ class _Round:
             self.setting_up += 5 * self._add(climb, all_splits(blocks, num_stages), UNKNOWN)
 
     def trials(self, goal_stays: bool = False) -> Iterator[tuple[Score, Pipeline]]:
-        while self.budget > 0 and (live := [f for f in self.climbs if f.can_beat(self.goal)]):
+        while self.budget > 0 and (live := [c for c in self.climbs if c.can_beat(self.goal)]):
             trial = self._try_next(min(live, key=lambda climb: climb.priority(self.goal)))
             self.goal = self.goal if goal_stays else min(self.goal, trial[0])
             yield trial
@@ -197,15 +197,15 @@ class _Round:
 def _bound(pipeline: Pipeline, limit: float) -> Score:
     """A lower bound on the score of any order of this pipeline's passes."""
     costs, microbatches = pipeline.costs, pipeline.model.setup.microbatches
-    split, in_flight = pipeline.schedule.splits_backward, pipeline.in_flight
+    defers, in_flight = pipeline.schedule.splits_backward, pipeline.in_flight
     down = list(accumulate((cost.forward + cost.link for cost in costs), initial=0.0))
-    backwards = (cost.backward_input + cost.backward_weight * (not split) for cost in costs)
+    backwards = (cost.backward_input + cost.backward_weight * (not defers) for cost in costs)
     up = list(accumulate((t + c.link for t, c in zip(backwards, costs, strict=True)), initial=0.0))
     seconds, memory = max(down[-1] + up[-1], microbatches * pipeline.busiest_link), 0.0
     for rank, (first, *others) in enumerate(pipeline.rank_stages):
         # A rank idles until its first input arrives. Unless deferred weight gradients fill the
         # time, it also idles while its last gradient travels back to the first stage.
-        idle = down[first] + up[first] * (not split)
+        idle = down[first] + up[first] * (not defers)
         if not pipeline.model.setup.overlap_p2p:  # the first and last transfers are counted above
             own = (first, *others)
             idle += (microbatches - 1) * 2 * sum(costs[s].link + costs[s - 1].link for s in own)

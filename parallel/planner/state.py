@@ -193,7 +193,7 @@ class StateSizes:
     def __init__(self, setup: Setup, inventory: Inventory | None = None) -> None:
         self.setup, self.element = setup, setup.workload.element
         self._inventory, self._degrees = inventory or Inventory(setup.architecture), setup.degrees
-        self._units: dict[Block, Counter[str]] = {}
+        self._units = cache(self._units_of)
 
     def of_block(self, block: Block) -> BlockSize:
         own, shared = [], {}
@@ -237,9 +237,7 @@ class StateSizes:
 
     def fsdp_units(self, block: Block) -> tuple[int, int, int]:
         """The parameters of a block's largest FSDP unit, of its experts, and in no unit."""
-        if block not in self._units:
-            self._units[block] = self._units_of(block)
-        units = self._units[block]
+        units = self._units(block)
         dense = (size for name, size in units.items() if name not in ("", _EXPERTS))
         return max(dense, default=0), units[_EXPERTS], units[""]
 

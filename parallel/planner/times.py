@@ -62,13 +62,10 @@ class Times:
         """The seconds that the device is idle in a forward's all-to-alls, and in a backward's."""
 
         def seconds(load: Load) -> float:
-            cp = self._free(load.cp_exchanges, load.cp_bytes, self.setup.cp, self.bandwidths.cp)
-            ep = self._free(load.ep_exchanges, load.ep_bytes, self.setup.ep, self.bandwidths.ep)
-            return (
-                cp
-                + ep
-                + self._free(0, load.node_bytes, self.setup.ep_on_node, self.bandwidths.node)
-            )
+            cp = self._idle(load.cp_exchanges, load.cp_bytes, self.setup.cp, self.bandwidths.cp)
+            ep = self._idle(load.ep_exchanges, load.ep_bytes, self.setup.ep, self.bandwidths.ep)
+            node = self._idle(0, load.node_bytes, self.setup.ep_on_node, self.bandwidths.node)
+            return cp + ep + node
 
         return seconds(effort.forward), seconds(effort.backward_input)
 
@@ -128,7 +125,7 @@ class Times:
         """A rank's own share of the `size` bytes stays where it is."""
         return (ranks > 1) * (count * self.hardware.latency + size * (1 - 1 / ranks) / bandwidth)
 
-    def _free(self, count: float, size: float, ranks: int, bandwidth: float) -> float:
+    def _idle(self, count: float, size: float, ranks: int, bandwidth: float) -> float:
         if self.hardware.asynchronous:
             return self._collectives(0, size, ranks, bandwidth)
         copying = self._collectives(count, size, ranks, CPU_GROUP_BYTES)  # a core's own work

@@ -2,7 +2,7 @@
 
 python -m tools.null_cuda -- -m tools.null_cuda.one_rank +experiment=llama3_70b
 
-It prints a line of JSON for the first and the last pipeline rank, with planned and measured bytes.
+It prints planned and measured bytes as JSON: a line each for the first, fullest and last pp rank.
 """
 
 import argparse
@@ -96,9 +96,7 @@ def measure(job: Job, pipeline_rank: int) -> dict[str, int]:
         "planned": planned,
         "allocated": torch.cuda.max_memory_allocated(),
         "reserved": torch.cuda.max_memory_reserved(),
-        "retries": torch.cuda.memory_stats()[
-            "num_alloc_retries"
-        ],  # in a warm step; each one stalls
+        "retries": torch.cuda.memory_stats()["num_alloc_retries"],  # in a warm step; each stalls
     }
 
 

@@ -84,12 +84,12 @@ class Space:
             recompute=recompute,
             fsdp_units=self.base.fsdp_units if split["shard"] == "full" else frozenset(),
         )
-        return setup if self.allows(setup) and self._passes(self.shapes, setup) else None
+        return setup if self.allows(setup) and self._accepts(self.shapes, setup) else None
 
     def allows(self, setup: Setup) -> bool:
         """Whether the model can be split by this set-up's degrees."""
         if (work := setup.workload) not in self._allowed:
-            self._allowed[work] = self._passes(check_degrees, setup)
+            self._allowed[work] = self._accepts(check_degrees, setup)
         return self._allowed[work]
 
     def shapes(self, setup: Setup) -> Shapes:
@@ -103,18 +103,13 @@ class Space:
         return self.shapes(setup)[0][1] * setup.microbatches > _LONG_PROGRAM
 
     def limit(self, setup: Setup) -> int | None:
-        key = (
-            setup.shard == "full",
-            setup.cp,
-            setup.tp,
-            setup.ep,
-            setup.pp,
-        )  # the reserve depends on these
+        # FSDP's reserve, which a default limit leaves out, depends on these.
+        key = setup.shard == "full", setup.cp, setup.tp, setup.ep, setup.pp
         if key not in self._limits:
             self._limits[key] = self.memory_limit(setup)
         return self._limits[key]
 
-    def _passes(self, check: Callable[[Setup], object], setup: Setup) -> bool:
+    def _accepts(self, check: Callable[[Setup], object], setup: Setup) -> bool:
         try:
             check(setup)
         except UserError as error:
