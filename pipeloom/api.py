@@ -41,7 +41,8 @@ def export(arguments: Settings) -> Path:
     if isinstance(arguments, Mapping):
         options = {f"--{key.replace('_', '-')}": value for key, value in arguments.items()}
         places = [options.pop(key) for key in ("--checkpoint", "--out") if key in options]
-        given = [(key, value) for key, value in options.items() if value not in (None, False)]
+        # By identity, because a step of 0 equals False.
+        given = [(key, on) for key, on in options.items() if on is not None and on is not False]
         arguments = [*(key if on is True else f"{key}={on}" for key, on in given), "--", *places]
     return Path(_call("export", arguments)["out"])
 

@@ -43,6 +43,12 @@ def test_one_text_in_place_of_a_list_is_explained():
         pipeloom.plan("parallel.pp=2 parallel.dp=2")
 
 
+def test_export_passes_on_a_step_of_0(monkeypatch):
+    monkeypatch.setattr(pipeloom.api, "_call", lambda _, words: {"out": " ".join(words)})
+    given = {"checkpoint": "run", "out": "new", "step": 0, "adapter": False, "dtype": None}
+    assert str(pipeloom.export(given)) == "--step=0 -- run new"
+
+
 @pytest.mark.parametrize("imports", [f"{THEIRS}, pipeloom", f"import pipeloom; {THEIRS}"])
 def test_the_users_modules_of_the_same_names_stay_theirs(tmp_path, imports):
     text = f"{imports}\nassert pipeloom.plan(['parallel.pp=2'])['schedule'] == '1f1b'{CHECK}"
