@@ -1,1 +1,1 @@
-"""YAML groups and experiments, the typed schema, and the user-error type."""
+"""YAML groups and experiments, and the typed schema."""

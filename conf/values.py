@@ -32,7 +32,7 @@ def with_keys(group: AnyGroup, values: dict[str, Any]) -> AnyGroup:
     for name in names:
         prefix, value = f"{name}.", values.get(name, state[name])
         inner = {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}
-        if is_dataclass(value) and isinstance(value, Group):
+        if isinstance(value, Group):
             state[name] = with_keys(value, inner)
         else:
             state[name] = deepcopy(value | inner if inner else value)

@@ -55,7 +55,7 @@ def _plan(arguments: list[str], answer_file: Path) -> int:
     request = load_requests(arguments, "plan")[0]
     job = plan.planned(request.config)
     plan.print_notices(job)
-    _answer(answer_file, result=plan.job_as_json(job, request))
+    _give(answer_file, plan.job_as_json(job, request))
     return 0
 
 
@@ -102,7 +102,7 @@ def _work(arguments: list[str], answer_file: Path, job: Job, rank: "Rank") -> in
     """Train, then write the answer from the rank, since rank 0 chooses the run's folder."""
     status = train.run_on_rank(partial(resume_command, arguments), job, rank)
     newest = next(map(str, step_folders(job.run_dir)), None)
-    _answer(answer_file, result={"dir": str(job.run_dir), "checkpoint": newest})
+    _give(answer_file, {"dir": str(job.run_dir), "checkpoint": newest})
     return status
 
 

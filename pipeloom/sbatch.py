@@ -16,6 +16,7 @@ _FROM_THE_ALLOCATION = ("launch.nnodes=", "launch.node_rank=", "launch.rendezvou
 def script_for(job: Job, arguments: list[str]) -> str:
     """The shipped script, with this job's nodes and settings. sbatch's line may add more."""
     setup, nodes = job.setup, job.config.launch.nnodes
+    # The number of ranks gives that of the nodes only if each rank has a GPU of its own.
     if setup.device != "cpu" and not job.config.parallel.share_gpus:
         nodes, left_over = divmod(setup.world_size, setup.node_size)
         if left_over:

@@ -23,13 +23,14 @@ if TYPE_CHECKING:
 
 Row = Mapping[str, Any]
 Arrays = dict[str, np.ndarray[Any, Any]]
-_FIELDS = ("weights", "advantages", "logprobs")
+_RL_FIELDS = ("advantages", "logprobs")
+_FIELDS = ("weights", *_RL_FIELDS)
 # Each loss's fields, and the bounds of the ratio to the sampler's probability that it takes.
 _LOSSES: dict[str, tuple[tuple[str, ...], dict[str, float]]] = {
     "cross_entropy": (("weights",), {}),
-    "importance_sampling": (_FIELDS[1:], {}),
-    "ppo": (_FIELDS[1:], {"low": 0.8, "high": 1.2}),
-    "cispo": (_FIELDS[1:], {"high": 5.0}),
+    "importance_sampling": (_RL_FIELDS, {}),
+    "ppo": (_RL_FIELDS, {"low": 0.8, "high": 1.2}),
+    "cispo": (_RL_FIELDS, {"high": 5.0}),
 }
 
 
@@ -84,7 +85,7 @@ class Stepper:
         self, rows: Iterable[Row], loss: str = "cross_entropy", **bounds: float
     ) -> Result:
         """Add the gradient of a plain sum over the targets, each times its `weights`."""
-        if loss not in list(_LOSSES):
+        if loss not in list(_LOSSES):  # a list, as `loss` may be unhashable
             raise Error(f"loss is {loss!r}\nChoose from {', '.join(_LOSSES)}.")
         needed, usual = _LOSSES[loss]
         if odd := [key for key in bounds if key not in usual]:
@@ -139,10 +140,10 @@ class Stepper:
                 f"a prompt with max_tokens={max_tokens} needs train.seq_len={needed}, and that is "
                 f"{self.seq_len}\nLower max_tokens, or load with a higher train.seq_len."
             )
-        settings = {"max_tokens": int(max_tokens), "seed": int(seed)}
+        settings: dict[str, Any] = {"max_tokens": int(max_tokens), "seed": int(seed)}
         stops = self._ids(stop, "stop", 0).tolist() if stop is not None else None
-        warmth = _number("temperature", temperature)
-        replies = self._call("generate", prompts=ids, stop=stops, temperature=warmth, **settings)[0]
+        settings["temperature"] = _number("temperature", temperature)
+        replies = self._call("generate", prompts=ids, stop=stops, **settings)[0]
         decoded = dict(zip(texts, self.decode([replies[n] for n in texts]), strict=True))
         return [decoded.get(number, reply) for number, reply in enumerate(replies)]
 
@@ -193,7 +194,7 @@ class Stepper:
                 if (
                     values is None
                     or len(values) != len(tokens) - 1
-                    or not np.all(abs(values) < 3e38)
+                    or not np.all(abs(values) < 3e38)  # finite as a float32 too
                 ):
                     raise Error(
                         f"{where}: its {name} are not {len(tokens) - 1} finite numbers\n"
@@ -253,7 +254,7 @@ def _close(child: Child, connection: Connection) -> None:
 
 
 def _array(given: Any, kinds: str) -> np.ndarray[Any, Any] | None:
-    """From a list, an array or a tensor, if that is a row of such numbers."""
+    """A list, an array or a tensor as a flat array, if its dtype is of one of numpy's `kinds`."""
     with suppress(ValueError, TypeError):
         array = np.asarray(given.tolist() if hasattr(given, "detach") else given)
         return array if array.ndim == 1 and (array.dtype.kind in kinds or not len(array)) else None

@@ -48,7 +48,7 @@ def main(arguments: list[str]) -> int:
         precision = choose_precision(config.train.precision, job.setup.device)
         asked = _summarize(plan_job(config), precision)
         import training.doctor.examine
-        import training.verify.comparison  # noqa: F401
+        import training.verify.comparison  # noqa: F401 - both once, before the ranks fork
         from training.launch.processes import launch
 
         return launch(partial(_doctor, asked), fetch_origin(job)).status

@@ -36,11 +36,9 @@ def main(arguments: list[str]) -> int:
             with held_back():
                 job = plan_job(config, "generate")
             prompts = Prompts(job).encode(options.prompt)
-            # A power of two, which the passes halve while the replies are short.
-            needed, shares = (
-                max(map(len, prompts)) + options.max_tokens,
-                job.setup.cp * job.setup.tp,
-            )
+            needed = max(map(len, prompts)) + options.max_tokens
+            shares = job.setup.cp * job.setup.tp
+            # Each share is a power of two, which the passes halve while the replies are short.
             length = shares << (needed // shares).bit_length()
             job = resolve_job(config.merged({"train.seq_len": length}, SetBy.COMMAND), "generate")
             from training.launch.processes import launch

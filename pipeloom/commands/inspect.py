@@ -22,6 +22,7 @@ from support.progress import progress
 from support.text import shown, some
 
 _PARALLEL_KEYS = ("pp", "dp", "cp", "tp", "ep", "shard", "schedule", "layout")
+_RARE_KEYS = ("attention", "mlp", "freeze", "quantize", "head")
 
 
 def main(arguments: list[str]) -> int:
@@ -60,9 +61,7 @@ def main(arguments: list[str]) -> int:
 
 def _describe(manifest: Manifest) -> dict[str, str]:
     state, carried = manifest.state, manifest.kept.get(CARRIED)
-    model = {
-        key: value for key, value in state.architecture.to_dict().items() if _is_said(key, value)
-    }
+    model = {k: v for k, v in state.architecture.to_dict().items() if _is_shown(k, v)}
     usual = asdict(RopeConfig())
     model |= {
         f"rope.{key}": value
@@ -94,17 +93,12 @@ def _parameters(tensor: tuple[str, tuple[int, ...]]) -> int:
     return parameters_in(math.prod(shape), "other" if unpacked_name(name) == name else "nf4")
 
 
-def _is_said(key: str, value: Any) -> bool:
+def _is_shown(key: str, value: Any) -> bool:
     """Whether to print a model key. Rare settings are printed only where they are in use."""
     if key in ("moe", "lora"):
         return bool(value["experts" if key == "moe" else "rank"])
-    rare = key.startswith("sliding_") or key.endswith("_bias")
-    return not (rare or key in ("attention", "mlp", "freeze", "quantize", "head")) or value not in (
-        None,
-        False,
-        [],
-        "tokens",
-    )
+    is_rare = key in _RARE_KEYS or key.startswith("sliding_") or key.endswith("_bias")
+    return not (is_rare and value in (None, False, [], "tokens"))
 
 
 def _kinds(manifest: Manifest) -> str:
@@ -126,8 +120,7 @@ def _check(manifest: Manifest) -> tuple[list[str], list[str]]:
     from checkpoint.shards import ShardReader, check_index
 
     reader, errors = ShardReader(manifest), []
-    checks: list[Callable[[], object]]
-    checks = [partial(reader.check, name) for name in manifest.shards]
+    checks: list[Callable[[], object]] = [partial(reader.check, name) for name in manifest.shards]
     checks += [partial(check_index, manifest), manifest.check_kept_files]
     with progress("checking", len(checks)) as meter:
         for check in checks:

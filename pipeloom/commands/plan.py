@@ -17,7 +17,6 @@ from parallel.planner import NothingFits, Plan
 from parallel.planner.auto import SETTINGS, Entry
 from parallel.planner.hardware import gpu_of
 from parallel.planner.outlook import TIME_RANGE, Outlook, outlook
-from parallel.schedule import Action
 from pipeloom.printing.plan_report import introduction, report, why_it_lost
 from pipeloom.printing.timeline import svg_timeline
 from pipeloom.sbatch import script_for
@@ -42,7 +41,7 @@ def main(arguments: list[str]) -> int:
         _write("--timeline", options.timeline, svg_timeline(job.plan))
     if options.sbatch is not None:
         if job.plan.overflow:
-            raise UserError(f"{job.plan.overflow}{_other_machine(job.config)}")
+            raise UserError(_overflow(job))
         _write("--sbatch", options.sbatch, script_for(job, _pinned(job, request)))
     if options.json:
         print(json.dumps(job_as_json(job, request)))
@@ -59,7 +58,7 @@ def main(arguments: list[str]) -> int:
             print("\nTo train by this plan:")
             print(shell_line(["pipeloom", "train", *_pinned(job, request)]))
     if request.config.parallel.search and job.plan.overflow:
-        raise UserError(f"{job.plan.overflow}{_other_machine(job.config)}")
+        raise UserError(_overflow(job))
     print_notices(job)
     return 0
 
@@ -68,14 +67,14 @@ def planned(config: Config) -> Job:
     try:
         return plan_job(config)
     except NothingFits as error:
-        raise UserError(f"{error}{_other_machine(config)}") from error
+        raise UserError(f"{error}{_origin_of_limit(config)}") from error
 
 
 def print_notices(job: Job) -> None:
     for notice in job.notices:
         log.info(notice)
     if job.plan.overflow:
-        log.info(f"warning: {job.plan.overflow}{_other_machine(job.config)}")
+        log.info(f"warning: {_overflow(job)}")
 
 
 def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -100,7 +99,11 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     return options, overrides
 
 
-def _other_machine(config: Config) -> str:
+def _overflow(job: Job) -> str:
+    return f"{job.plan.overflow}{_origin_of_limit(job.config)}"
+
+
+def _origin_of_limit(config: Config) -> str:
     if config.parallel.memory_limit_gib or config.cluster.gpu:
         return ""
     if limit_is_assumed(adopt_cluster(config)):
@@ -145,7 +148,11 @@ def job_as_json(job: Job, request: Request) -> dict[str, Any]:
         _entry_as_json(other) | {"lost_because": why_it_lost(winner, other)}
         for other in job.runners_up
     ]
-    return as_json(job.plan) | {
+    return {
+        "layout": str(job.plan.layout),
+        "schedule": job.plan.schedule,
+        "bubble": job.plan.bubble,
+        "ranks": [_rank_as_json(job.plan, rank) for rank in range(job.setup.pp)],
         **_entry_as_json(winner),
         **_outlook(job)._asdict(),
         "time_range": TIME_RANGE,
@@ -172,22 +179,18 @@ def _entry_as_json(entry: Entry) -> dict[str, Any]:
     }
 
 
-def as_json(plan: Plan) -> dict[str, Any]:
-    ranks = [
-        {
-            "stages": [list(plan.layout.stages[stage]) for stage in plan.program.stages_of(rank)],
-            "parameters": plan.parameters[rank],
-            "peak_bytes": plan.memory[rank].peak,
-            "offloaded_bytes": plan.offloaded[rank],
-            "program": [_action_as_json(action, action in pairs) for action in actions],
-        }
-        for rank, actions in enumerate(plan.program.ranks)
-        for pairs in [plan.program.pairs(rank)]
+def _rank_as_json(plan: Plan, rank: int) -> dict[str, Any]:
+    pairs = plan.program.pairs(rank)
+    program = [
+        {"op": action.op, "stage": action.stage, "microbatch": action.microbatch}
+        | ({"paired": True} if action in pairs else {})
+        | ({} if action.peer is None else {"peer": action.peer})
+        for action in plan.program.ranks[rank]
     ]
-    layout = str(plan.layout)
-    return {"layout": layout, "schedule": plan.schedule, "bubble": plan.bubble, "ranks": ranks}
-
-
-def _action_as_json(action: Action, paired: bool) -> dict[str, Any]:
-    more = {"paired": True} if paired else {} if action.peer is None else {"peer": action.peer}
-    return {"op": action.op, "stage": action.stage, "microbatch": action.microbatch, **more}
+    return {
+        "stages": [list(plan.layout.stages[stage]) for stage in plan.program.stages_of(rank)],
+        "parameters": plan.parameters[rank],
+        "peak_bytes": plan.memory[rank].peak,
+        "offloaded_bytes": plan.offloaded[rank],
+        "program": program,
+    }

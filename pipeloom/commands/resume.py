@@ -41,8 +41,8 @@ def _going_on(run: SavedRun) -> Config:
     """The config to resume with: in the run's own folder, or as a branch in another."""
     config, checkpoint = run.config, run.checkpoint
     stop = config.train.exit_at_step
-    step = int(checkpoint.name[5:]) if checkpoint and checkpoint.name[5:].isdecimal() else 0
-    if stop and stop <= step and "train.exit_at_step" not in config.typed:
+    step = checkpoint.name.removeprefix("step_") if checkpoint else ""
+    if stop and step.isdecimal() and stop <= int(step) and "train.exit_at_step" not in config.typed:
         config = with_keys(config, {"train.exit_at_step": None})
     if not checkpoint:
         return config

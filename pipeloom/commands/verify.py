@@ -27,7 +27,7 @@ _LISTED = 5
 def main(arguments: list[str]) -> int:
     with errors_shown_once():
         job = fit_to_machine(load_config(arguments, "verify"))
-        import training.verify.comparison  # noqa: F401
+        import training.verify.comparison  # noqa: F401 - once, before the ranks fork
         from training.launch.processes import launch
 
         return launch(_verify, fetch_origin(job)).status

@@ -36,9 +36,8 @@ class _Bar(Progress):
 class Display:
     """While it is open, it prints the messages of `log` too."""
 
-    def __init__(self, is_rank_0: bool, log_path: Path | None = None, steps: int = 0) -> None:
-        self._is_rank_0, self._steps = is_rank_0, steps
-        self._log_path = log_path if is_rank_0 else None
+    def __init__(self, is_rank_0: bool, log_path: Path, steps: int) -> None:
+        self._is_rank_0, self._log_path, self._steps = is_rank_0, log_path, steps
         self._log: BinaryIO = BytesIO()
         self._console = Console(markup=False, highlight=False, emoji=False)
         columns = (
@@ -68,7 +67,7 @@ class Display:
 
     def open_log(self) -> None:
         """Until now, the log's lines were only in memory."""
-        if self._log_path and isinstance(held := self._log, BytesIO):
+        if self._is_rank_0 and isinstance(held := self._log, BytesIO):
             # Kept open, so that it stays with its run if the folder is moved.
             self._log = self._log_path.open("ab", buffering=0)
             with suppress(OSError):

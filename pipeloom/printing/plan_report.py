@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Group, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from model.layout import megatron_refusal
 from parallel.planner import Memory, Plan
-from parallel.planner.auto import Entry
+from parallel.planner.auto import SETTINGS, Entry
+from parallel.planner.auto.space import DEGREES
 from parallel.planner.hardware import gpu_of
 from parallel.planner.outlook import TIME_RANGE, Outlook
 from parallel.schedule import Op
@@ -21,7 +22,6 @@ from training.job.defaults import describe_defaults, describe_passes
 from training.job.job import Job
 
 _CAUSES = {"compute": "compute", "bubble": "bubble", "offload": "waiting for offload"}
-_SMALL_SETTINGS = ("sequence_parallel", "shard", "recompute", "micro_batch_size")
 
 
 def report(
@@ -77,7 +77,7 @@ def _gpus(setup: Setup, plan: Plan) -> str:
 
 
 def _range(planned: float, is_time: bool = True) -> str:
-    """Two digits each, as the speeds are assumed."""
+    """The likely range of a time, or else of a rate. Two digits each, as speeds are assumed."""
     ends = sorted(planned * share if is_time else planned / share for share in TIME_RANGE)
     return " to ".join(f"{float(f'{end:.2g}'):,.12g}" for end in ends)
 
@@ -134,7 +134,7 @@ def introduction(job: Job) -> list[str]:
 
 def rank_table(setup: Setup, plan: Plan) -> Table:
     """Which pipeline rank holds what."""
-    table = _table("stages", "parameters", "peak tensors")
+    table = _table("pp rank", "stages", "parameters", "peak tensors")
     table.columns[1].justify = "left"
     for rank in range(setup.pp):
         held = [f"{stage}: {stage_name(plan, stage)}" for stage in plan.program.stages_of(rank)]
@@ -144,16 +144,16 @@ def rank_table(setup: Setup, plan: Plan) -> Table:
 
 
 def _memory_table(plan: Plan) -> Table:
-    table = _table(*Memory._fields, "computing")
+    table = _table("pp rank", *Memory._fields, "computing")
     for rank, (memory, busy) in enumerate(zip(plan.memory, plan.computing, strict=True)):
         table.add_row(str(rank), *map(format_bytes, memory), f"{busy:.0%}")
     return table
 
 
-def _table(*titles: str) -> Table:
+def _table(*titles: str, justify: JustifyMethod = "right") -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for title in ("pp rank", *titles):
-        table.add_column(title, justify="right", overflow="fold")
+    for title in titles:
+        table.add_column(title, justify=justify, overflow="fold")
     return table
 
 
@@ -168,15 +168,13 @@ def _megatron_verdict(setup: Setup, plan: Plan) -> str:
 
 
 def _runners_up_table(winner: Entry, others: Sequence[Entry]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.add_column("runner-up", overflow="fold")
-    table.add_column("why it lost", overflow="fold")
+    table = _table("runner-up", "why it lost", justify="left")
     for other in others:
         setup, plan = other
         differing = [
             f"{name}={str(getattr(setup, name)).lower()}"
-            for name in _SMALL_SETTINGS
-            if getattr(setup, name) != getattr(winner.setup, name)
+            for name in SETTINGS
+            if name not in DEGREES and getattr(setup, name) != getattr(winner.setup, name)
         ]
         name = " ".join([setup.named_degrees, plan.schedule, *differing])
         table.add_row(name, why_it_lost(winner, other))

@@ -19,7 +19,7 @@ def row_as_text(
     row: Samples,
     targets: NDArray[np.bool_],
     tokenizer: HuggingFaceTokenizer,
-    pairs: bool = False,
+    pairs: bool,
 ) -> Text:
     """Render a one-row batch, whose `targets` are True where they carry a loss.
 

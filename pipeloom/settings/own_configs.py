@@ -119,14 +119,15 @@ def own_options(folder: str | None, group: str) -> list[str]:
     return []
 
 
-_HYDRAS = re.compile(r"(^|[ @])/?hydra($|[./@])")
-_TRUE_ANYWAY = {"hydra.job.chdir": False, "hydra.output_subdir": None, "hydra.mode": "RUN"}
+_HYDRA_KEY = re.compile(r"(^|[ @])/?hydra($|[./@])")
+# These describe what Pipeloom does in any case, so they get no notice.
+_HOLDS_ANYWAY = {"hydra.job.chdir": False, "hydra.output_subdir": None, "hydra.mode": "RUN"}
 _SWEPT = "hydra.sweeper.params."
 _CAUSE = "has no effect: Pipeloom makes its own folders and starts its own ranks"
 
 
 def check_override(key: str) -> None:
-    if _HYDRAS.search(key):
+    if _HYDRA_KEY.search(key):
         sweeps = key.startswith(("hydra.sweeper", "hydra/sweeper", "hydra.mode"))
         way_out = "Use --multirun and KEY=A,B." if sweeps else "Use run.dir and launch.*."
         raise UserError(f"{key} {_CAUSE}\n{way_out}")
@@ -138,12 +139,12 @@ def check_file(values: dict[str, Any], package: str, path: Path) -> None:
     keys = [
         key
         for key, value in flat.items()
-        if _HYDRAS.match(key) and (key, value) not in _TRUE_ANYWAY.items()
+        if _HYDRA_KEY.match(key) and (key, value) not in _HOLDS_ANYWAY.items()
     ]
     defaults = values.get("defaults")
     for entry in defaults if isinstance(defaults, list) else []:
         names = map(str, entry if isinstance(entry, dict) else [entry])
-        keys += [name.split()[-1] for name in names if _HYDRAS.search(name)]
+        keys += [name.split()[-1] for name in names if _HYDRA_KEY.search(name)]
     if swept := [f"{key.removeprefix(_SWEPT)}={flat[key]}" for key in keys if _SWEPT in key]:
         raise UserError(
             f"hydra.sweeper.params in {shown(path)} has no effect: sweeps go on the command line\n"

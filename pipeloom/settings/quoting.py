@@ -42,6 +42,7 @@ def holds_text(key: str) -> bool:
 
 
 # In a layout a comma is cosmetic, but after its end it can only start the next one of a sweep.
+# That starts with E, with the e of `even`, with the a of `auto`, or as a list.
 _NEXT_LAYOUT = re.compile(r"(?:(?<=[Ll])|(?<=even)|(?<=auto)|(?<=\]\]))['\"]?,\s*(?=['\"]?[Eea[])")
 _IN_QUOTES = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # A bracket, or all up to the next one or a comma. Quotes, ${...}, \, and range(1,3) stay whole.
@@ -55,6 +56,7 @@ _YAML_MARK = re.compile(rf"([\[,:]\s*)(?:{_IN_QUOTES}|(?P<word>[*&!][^,\]}}]*))"
 # Hydra needs no space in {path:x}.
 _SOURCE_FIELD = re.compile(rf"(?<=[\[,:\s])(?:{_IN_QUOTES})|([{{,]\s*(?:path|weight):)")
 _WORD = re.compile(r"[\w.+-]+", re.ASCII)
+# Text that needs no quotes: a name, a schedule such as 1f1b, or a path.
 _PLAIN = re.compile(r"(?!(null|true|false|inf|nan)$)([a-z]|\df|\.{0,2}/)[\w/.-]*", re.ASCII | re.I)
 # Every key in these sections has a type, so OmegaConf converts a quoted value back.
 _TYPED_SECTIONS = ("data", "checkpoint", "wandb", "run")

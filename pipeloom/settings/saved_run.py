@@ -65,10 +65,9 @@ def load_run(name: str, options: argparse.Namespace, command: str) -> SavedRun:
                 "Remove it, or start a new run with `pipeloom train`."
             )
 
-    read = {
-        *_DATA_KEYS,
-        *(() if checkpoint or kept_start(run_dir) else _WEIGHT_KEYS),
-    } - config.typed
+    # The run's own keys whose files the command will read.
+    has_weights = checkpoint or kept_start(run_dir)
+    read = {*_DATA_KEYS, *(() if has_weights else _WEIGHT_KEYS)} - config.typed
     if command == "eval" and config.data.validation:
         read.discard("data.sources")
     if command == "generate":

@@ -124,8 +124,8 @@ def test_mistakes(words, message):
         run(["compare", *words])
 
 
-def test_a_step_shows_the_rate_the_norm_the_trend_and_each_source():
-    display, same = Display(True, steps=5), {"step_time_s": 1.0, "grad_norm": 0.5}
+def test_a_step_shows_the_rate_the_norm_the_trend_and_each_source(tmp_path):
+    display, same = Display(True, tmp_path / "train.log", 5), {"step_time_s": 1.0, "grad_norm": 0.5}
     validated = {"val_loss": 2.0, "val_loss/a": 1.0, "val_loss/b": 3.0}
     with held_back() as lines:
         for number, loss in enumerate([5.0, 4.0, float("nan"), 4.0], 1):

@@ -195,3 +195,22 @@ def test_sbatch_writes_the_plans_nodes_and_settings(cli, tmp_path):
     assert config.wandb.name == "a\n#SBATCH --evil $(b)" and config.launch.nnodes == 1
     assert (config.parallel.pp, config.parallel.tp) == (4, 8)
     assert "needs a file's name" in cli("plan", "--sbatch", "parallel.pp=2", status=2).stderr
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_sbatch_takes_the_nodes_of_shared_gpus_from_the_launch(plan, tmp_path, monkeypatch, nodes):
+    monkeypatch.setattr(machine, "gpu_count", lambda kind="cuda": 2 * (kind == "cuda"))
+    monkeypatch.setattr(machine, "gpu_name", lambda kind="cuda": "NVIDIA H100 80GB HBM3")
+    monkeypatch.setattr(machine, "gpu_memory_bytes", lambda kind: 80 * machine.GIB)
+    monkeypatch.setattr(machine, "gpu_has_bf16", lambda kind: True)
+    job = ["parallel.pp=3", "parallel.dp=4", "parallel.share_gpus=true", f"launch.nnodes={nodes}"]
+    plan(*job, "--sbatch", "job.sbatch")
+    lines = (tmp_path / "job.sbatch").read_text().splitlines()
+    assert lines[2:4] == [f"#SBATCH --nodes={nodes}", "#SBATCH --gpus-per-node=2"]
+
+
+def test_a_search_keeps_half_layers_and_tp_chunks_in_its_command(plan):
+    job = ["parallel=auto", "cluster.gpus=4", "parallel.layout=Eta|ftL", "parallel.tp_chunks=2"]
+    command = shlex.split(plan(*job).out.splitlines()[-1])
+    parallel = load_config(command[2:], "train").parallel
+    assert (parallel.layout, parallel.tp_chunks) == ("Eta|ftL", 2) and parallel.tp > 1
