@@ -35,6 +35,10 @@ class Model(Architecture):
         return self.catalog.specs(self)
 
     @cached_property
+    def whole_blocks(self) -> tuple[Block, ...]:
+        return Layout((self.blocks,)).blocks[0]
+
+    @cached_property
     def tuning(self) -> Tuning:
         if (base := self.untuned) is self:
             return Tuning()
@@ -99,7 +103,7 @@ def frozen_blocks(model: Model) -> frozenset[Block]:
         return not any(spec.spread.trains for spec in block_parameters(model, block))
 
     halved = model.blocks.replace("t", "af") if model.specs.can_cut_layers else ""
-    orders = Layout((model.blocks,)).blocks[0], Layout((halved,)).blocks[0]
+    orders = model.whole_blocks, Layout((halved,)).blocks[0]
     return frozenset(block for order in orders for block in takewhile(is_frozen, order))
 
 

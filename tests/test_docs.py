@@ -21,7 +21,7 @@ from tests.training.runs import train
 from tools import key_reference
 from training.job.resolve import plan_job
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 KEYS = {key for key, _, _ in walk(Config())}
 GROUPS = "|".join({key.split(".")[0] for key in KEYS})
 FILE_TYPES = ("py", "log", "sbatch", "yaml", "json", "md", "safetensors")
@@ -111,11 +111,10 @@ def local_links(page):
 
 @pytest.fixture
 def users_folder(tmp_path, monkeypatch):
-    """A folder with the examples, and the experiments that the docs have the user write."""
+    """A folder with the examples, and the experiment that the docs have the user write."""
     (tmp_path / "mine/experiment").mkdir(parents=True)
-    for name, page in ("wide", "configuration"), ("pretrain", "pretraining"):
-        (own,) = blocks(ROOT / f"docs/{page}.md", "yaml")
-        (tmp_path / f"mine/experiment/{name}.yaml").write_text(own)
+    (own,) = blocks(ROOT / "docs/pretraining.md", "yaml")
+    (tmp_path / "mine/experiment/pretrain.yaml").write_text(own)
     (tmp_path / "docs").mkdir()
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
@@ -134,14 +133,18 @@ def test_a_command_has_real_flags_and_settings_that_can_be_planned(command, user
         run([name, "--help"])
     flags = {word for word in arguments if word.startswith("--")}
     assert flags - {"--help"} <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
-    if name == "plan":
+    if name == "plan" and "model.init_from" not in " ".join(arguments):
         assert run(command) == 0
     elif name == "eval" and "=" not in arguments[0]:
         assert load_requests(arguments[1:], name)  # the first is a run's folder
-    elif name in ("train", "verify", "eval") and not flags & {"--cfg", "--config-path", "--help"}:
+    elif name in ("train", "plan", "verify", "eval") and not flags & {
+        "--cfg",
+        "--config-path",
+        "--help",
+    }:
         for config, _ in load_requests(arguments, name):
-            if not (config.model.init_from or config.data.tokenizer):  # those download
-                plan_job(config)
+            if not (config.model.init_from or config.data.tokenizer or config.checkpoint.load):
+                plan_job(config)  # the others download, or need an earlier run
 
 
 @pytest.mark.parametrize("picture", [path.name for path in ROOT.glob("docs/*.svg")])
@@ -235,7 +238,7 @@ def test_links_lead_somewhere(links):
 
 def test_every_page_command_and_experiment_is_introduced():
     readme, manual = (ROOT / "README.md").read_text(), (ROOT / "docs/configuration.md").read_text()
-    assert all(f"docs/{page.name}" in readme for page in PAGES[1:])
+    assert all(str(page.relative_to(ROOT)) in readme for page in PAGES[1:])
     assert all(f"`pipeloom {name}`" in manual for name in COMMANDS)
     assert all(f"`+experiment={name}`" in manual for name in group_options("experiment"))
 

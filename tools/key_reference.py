@@ -1,7 +1,6 @@
 """Writes docs/keys.md from the schema. Run `python -m tools.key_reference` after changing a key."""
 
 import json
-from collections import defaultdict
 from dataclasses import Field
 from pathlib import Path
 from typing import Any
@@ -14,28 +13,21 @@ PAGE = Path(__file__).parents[1] / "docs/keys.md"
 _INTRODUCTION = """\
 # Key reference
 
-```sh
-pipeloom train --help
-```
-
-This prints the same keys as the tables below. Set a key on the command line as `KEY=VALUE`, or in
-an [experiment file](configuration.md#experiments-and-groups). A default of `null` or `[]` means
-that the key is unset. These are the defaults of a small fresh model, and other jobs have
-[their own](configuration.md#defaults).
-
+`pipeloom train --help` prints the same keys. A default of `null` or `[]` means unset. These are the
+defaults of a small fresh model, and other jobs have [their own](configuration.md#defaults).
 `python -m tools.key_reference` generates this page from `conf/schema.py`, so make changes there.
+
+| Key | Default | Meaning | Allowed values |
+|---|---|---|---|
 """
 
 
 def render() -> str:
-    rows = defaultdict(list)
+    rows = []
     for key, default, field in walk(Config()):
         shown = default if isinstance(default, str) else json.dumps(default, separators=(",", ":"))
-        row = f"| `{key}` | `{shown}` | {field.metadata['about']} | {_allowed(field)} |\n"
-        rows[key.partition(".")[0]].append(row)
-    header = "| Key | Default | Meaning | Allowed values |\n|---|---|---|---|\n"
-    tables = (f"\n## `{group}`\n\n{header}{''.join(lines)}" for group, lines in rows.items())
-    return _INTRODUCTION + "".join(tables)
+        rows.append(f"| `{key}` | `{shown}` | {field.metadata['about']} | {_allowed(field)} |\n")
+    return _INTRODUCTION + "".join(rows)
 
 
 def _allowed(field: Field[Any]) -> str:

@@ -1,6 +1,7 @@
 # @package _global_
 # Qwen3.5-35B-A3B from fresh weights, with its multi-token layer, on two nodes of eight 80 GB GPUs.
 # Add data.sources and data.tokenizer, and see docs/clusters.md for launch.*.
+# Install the extra `fla`: without its kernels, a step is planned at over three times the time.
 defaults:
   - override /model: qwen3_5_35b_a3b
 

@@ -150,8 +150,8 @@ def _symbol(token: _Token) -> _Token:
         raise _error("has a number with no '*' before it", way_out, token)
     raise _error(
         f"has an unknown character, '{shown(token.text[0])}'",
-        "Use E (embedding), t (decoder layer), m (multi-token prediction), L (loss) and | between"
-        " stages, as in 'Et*3|t*3L'; or 'even', or 'auto'.",
+        "Use E (embedding), t (decoder layer), a and f (its halves), m (multi-token prediction), L"
+        " (loss) and | between stages, as in 'Et*3|t*3L'; or 'even', or 'auto'.",
         token,
     )
 

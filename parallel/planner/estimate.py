@@ -107,7 +107,8 @@ def with_time_spent(pipeline: Pipeline, plan: Plan) -> Plan:
     instant = [cost._replace(link=0.0) for cost in pipeline.costs]
     waiting = plan.timeline.length - simulate(plan.program, instant, setup.overlap_p2p).length
     idle = Spent(bubble=plan.bubble * step - waiting, pp=waiting)
-    spent = summed([summed(ranks, 1 / setup.pp), idle])
+    # Causes that are found by subtraction can come out a rounding error below zero.
+    spent = Spent(*(max(0.0, part) for part in summed([summed(ranks, 1 / setup.pp), idle])))
     return replace(plan, spent=spent, computing=tuple(rank.compute / step for rank in ranks))
 
 

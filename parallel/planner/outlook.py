@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from model.assembled import Model, block_parameters, frozen_blocks
 from model.blocks.part import Part
-from model.layout import Block, Layout
+from model.layout import Block
 from model.parameters import parameters_in
 from parallel.planner.estimate import Plan
 from parallel.planner.hardware import hardware_of
@@ -23,7 +23,7 @@ def model_flops(setup: Setup, blocks: Sequence[Block] | None = None) -> float:
     Recompute and masked attention do not count.
     """
     if blocks is None:
-        blocks = Layout((setup.architecture.blocks,)).blocks[0]
+        blocks = setup.architecture.whole_blocks
     passes: defaultdict[Part, float] = defaultdict(float)
     for block, count in zip(blocks, _passes(setup.architecture, blocks), strict=True):
         passes[setup.architecture.specs[block]] += count
@@ -65,7 +65,7 @@ def outlook(
         return Outlook(setup.step_tokens / seconds, mfu, None, None, None, None)
     hours = steps * seconds / 3600
     if setup.objective.needs_reference:
-        blocks = Layout((setup.architecture.blocks,)).blocks[0]
+        blocks = setup.architecture.whole_blocks
         hours *= 1 + 1 / fmean(_passes(setup.architecture, blocks))
     cost = None if price is None else price * hours * ranks
     tokens = steps * setup.step_tokens

@@ -93,7 +93,7 @@ def _balance(
 def _mean_layer(model: CostModel) -> list[float]:
     """The mean layer's seconds, state and saved bytes. A stage's own layers are not yet known."""
     rows = []
-    blocks = model.inventory.blocks
+    blocks = model.setup.architecture.whole_blocks
     for layer in map(model.cost_of, [b for b in blocks if b.kind == "t"] or blocks[-1:]):
         cost = model.stage((layer,), 1, 1, False, 0)[0]
         rows.append((sum(cost[:3]), model.state((layer,)).bytes, cost.saved))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from model.assembled import Model, block_parameters, frozen_blocks
 from model.blocks.costs import Effort, Footprint, Load, Workload
-from model.layout import Block, Layout
+from model.layout import Block
 from model.parameters import ParameterSpec, Role, Spread, parameters_in
 from model.tiles import nf4_band
 from parallel.optimizers.optimizer import MatrixOptimizer, Optimizer
@@ -34,8 +34,7 @@ class Inventory:
         self.without_backward = frozen_blocks(architecture)
         self._firsts: dict[object, Block] = {}
         self.like = cache(self._like)
-        self.blocks = Layout((architecture.blocks,)).blocks[0]
-        self.counts = Counter(map(self.like, self.blocks))
+        self.counts = Counter(map(self.like, architecture.whole_blocks))
 
     def _like(self, block: Block) -> Block:
         """One block for all that have an equal spec and the same frozen parts."""

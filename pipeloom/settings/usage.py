@@ -69,11 +69,11 @@ def usage(command: str, summary: str) -> str:
     groups = [f"  {group:<12}{', '.join(group_options(group))}" for group in GROUPS]
     keys = []
     for key, default, field in walk(Config()):
-        shown = default if isinstance(default, str) else json.dumps(default, separators=(",", ":"))
+        value = default if isinstance(default, str) else json.dumps(default, separators=(",", ":"))
         about = field.metadata["about"]
         if choices := field.metadata.get("choices"):
             about += f" ({' | '.join(choices)})"
-        keys.append(f"  {f'{key}={shown}':<37}{about}")
+        keys.append(f"  {f'{key}={value}':<37}{about}")
     return _USAGE.format(
         command=command,
         run="[RUN] " if takes_a_run else "",
@@ -154,6 +154,7 @@ MEGATRON_FLAGS: dict[str, str | None] = {
     "--decoder-last-pipeline-num-layers": "parallel.layout=auto",
     "--no-overlap-p2p-communication": "parallel.overlap_p2p=false",
     "--sequence-parallel": "parallel.sequence_parallel=true",
+    "--tp-comm-overlap": None,
     "--use-distributed-optimizer": "parallel.shard=optimizer",
     "--use-torch-fsdp2": "parallel.shard=full",
     "--overlap-grad-reduce": None,

@@ -1,4 +1,4 @@
-"""The format as docs/checkpoints.md gives it to readers who have no Pipeloom."""
+"""The format as docs/development/formats.md gives it to readers who have no Pipeloom."""
 
 import json
 import re
@@ -15,7 +15,9 @@ from tests.processes import ROOT
 
 
 def documented_reader():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/checkpoints.md").read_text(), re.S)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/development/formats.md").read_text(), re.S
+    )
     (recipe,) = (block for block in blocks if "def read_tensor" in block)
     exec(recipe, names := {})
     return names["read_tensor"]

@@ -1,4 +1,4 @@
-"""These tests run on the machine's GPUs, or else on the null runtime. See docs/gpus.md."""
+"""These tests run on the machine's GPUs, or else on the null runtime. See docs/development."""
 
 import os
 import subprocess

@@ -10,7 +10,7 @@ _COMMON = f"""
 """
 _OWN = {
     "1f1b": "parallel.pp=2 parallel.layout=Et|t|tm|L model.tie_embeddings=true",
-    "gpipe-compiled": "parallel.pp=2 parallel.schedule=gpipe",
+    "gpipe-compiled": "parallel.pp=2 parallel.schedule=gpipe parallel.layout=Eta|fttL",
     "zero_bubble-sequence": "parallel.pp=2 parallel.schedule=zero_bubble parallel.tp=2 "
     "parallel.sequence_parallel=true parallel.recompute=selective",
     "zbv-offload-masks": "parallel.pp=2 parallel.layout=Et|t|t|tL parallel.schedule=zbv "
@@ -19,7 +19,7 @@ _OWN = {
     "parallel.recompute=full model.freeze=[embedding,layers.0]",
     "sharded-optimizer": "parallel.dp=3 train.global_batch_size=96 model.family=qwen2",
     "fully-sharded": "parallel.dp=2 parallel.shard=full parallel.recompute=full model.family=qwen3",
-    "sequence": "parallel.tp=2 parallel.sequence_parallel=true",
+    "sequence": "parallel.tp=2 parallel.sequence_parallel=true parallel.tp_chunks=4",
     "all-blocking": "parallel.pp=2 parallel.dp=2 parallel.tp=2 parallel.shard=none "
     "parallel.overlap_p2p=false model.tie_embeddings=true train.global_batch_size=128",
     "context": "parallel.pp=2 parallel.cp=2 parallel.schedule=zero_bubble data.mask_documents=true",
@@ -42,6 +42,8 @@ _OWN |= {
     "experts-dualpipev": f"{_LATENT} parallel.dp=2 parallel.ep=2 parallel.schedule=dualpipev "
     "train.global_batch_size=128",
     "experts-fp8": f"{_EXPERTS} train.precision=fp8",
+    "fp8-sequence": "parallel.tp=2 parallel.sequence_parallel=true parallel.tp_chunks=2 "
+    "train.precision=fp8",
     "fp8": "parallel.pp=2 parallel.schedule=zero_bubble train.precision=fp8",
     "experts-lora": f"{_EXPERTS} model.family=qwen3_moe parallel.pp=2 model.lora.rank=16 "
     "model.lora.targets=[experts,self_attn]",

@@ -101,18 +101,20 @@ def test_transfers_travel_behind_compute_unless_they_are_to_block(trained):
     assert not any(hidden("all-blocking", "send") + hidden("all-blocking", "recv"))
 
 
-def test_sequence_parallelism_hides_four_of_a_layers_ten_collectives(trained):
+def test_sequence_parallelism_hides_all_but_one_chunk_of_each_collective(trained):
+    """A layer has six gathers and four sums, in four chunks. Two of each are hidden whole."""
     for step in last_steps(trained("sequence", null=True)):
         hidden = Counter(call.name for call, beside in log.overlaps(step, "collective") if beside)
-        assert hidden == dict.fromkeys(
-            ["all_gather", "reduce_scatter"], 2 * LAYERS_AND_MICROBATCHES
-        )
+        each = {"all_gather": 4 * 3 + 2 * 4, "reduce_scatter": 2 * 3 + 2 * 4}
+        assert hidden == {name: count * LAYERS_AND_MICROBATCHES for name, count in each.items()}
 
 
 def test_deferred_weight_gradients_gather_behind_the_product_before(trained):
     for step in last_steps(trained("zero_bubble-sequence", null=True)):
         gathers = log.overlaps(step, "collective", name="all_gather")
-        assert sum(beside > 0 for _, beside in gathers) == LAYERS_AND_MICROBATCHES
+        in_passes, deferred = 4 * 3, 4  # chunks of a layer; a rank has half the layers
+        hidden = sum(beside > 0 for _, beside in gathers)
+        assert hidden == (in_passes // 2 + deferred) * LAYERS_AND_MICROBATCHES
 
 
 def test_sharded_weights_are_gathered_behind_the_first_forwards(trained):

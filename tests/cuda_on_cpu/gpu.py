@@ -1,4 +1,4 @@
-"""Makes a CPU rank take CUDA's branches, with real values. docs/gpus.md says what that shows."""
+"""Makes a CPU rank take CUDA's branches, with real values. See docs/development."""
 
 import sys
 from collections import Counter

@@ -155,7 +155,7 @@ def test_the_arguments_of_wandb_agent():
 
 
 def test_the_manuals_table_of_megatron_flags_is_the_one_in_use():
-    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/megatron.md").read_text()
     table = manual.split("| Megatron-LM | Pipeloom |\n|---|---|\n")[1].split("\n\n")[0]
     listed = []
     for row in table.splitlines():

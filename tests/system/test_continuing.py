@@ -41,7 +41,7 @@ def test_smollm2_gets_twice_its_context_a_cool_down_and_an_export(start, tmp_pat
         assert finished.status == 0, finished.output
         return finished.stdout
 
-    for folder, source in ("books", "docs/architecture.md"), ("papers", "docs/data.md"):
+    for folder, source in ("books", "docs/development/architecture.md"), ("papers", "docs/data.md"):
         (tmp_path / folder).mkdir()
         shutil.copy(ROOT / source, tmp_path / folder / "text.txt")
     (tmp_path / "held_out.txt").write_text(HELD_OUT)
