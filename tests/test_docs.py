@@ -115,7 +115,6 @@ def users_folder(tmp_path, monkeypatch):
     (tmp_path / "mine/experiment").mkdir(parents=True)
     (own,) = blocks(ROOT / "docs/pretraining.md", "yaml")
     (tmp_path / "mine/experiment/pretrain.yaml").write_text(own)
-    (tmp_path / "docs").mkdir()
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     return tmp_path
@@ -150,9 +149,9 @@ def test_a_command_has_real_flags_and_settings_that_can_be_planned(command, user
 @pytest.mark.parametrize("picture", [path.name for path in ROOT.glob("docs/*.svg")])
 def test_a_picture_is_what_its_command_draws(picture, users_folder):
     commands = [command for page in PAGES for command in pipeloom_commands(page)]
-    (command,) = [command for command in commands if f"docs/{picture}" in " ".join(command)]
+    (command,) = [command for command in commands if picture in command]
     assert run(command) == 0
-    assert (users_folder / "docs" / picture).read_text() == (ROOT / "docs" / picture).read_text()
+    assert (users_folder / picture).read_text() == (ROOT / "docs" / picture).read_text()
 
 
 @for_each("block", lambda page: [block for block in outputs(page) if block.startswith(PROMPT)])

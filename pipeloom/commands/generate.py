@@ -40,7 +40,9 @@ def main(arguments: list[str]) -> int:
             shares = job.setup.cp * job.setup.tp
             # Each share is a power of two, which the passes halve while the replies are short.
             length = shares << (needed // shares).bit_length()
-            job = resolve_job(config.merged({"train.seq_len": length}, SetBy.COMMAND), "generate")
+            # A larger micro-batch would be filled with padding.
+            shape = {"train.seq_len": length, "train.micro_batch_size": 1}
+            job = resolve_job(config.merged(shape, SetBy.COMMAND), "generate")
             from training.launch.processes import launch
 
             return launch(partial(_generate, prompts, options), job).status
