@@ -46,6 +46,7 @@ wheels:
 	$(PYTHON) -m tools.pack_wheels
 
 bench: setup
+	$(BIN)/python -m benchmarks.deep_pipeline
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.experts --runs tenfold

@@ -1,7 +1,7 @@
 """An emulation of 8 and 16 pipeline ranks, for Pipeloom, torch's pipelining and megatron-core.
 
 The executors and the transfers are real. A stage sleeps for the time that the planner gives its
-blocks on an H100, and a hidden state has 8 channels, so that a few cores can move them all. Each
+blocks on an H100, and a hidden state has 32 KiB, so that a few cores can move them all. Each
 peer's own order of passes goes through Pipeloom's search for the best split of whole layers within
 the same memory.
 """
@@ -16,6 +16,7 @@ from benchmarks import emulated
 from benchmarks.peers import torch_pipelining
 from benchmarks.ranks import Ranks, preload
 from benchmarks.rounds import alternate, paired_ratio
+from model.layout import Layout
 from parallel.planner.costs import CostModel
 from parallel.planner.estimate import Plan
 from parallel.planner.plan import best_plan, shapes_of
@@ -29,7 +30,7 @@ MODELS = {"llama3_8b": "", "llama3_70b": "parallel.tp=8 parallel.sequence_parall
 JOB = """cluster.gpu=H100 train.seq_len=8192 train.micro_batch_size=1 parallel.dp=1
     parallel.layout=auto parallel.schedule=auto"""
 OURS, BASELINE = "Pipeloom", "torch, even split"
-FINALISTS = ("best plan", "second plan")  # those of each peer that are run
+TOKENS = 1024  # of a hidden state, whatever the job's
 
 
 class Entry(NamedTuple):
@@ -44,11 +45,9 @@ def entries(job):
         shapes = shapes_of(setup, "auto", schedule.name, virtual_stages, [schedule])
         return search_whole_layers(model, shapes, limit)
 
-    def finalists(name, contender, plans):
-        fitting = [plan for plan in plans if plan.peak_bytes <= limit]
-        fitting.sort(key=lambda plan: plan.timeline.length)
-        places = zip(FINALISTS, fitting, strict=False)
-        return {f"{name}, {place}": Entry(contender, plan) for place, plan in places}
+    def fastest(plans):
+        fitting = (plan for plan in plans if plan.peak_bytes <= limit)
+        return min(fitting, key=lambda plan: plan.timeline.length)
 
     torch = torch_pipelining.as_schedules()
     megatron = find_schedule("1f1b")  # Pipeloom's is Megatron's order
@@ -58,28 +57,30 @@ def entries(job):
         BASELINE: Entry(
             emulated.Torch, best_plan(model, "even", [(torch["1F1B"], setup.pp)], limit)
         ),
-        **finalists("torch", emulated.Torch, (best(each, None) for each in torch.values())),
-        **finalists("megatron-core", emulated.Megatron, (best(megatron, n) for n in depths)),
+        "torch, best": Entry(emulated.Torch, fastest(best(each, None) for each in torch.values())),
+        "megatron-core, best": Entry(emulated.Megatron, fastest(best(megatron, n) for n in depths)),
     }
 
 
 def emulation_of(plan, setup, slow_motion):
+    """A layer takes the time of its two halves, so that every layout has the same work."""
     model, stages = CostModel(setup), []
-    for blocks in plan.layout.blocks:
+    halved = Layout(tuple(stage.replace("t", "af") for stage in plan.layout.stages))
+    for blocks in halved.blocks:
         passes = [model.cost_of(block).passes for block in blocks]
         stages.append(Passes(*(slow_motion * sum(own) for own in zip(*passes, strict=True))))
-    return emulated.Emulation(plan.program, plan.schedule, stages, setup.seq_len)
+    return emulated.Emulation(plan.program, plan.schedule, stages, TOKENS)
 
 
 def compare(name, pp, options):
     batch = f"parallel.pp={pp} train.global_batch_size={2 * pp}"
     arguments = f"model={name} {JOB} {MODELS[name]} {batch}".split()
     job = plan_job(load_config([*arguments, *options.overrides], "plan"))
-    chosen = entries(job)
+    chosen, slow_motion = entries(job), options.slow_motion or pp / 4
     with ExitStack() as alive:
         ranks = {}
         for label, (contender, plan) in chosen.items():
-            emulation = emulation_of(plan, job.setup, options.slow_motion)
+            emulation = emulation_of(plan, job.setup, slow_motion)
             ranks[label] = alive.enter_context(Ranks(pp, "cpu", contender, emulation))
             ranks[label].step()
         times = alternate({label: each.step for label, each in ranks.items()}, options.rounds, 0)
@@ -87,11 +88,11 @@ def compare(name, pp, options):
     if not math.isclose(min(slept.values()), max(slept.values())):
         raise SystemExit(f"error: the contenders did not do the same work: {slept}")
 
-    print(f"\n{name} at pp={pp}, with {job.setup.microbatches} micro-batches\n")
+    print(f"\n{name} at pp={pp}, {job.setup.microbatches} micro-batches, {slow_motion:g}× slowed\n")
     print("| | Schedule | Layout | GiB | Planned s | Measured s | Pipeloom's tokens/s over it |")
     print("|---|---|---|---|---|---|---|")
     for label, (_, plan) in chosen.items():
-        measured = statistics.median(times[label]) / options.slow_motion
+        measured = statistics.median(times[label]) / slow_motion
         figures = f"{plan.peak_bytes / 2**30:.1f} | {plan.timeline.length:.3f} | {measured:.3f}"
         layout, ratio = str(plan.layout), paired_ratio(times[label], times[OURS])
         print(f"| {label} | {plan.schedule} | `{layout}` | {figures} | {ratio} |", flush=True)
@@ -102,12 +103,11 @@ def main():
     parser.add_argument("overrides", nargs="*", help="changes to the planned job")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--pp", nargs="+", type=int, default=[8, 16])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--slow-motion",
         type=float,
-        default=1,
-        help="sleep this many times longer, so that the executors' own time counts less",
+        help="sleep this many times longer, so that ranks do not wait for a core; unset: pp / 4",
     )
     options = parser.parse_intermixed_args()
     preload("benchmarks.emulated")

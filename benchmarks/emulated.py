@@ -1,5 +1,6 @@
 """The real executors of Pipeloom, torch and megatron-core, on stages that only sleep."""
 
+import gc
 import time
 from typing import NamedTuple
 
@@ -87,6 +88,7 @@ class _Contender:
             for index in program.stages_of(dist.get_rank())
         }
         self.batch = torch.ones(program.microbatches, emulation.tokens, WIDTH, device=device)
+        gc.freeze()  # a collection of all that was imported would stall a forked rank for seconds
 
     def step(self):
         for stage in self.stages.values():

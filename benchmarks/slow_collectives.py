@@ -13,13 +13,46 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
 
 from benchmarks.ranks import Ranks
 from benchmarks.rounds import alternate, paired_ratio
 from benchmarks.trainer import Pipeloom, make_job
+from parallel import tensor
+from parallel.mesh import all_gather
+
+
+class LikeNccl(Pipeloom):
+    """tp's gathers and scatters run in order, and a scatter sends each part to its owner alone.
+
+    gloo would run two chunks at once, so that the first came late, and it reduce-scatters by an
+    all-reduce of twice the bytes.
+    """
+
+    def __init__(self, device, job):
+        stream = ThreadPoolExecutor(1)
+
+        def queued(collective):
+            def start(*tensors, group, async_op=False):
+                result = stream.submit(collective, *tensors, group=group).result
+                return SimpleNamespace(wait=result) if async_op else result()
+
+            return start
+
+        tensor.all_gather, tensor.reduce_scatter = queued(all_gather), queued(_reduce_scatter)
+        super().__init__(device, job)
+
+
+def _reduce_scatter(own, whole, group):
+    dist.all_to_all_single(parts := torch.empty_like(whole), whole, group=group)
+    torch.sum(parts.view(group.size(), *own.shape), 0, out=own)
 
 
 class Case(NamedTuple):
@@ -28,6 +61,7 @@ class Case(NamedTuple):
     plain: str
     hiding: str
     share: float  # of the plain step on the slow link
+    contender: type = Pipeloom
 
 
 _EXPERTS = """parallel.pp=1 parallel.dp=2 parallel.ep=2 parallel.layout=Et*4|t*4L
@@ -37,18 +71,20 @@ _EXPERTS = """parallel.pp=1 parallel.dp=2 parallel.ep=2 parallel.layout=Et*4|t*4
 _TP = """parallel.pp=1 parallel.tp=2 parallel.layout=even parallel.schedule=1f1b model.num_layers=4
     model.hidden_size=1024 model.ffn_size=3584 model.num_kv_heads=2 model.vocab_size=2048
     train.micro_batch_size=4 train.global_batch_size=4"""
+_SEQUENCE = f"{_TP} parallel.sequence_parallel=true"
 _SCHEDULES = "parallel.schedule=zbv", "parallel.schedule=dualpipev"
 _CHUNKS = "parallel.tp_chunks=1", "parallel.tp_chunks=4"
 CASES = {
     "experts": Case("bench_moe", _EXPERTS, *_SCHEDULES, 1 / 3),
     "tp": Case("bench_cpu", _TP, *_CHUNKS, 1 / 4),
-    "sequence": Case("bench_cpu", f"{_TP} parallel.sequence_parallel=true", *_CHUNKS, 1 / 4),
+    "sequence": Case("bench_cpu", _SEQUENCE, *_CHUNKS, 1 / 4),
+    "sequence-like-nccl": Case("bench_cpu", _SEQUENCE, *_CHUNKS, 1 / 4, LikeNccl),
 }
 
 
 def step(ranks, bits_per_s):
     """The rate is for both directions together. None is no limit."""
-    limited = ["tbf", "rate", f"{bits_per_s or 0:.0f}bit", "burst", "16kb", "limit", "64mb"]
+    limited = ["tbf", "rate", f"{bits_per_s or 0:.0f}bit", "burst", "128kb", "limit", "64mb"]
     queue = limited if bits_per_s else ["pfifo", "limit", "100000"]
     subprocess.run(["tc", "qdisc", "replace", "dev", "lo", "root", *queue], check=True)
     return ranks.step()
@@ -67,7 +103,9 @@ def compare(case, overrides, rounds):
         for name in (case.plain, case.hiding):
             own = [*case.workload.split(), name, "train.steps=1000", *overrides]
             job = make_job(own, folder, case.experiment)
-            ranks[name] = alive.enter_context(Ranks(job.setup.world_size, "cpu", Pipeloom, job))
+            ranks[name] = alive.enter_context(
+                Ranks(job.setup.world_size, "cpu", case.contender, job)
+            )
         rate = find_rate(ranks[case.plain], case.share)
         turns = {
             (name, link): partial(step, ranks[name], link)
@@ -102,7 +140,7 @@ def main():
         os.execvp("unshare", ["unshare", "--net", *sys.orig_argv, "--inside"])
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         parser.error("--inside would throttle this machine's own link")
-    subprocess.run(["ip", "link", "set", "lo", "mtu", "9000", "up"], check=True)
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     compare(CASES[options.case], options.overrides, options.rounds)
 
 
