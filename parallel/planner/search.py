@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
 from itertools import accumulate
+from statistics import fmean
 from typing import NamedTuple
 
 from parallel.planner.costs import CostModel, Pipeline
@@ -33,7 +34,7 @@ _BUDGET = 400_000  # the work of a round, in passes scheduled: a second or two
 _TOLERANCE = 1.0055
 _WORTH_SAVING = 0.98  # a leaner plan must need at most this share of the peak memory
 _WORTH_CUTTING = 0.98  # a plan that cuts layers must take at most this share of the time
-_MOST_CUT_STAGES = 64  # the work of `halved_splits` grows with the cube of the stages
+_MOST_CUT_STAGES = 32  # the work of `halved_splits` grows with the cube of the stages
 
 
 class Score(NamedTuple):
@@ -62,7 +63,8 @@ def choose(plans: Iterable[Plan], limit: float) -> Plan:
 def search(model: CostModel, shapes: Shapes, limit: float) -> Plan:
     whole = search_whole_layers(model, shapes, limit)
     can_cut = model.setup.pp > 1 and model.setup.architecture.specs.can_cut_layers
-    if not can_cut or whole.peak_bytes > limit:
+    is_balanced = fmean(whole.timeline.busy) > _WORTH_CUTTING * max(whole.timeline.busy)
+    if not can_cut or is_balanced or whole.peak_bytes > limit:
         return whole
     goal = Score(0, whole.step_seconds * _WORTH_CUTTING)
     # Halves balance the ranks as well as more stages would, so two stages a rank are enough.
