@@ -39,6 +39,11 @@ class Model(Architecture):
         return Layout((self.blocks,)).blocks[0]
 
     @cached_property
+    def halved_blocks(self) -> tuple[Block, ...]:
+        """The same, with each decoder layer as its two halves."""
+        return Layout((self.blocks.replace("t", "af"),)).blocks[0]
+
+    @cached_property
     def tuning(self) -> Tuning:
         if (base := self.untuned) is self:
             return Tuning()
@@ -102,8 +107,7 @@ def frozen_blocks(model: Model) -> frozenset[Block]:
     def is_frozen(block: Block) -> bool:
         return not any(spec.spread.trains for spec in block_parameters(model, block))
 
-    halved = model.blocks.replace("t", "af") if model.specs.can_cut_layers else ""
-    orders = model.whole_blocks, Layout((halved,)).blocks[0]
+    orders = model.whole_blocks, model.halved_blocks if model.specs.can_cut_layers else ()
     return frozenset(block for order in orders for block in takewhile(is_frozen, order))
 
 

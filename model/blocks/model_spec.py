@@ -39,7 +39,7 @@ class ModelSpec:
         return all(type(layer) is DecoderLayer for layer in self.layers)
 
     def routes(self, block: Block) -> bool:
-        return any(isinstance(part, Router) for part in self[block].walk())
+        return _has_router(self[block]) if block.kind in "af" else block in self.routed_blocks
 
     @staticmethod
     def path(block: Block) -> str:
@@ -67,7 +67,7 @@ class ModelSpec:
     @cached_property
     def routed_blocks(self) -> frozenset[Block]:
         """The whole blocks that have experts."""
-        routes = {spec: self.routes(block) for spec, block in self.distinct_blocks.items()}
+        routes = {spec: _has_router(spec) for spec in self.distinct_blocks}
         return frozenset(
             Block(kind, number)
             for kind, specs in self.by_kind.items()
@@ -78,3 +78,7 @@ class ModelSpec:
     @cached_property
     def tables(self) -> list[Table]:
         return list(dict.fromkeys(table for part in self.parts for table in part.tables()))
+
+
+def _has_router(spec: Part) -> bool:
+    return any(isinstance(part, Router) for part in spec.walk())

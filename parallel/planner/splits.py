@@ -108,7 +108,7 @@ def halved_splits(model: CostModel, schedule: Schedule, num_stages: int) -> Iter
     alike.
     """
     setup = model.setup
-    blocks = Layout((f"E{pieces_of(setup.architecture, 'af')}L",)).blocks[0]
+    blocks = setup.architecture.halved_blocks
     seconds = list(accumulate((sum(model.cost_of(b).passes) for b in blocks), initial=0.0))
     before = np.array([round(_TICKS * each / seconds[-1]) for each in seconds])  # ticks, by cut
     ranks = np.array(schedule.place(num_stages, setup.pp))
