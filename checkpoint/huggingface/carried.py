@@ -113,6 +113,24 @@ def for_tokenizer(files: Files, old: Tokenizer | None, new: Tokenizer, rows: int
     return changed
 
 
+def with_stops(files: Files, tokenizer: Tokenizer, ends: list[int]) -> Files:
+    """Make an export with these files stop at `ends` too."""
+    documents = {
+        name: json.loads(files[name]) for name in (SOURCE_CONFIG, GENERATION) if name in files
+    }
+    source = documents.get(SOURCE_CONFIG) or {
+        "bos_token_id": tokenizer.named_ids.get("bos_token"),
+        "eos_token_id": stop_ids(tokenizer),
+    }
+    documents.setdefault(GENERATION, {k: v for k, v in source.items() if k.endswith("_token_id")})
+    for name, document in documents.items():
+        stops = _stops_in(document)
+        if not set(ends) <= set(stops):
+            ids = one_or_all(list(dict.fromkeys([*ends, *stops])))
+            files = files | {name: as_json(document | {"eos_token_id": ids})}
+    return files
+
+
 def with_context(files: Files, old: int, new: int) -> Files:
     """Update the length limits in an export's files from the `old` context length to the `new`."""
     files = dict(files)

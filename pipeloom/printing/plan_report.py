@@ -54,6 +54,8 @@ def _facts(setup: Setup, plan: Plan, run: Outlook) -> Table:
             facts.add_row("attention", kernels)
     by_tokens = " sequence_parallel=true" if setup.sequence_parallel else ""
     facts.add_row("memory", f"shard={setup.shard} recompute={setup.recompute}{by_tokens}")
+    if (chunks := setup.workload.tp_chunks) > 1:
+        facts.add_row("tp", f"collectives in {chunks} chunks, behind the matrix products")
     if setup.architecture.specs.routed_blocks:
         facts.add_row("experts", _experts(setup))
     facts.add_row("speed", _speed(setup, run))

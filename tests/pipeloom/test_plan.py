@@ -214,3 +214,10 @@ def test_a_search_keeps_half_layers_and_tp_chunks_in_its_command(plan):
     command = shlex.split(plan(*job).out.splitlines()[-1])
     parallel = load_config(command[2:], "train").parallel
     assert (parallel.layout, parallel.tp_chunks) == ("Eta|ftL", 2) and parallel.tp > 1
+
+
+@pytest.mark.parametrize(("tokens", "chunks"), [(2048, []), (4096, ["2"]), (16384, ["4"])])
+def test_the_report_names_the_chunks_that_tp_gets(plan, tokens, chunks):
+    rows = ["train.micro_batch_size=1", f"train.seq_len={tokens}"]
+    report = plan("parallel.tp=2", "train.device=cpu", *rows).out
+    assert re.findall(r"collectives in (\d+) chunks", report) == chunks

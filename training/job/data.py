@@ -12,11 +12,9 @@ from checkpoint.huggingface.carried import (
     FOREIGN_IDS,
     GENERATION,
     MODEL_FILES,
-    SOURCE_CONFIG,
     for_tokenizer,
-    one_or_all,
     read_model_files,
-    stop_ids,
+    with_stops,
 )
 from checkpoint.huggingface.repository import Repository
 from checkpoint.manifest import read_manifest_only
@@ -172,21 +170,7 @@ def _for_chat(files: Files, tokenizer: Tokenizer, path: str | None, must_stop: b
                 "pipeloom:chatml.jinja."
             )
         log.info(f"The {problem}, so an export will not stop there by itself.")
-    documents = {
-        name: json.loads(files[name]) for name in (SOURCE_CONFIG, GENERATION) if name in files
-    }
-    source = documents.get(SOURCE_CONFIG) or {
-        "bos_token_id": tokenizer.named_ids.get("bos_token"),
-        "eos_token_id": stop_ids(tokenizer),
-    }
-    documents.setdefault(GENERATION, {k: v for k, v in source.items() if k.endswith("_token_id")})
-    for name, document in documents.items():
-        stated = document.get("eos_token_id")
-        stops = stated if isinstance(stated, list) else [] if stated is None else [stated]
-        if not set(ends) <= set(stops):
-            ids = one_or_all(list(dict.fromkeys([*ends, *stops])))
-            files = files | {name: as_json(document | {"eos_token_id": ids})}
-    return files
+    return with_stops(files, tokenizer, ends)
 
 
 def _with_template(files: Files, template: "ChatTemplate") -> Files:
