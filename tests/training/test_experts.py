@@ -200,6 +200,7 @@ def test_experiments_fit_on_h100s_and_state_their_imbalance(cli, name):
 
 
 @pytest.mark.system
+@pytest.mark.timeout(900)
 def test_the_small_mixture_beats_the_small_llama_and_is_balanced(cli, tmp_path):
     ends = {}
     for name in ("moe_pp2_ep2", "llama_pp4"):

@@ -13,7 +13,6 @@ from parallel.planner.auto import SETTINGS, Space, search_everything
 from parallel.planner.hardware import Bandwidths
 from parallel.setup import Setup, Speeds, check_degrees
 from support.errors import UserError
-from tests.marks import slow
 
 SMALL = Model(4, 256, 4, 2, 64, 768, 8192, 0, False)
 WIDE = Model(4, 4096, 32, 8, 128, 14336, 32000, 0, False)
@@ -54,14 +53,15 @@ def shortest_step(space, limit):
 
 
 @pytest.mark.system
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("model", "ranks", "batch", "limit", "settings"),
     [
         (SMALL, 2, 2, None, {}),
         (WIDE, 2, 2, 15 * GIB, {**ON_GPUS, "seq_len": 8192}),
-        slow(SMALL, 4, 4, 45 * 2**20, {}),
-        slow(WIDE, 4, 4, None, {**ON_GPUS, "seq_len": 2048, "gpus_per_node": 2}),
-        slow(ROUTED, 4, 4, 14 * GIB, {**ON_GPUS, "seq_len": 4096}),
+        (SMALL, 4, 4, 45 * 2**20, {}),
+        (WIDE, 4, 4, None, {**ON_GPUS, "seq_len": 2048, "gpus_per_node": 2}),
+        (ROUTED, 4, 4, 14 * GIB, {**ON_GPUS, "seq_len": 4096}),
     ],
 )
 def test_the_pick_is_within_two_percent_of_trying_everything(model, ranks, batch, limit, settings):
