@@ -14,7 +14,7 @@ JOB = ["train", *SMALL, "train.device=cuda", "run.dir=run"]
 
 def test_the_watchdog_reports_a_gpu_that_hangs(pipeloom):
     hang = {"NULL_CUDA_HANG_AT": OPTIMIZER_KERNEL}
-    run = pipeloom(*JOB, "parallel.timeout_s=15", null=True, gpus=2, env=hang, status=1)
+    run = pipeloom(*JOB, "parallel.timeout_s=40", null=True, gpus=2, env=hang, status=1)
     assert_one_error(run.stderr, "the job hangs", "rank 1 is computing the optimizer's step")
 
 

@@ -54,9 +54,10 @@ def test_the_main_job_trains_and_resumes_on_one_gpu_with_no_warning(python, null
 
 def test_a_checkpoint_resumes_in_another_shape_with_a_trace(trained, pipeloom, tmp_path):
     shutil.copytree(trained("sequence").folder / "run", run_dir := tmp_path / "run")
-    other = ["parallel.tp=1", "parallel.sequence_parallel=false", "parallel.dp=2"]
+    other = ["parallel.tp=1", "parallel.sequence_parallel=false", "parallel.tp_chunks=null"]
+    other += ["parallel.dp=2", "parallel.shard=full"]
     more = [f"train.steps={STEPS + 1}", f"train.trace_step={STEPS + 1}", f"run.dir={run_dir}"]
-    run = pipeloom("train", *merged(*JOBS["sequence"], *other, "parallel.shard=full", *more))
+    run = pipeloom("train", *merged(*JOBS["sequence"], *other, *more))
     assert f"Resuming from step {STEPS}" in run.stdout and run.stderr == ""
     events = json.loads((run_dir / f"trace_step_{STEPS + 1}.json").read_text())["traceEvents"]
     assert {event["pid"] for event in events if event["name"] == "backward s0 m1"} == {0, 1}

@@ -11,6 +11,7 @@ static std::map<ncclComm_t, int> sizes;
 
 static ncclResult_t collective(const char* name, size_t count, ncclComm_t communicator,
                                cudaStream_t stream) {
+  need_peers();
   note("collective stream=%zu name=%s communicator=%zu count=%zu", reinterpret_cast<size_t>(stream),
        name, reinterpret_cast<size_t>(communicator), count);
   return ncclSuccess;

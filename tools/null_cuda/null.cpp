@@ -38,12 +38,17 @@ void* new_handle() {
 }
 
 static std::atomic<const char*> fault{nullptr};
+static std::atomic<bool> peer_lost{false};
 
 void launch_kernel(const char* name, const void* stream) {
   note("kernel stream=%zu name=%.240s", reinterpret_cast<size_t>(stream), name);
   static const char *hang_at = getenv(HANG), *error_at = getenv(NCCL_ERROR);
   if (hang_at && strstr(name, hang_at)) fault = HANG;
-  if (error_at && strstr(name, error_at)) fault = NCCL_ERROR;
+  if (error_at && strstr(name, error_at)) peer_lost = true;
+}
+
+void need_peers() {
+  if (peer_lost) fault = NCCL_ERROR;
 }
 
 bool fault_began(const char* variable) { return fault && !strcmp(fault, variable); }

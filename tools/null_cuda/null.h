@@ -15,7 +15,9 @@ void launch_kernel(const char* name, const void* stream);
 void wait_for_gpu();
 
 // True once a kernel has been launched whose name contains this environment variable's value.
+// NCCL's error begins at the next `need_peers`: a lost peer stops no GPU that does not wait for it.
 bool fault_began(const char* variable);
+void need_peers();
 constexpr char HANG[] = "NULL_CUDA_HANG_AT";
 constexpr char NCCL_ERROR[] = "NULL_CUDA_NCCL_ERROR_AT";
 
