@@ -146,6 +146,7 @@ def test_a_command_has_real_flags_and_settings_that_can_be_planned(command, user
                 plan_job(config)  # the others download, or need an earlier run
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("picture", [path.name for path in ROOT.glob("docs/*.svg")])
 def test_a_picture_is_what_its_command_draws(picture, users_folder):
     commands = [command for page in PAGES for command in pipeloom_commands(page)]

@@ -72,6 +72,7 @@ def test_a_rank_touches_no_other_ranks_file(original, monkeypatch):
     runs.assert_holds(tensors, 1)
 
 
+@pytest.mark.system
 def test_a_rank_reads_little_of_a_large_index(tmp_path):
     large, name = replace(runs.TINY, vocab_size=1 << 13), "lm_head.weight"
     weights = blank(architecture=large, kinds=["weight"])["weight"]

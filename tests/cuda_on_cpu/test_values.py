@@ -42,17 +42,7 @@ def compared(ranks):
     return compared
 
 
-QUICK = {
-    "1f1b",
-    "zbv-offload-masks",
-    "fully-sharded",
-    "context",
-    "muon",
-    "lora",
-    "gemma3",
-    "hybrid",
-}
-QUICK |= {"experts", "experts-ep", "experts-lora", "experts-sinks"}
+QUICK = {"1f1b", "zbv-offload-masks", "fully-sharded", "context", "lora", "hybrid", "experts-ep"}
 
 
 def fast_kernels(name):

@@ -71,6 +71,7 @@ def test_the_part_is_verified_under_tp_and_a_split_backward(cli):
     assert "OK: equal to one process" in cli("verify", *JOB, *PART, *settings).stdout
 
 
+@pytest.mark.system
 def test_the_part_resumes_in_another_shape_but_never_without_its_plugin(cli, tmp_path):
     cli(*train("one", *PART, "run.dir=unbroken"))
     cli(*train("tp", *PART, "train.exit_at_step=2"))
@@ -92,6 +93,7 @@ def test_granite_is_imported_as_transformers_computes_it(tmp_path):
     models.assert_same_on_packed_documents(ours, theirs)
 
 
+@pytest.mark.system
 def test_granite_is_trained_under_tp_and_exported(cli, tmp_path):
     options = [f"model.options.{name}={value}" for name, value in MULTIPLIERS.items()]
     granite = [using("granite"), "model.family=granite", *options]
@@ -110,6 +112,7 @@ def test_granite_is_trained_under_tp_and_exported(cli, tmp_path):
     models.assert_same_function(ours, theirs)
 
 
+@pytest.mark.system
 def test_the_schedule_is_planned_and_verified(cli):
     job = [*JOB, using("v_shaped"), "parallel.schedule=v_shaped", "parallel.pp=2"]
     plan = json.loads(cli("plan", "--json", *job).stdout)
@@ -126,6 +129,7 @@ def test_the_schedule_runs_any_shape(pp, stages, microbatches):
     assert plan_job(load_config(job, "plan")).plan.program.stage_ranks[-1] == 0
 
 
+@pytest.mark.system
 def test_the_callback_speaks_once_of_each_spike(cli):
     rising = ["optim.lr=30", "optim.warmup_steps=0", "train.steps=2"]
     assert cli(*train("pp", using("spike_alarm"), *rising)).stdout.count("Spike at step 2") == 1

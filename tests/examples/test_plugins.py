@@ -28,6 +28,7 @@ def test_a_frozen_matrix_is_verified(cli, shape):
     assert "OK: equal to one process" in cli("verify", *JOB, *ODD, *parallel(shape)).stdout
 
 
+@pytest.mark.system
 def test_a_frozen_matrix_never_changes_and_has_no_moments(cli, tmp_path):
     saving = ["checkpoint.every=1", "checkpoint.keep=0"]
     cli(*train("dp-optimizer", *ODD, *saving, "train.exit_at_step=2"))

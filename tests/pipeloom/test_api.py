@@ -49,6 +49,7 @@ def test_export_passes_on_a_step_of_0(monkeypatch):
     assert str(pipeloom.export(given)) == "--step=0 -- run new"
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("imports", [f"{THEIRS}, pipeloom", f"import pipeloom; {THEIRS}"])
 def test_the_users_modules_of_the_same_names_stay_theirs(tmp_path, imports):
     text = f"{imports}\nassert pipeloom.plan(['parallel.pp=2'])['schedule'] == '1f1b'{CHECK}"

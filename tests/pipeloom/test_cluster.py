@@ -42,6 +42,7 @@ def test_the_report_adds_up_to_the_whole_run(plan):
     assert answer["mfu"] == pytest.approx(flops / (8 * 989e12), rel=1e-3)
 
 
+@pytest.mark.system
 def test_the_printed_overrides_give_the_same_plan_without_a_search(plan):
     found = json.loads(plan(*SEARCH, "parallel.pp=2", "--json").out)
     assert found["pp"] == 2 and "parallel=auto" not in found["overrides"]
@@ -51,6 +52,7 @@ def test_the_printed_overrides_give_the_same_plan_without_a_search(plan):
     assert again == found
 
 
+@pytest.mark.system
 def test_a_runner_up_may_overtake_the_winner(plan, monkeypatch):
     finished = rounds._Search._finished
     expected = json.loads(plan(*SEARCH, "--json").out)
@@ -109,6 +111,7 @@ def test_a_plan_says_what_it_cannot_know(plan, monkeypatch):
     assert "set cluster.gpus_per_node=4" in plan("train.device=cuda").err
 
 
+@pytest.mark.system
 def test_fresh_processes_come_to_the_same_answer():
     command = [sys.executable, "-m", "pipeloom", "plan", *SEARCH, "cluster.gpus=2"]
     first, second = (
@@ -134,6 +137,7 @@ def test_a_plan_names_the_attention_kernel_that_it_prices(plan, key, kernel):
     )
 
 
+@pytest.mark.system
 def test_fsdp_inside_a_node_goes_over_nvlink_and_its_waits_are_shown(plan):
     job = [*NODE, "parallel.shard=full", "train.micro_batch_size=1"]
     inside, apart = (

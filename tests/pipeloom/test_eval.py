@@ -66,6 +66,7 @@ def test_a_checkpoint_has_the_loss_of_its_export(cli, tmp_path, unbroken, shape,
     assert sorted(path.name for path in tmp_path.iterdir()) == ["held_out.jsonl", "out"]
 
 
+@pytest.mark.system
 def test_published_weights_are_evaluated_trained_on_and_validated_alike(cli, tmp_path, unbroken):
     cli("export", unbroken("pp"), "first")
     job = ["model.init_from=first", "run.dir=run", "parallel.pp=2", "model.mtp_layers=1", *DATA]

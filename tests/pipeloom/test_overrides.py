@@ -117,6 +117,7 @@ def test_mistakes_are_named(arguments, words):
         load(*arguments.split())
 
 
+@pytest.mark.system
 def test_a_multirun_sweeps_numbers_and_layouts():
     arguments = ["-m", "optim.lr=0.1,0.2", "parallel.layout=Et|t,L,even,E(t|)*2L"]
     configs = [request.config for request in load_requests(arguments, "train")]

@@ -116,6 +116,7 @@ def test_the_advice_for_a_layout_that_does_not_fit_works(plan, schedule, share):
     assert plan(*arguments, *shlex.split(advice[1])).err == ""
 
 
+@pytest.mark.system
 def test_advice_counts_the_reserve_that_fsdp_would_take(plan):
     job = ["model=qwen3_30b_a3b", "model.num_layers=4", "cluster.gpu=A100-40", "cluster.gpus=2"]
     job += ["train.seq_len=4096", "train.global_batch_size=8", "parallel.recompute=selective"]
@@ -177,6 +178,7 @@ def test_fresh_processes_find_the_same_plan_without_torch(tmp_path):
     assert "hydra" in imported and not imported & {"torch", "megatron"}
 
 
+@pytest.mark.system
 def test_an_ascii_locale_gets_the_report_too():
     ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     command = [sys.executable, "-m", "pipeloom", "plan"]

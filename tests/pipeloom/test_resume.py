@@ -112,6 +112,7 @@ def test_the_scored_share_follows_the_data_unless_it_was_given(saved, given, kep
     assert loaded(folder).config.parallel.scored_share == kept
 
 
+@pytest.mark.system
 def test_a_search_is_repeated_and_the_old_cluster_is_named(saved):
     cluster = ["cluster.gpus=2", "cluster.network_gbps=25"]
     with held_back() as notices:
@@ -130,6 +131,7 @@ def test_a_wsd_runs_decay_is_not_taken_for_another_styles(saved):
         plan_job(copied)
 
 
+@pytest.mark.system
 def test_a_derived_decay_follows_a_new_length(saved):
     config = loaded(saved("optim.decay_style=wsd"), "train.steps=500").config
     assert plan_job(config).config.optim.decay_steps == 50
@@ -142,6 +144,7 @@ def test_a_launcher_decides_the_copies(saved, monkeypatch):
     assert plan_job(loaded(folder).config).setup.dp == 4
 
 
+@pytest.mark.system
 def test_the_runs_paths_and_typed_paths_start_in_their_own_folders(saved, tmp_path):
     (tmp_path / "project/a.txt").touch(), (tmp_path / "elsewhere/a.txt").touch()
     folder = saved("data.sources=[{path:a*.txt,weight:2}]")

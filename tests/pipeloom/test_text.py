@@ -187,6 +187,7 @@ def test_a_saved_config_that_cannot_be_read(tmp_path, text, words):
         read_config(tmp_path)
 
 
+@pytest.mark.system
 def test_the_printed_config_loads_again(tmp_path, capsys):
     with pytest.raises(SystemExit, match="0"):
         load("wandb.name=\\${", "--cfg=job")

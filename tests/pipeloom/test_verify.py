@@ -71,6 +71,7 @@ def test_a_large_model_is_shrunk_in_width_only(cli):
     assert "Shrunk to fit this machine, with fresh weights: hidden_size 4096 -> 32" in output
 
 
+@pytest.mark.system
 def test_a_checkpoints_weights_in_bf16(cli):
     cli("train", *JOB, "run.dir=run")
     output = cli("verify", *JOB, *parallel("tp"), "run.dir=run", "train.precision=bf16").stdout

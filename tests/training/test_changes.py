@@ -44,6 +44,7 @@ def planned(*overrides):
     return plan_job(load_config([str(each) for each in overrides], "plan"))
 
 
+@pytest.mark.system
 def test_yarn_replaces_a_published_models_scaling_and_reaches_the_export(cli, tmp_path):
     published(tmp_path / "source", "llama3")
     yarn = ["model.rope.kind=yarn", "model.rope.factor=8", "model.max_positions=512"]
@@ -90,6 +91,7 @@ def test_all_else_is_refused(tmp_path, change):
         planned(f"model.init_from={tmp_path}", change, "model.rope.theta=500")
 
 
+@pytest.mark.system
 def test_added_tokens_start_near_the_mean_and_alike_in_every_shape(cli, tmp_path):
     source = published(tmp_path / "source", added=["<a>", "<b>"])
     (tmp_path / "text.txt").write_text("some <a> and <b> " * 20)
@@ -107,6 +109,7 @@ def test_added_tokens_start_near_the_mean_and_alike_in_every_shape(cli, tmp_path
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("<b>").input_ids == [258]
 
 
+@pytest.mark.system
 def test_a_checkpoint_keeps_its_moments_through_all_three_changes(cli, tmp_path, unbroken):
     saved = checkpoint(unbroken("one"), HALF)
     save_tokenizer(tmp_path / "more", ["<a>"])

@@ -208,6 +208,7 @@ def test_an_untouched_length_fits_the_longest_conversation(model, tmp_path):
     assert train.global_batch_size == 32
 
 
+@pytest.mark.system
 def test_epochs_and_rows_follow_a_new_source(cli, model, tmp_path):
     own = [word for word in settings(tmp_path) if not word.startswith("train.seq_len")]
     output = cli("train", *own, "train.epochs=8", "run.dir=run").output
@@ -222,6 +223,7 @@ def test_epochs_and_rows_follow_a_new_source(cli, model, tmp_path):
     assert packing.seq_len > 128 and not packing.cut
 
 
+@pytest.mark.system
 def test_the_layout_is_balanced_for_the_tokens_that_carry_a_loss(model, tmp_path):
     wide = ["data.tokenizer=" + str(tmp_path / "model"), "model.vocab_size=16384"]
     own = [*settings(tmp_path)[1:], *wide, "parallel.pp=2", "parallel.layout=auto"]

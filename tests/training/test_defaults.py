@@ -61,6 +61,7 @@ def test_the_optimizer_suits_the_weights(overrides, rate, weight_decay):
     assert (optim.lr, optim.min_lr, optim.weight_decay) == (rate, rate / 10, weight_decay)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("data", [CHATS, TEXT])
 def test_tuning_makes_one_pass_and_every_command_shows_the_same_job(data, capsys):
     job = planned(TUNE, data)
@@ -87,6 +88,7 @@ def test_a_default_row_holds_a_conversation_that_the_model_can_hold(tmp_path):
     assert 4096 < job.config.train.seq_len <= 8192 and not job.corpus.training[0].packing.cut
 
 
+@pytest.mark.system
 def test_the_data_is_checked_and_packed_for_the_row_that_its_text_chose(tmp_path):
     job = planned(TUNE, TEXT, "data.validation=[chats.jsonl]")
     assert job.corpus.validation[0].packing.seq_len == job.config.train.seq_len > 128

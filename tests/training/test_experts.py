@@ -87,6 +87,7 @@ def shift_scores():
     upset_routers(lambda scores: 0.01)()
 
 
+@pytest.mark.system
 def test_verify_replays_near_ties_and_counts_them(cli):
     job = [
         "verify",
@@ -132,6 +133,7 @@ def test_a_frozen_router_keeps_its_bias_and_says_so(cli, tmp_path, frozen):
     assert {bool(values.any()) for key, values in weights.items() if BIAS in key[1]} == {False}
 
 
+@pytest.mark.system
 def test_a_bias_is_saved_and_resumed_in_fp32_under_bf16(cli, tmp_path):
     job = [*MOE, "train.precision=bf16", "model.moe.bias_rate=0.001001"]
     cli(*runs.train("one", *job, "train.exit_at_step=2"))
@@ -163,6 +165,7 @@ def test_settings_that_cannot_work_are_refused(overrides, words):
         planned(*overrides.split())
 
 
+@pytest.mark.system
 def test_defaults_follow_the_router_and_dp_follows_ep():
     assert planned("model.moe.experts=4").balance == Balance(1e-2, 0, 0)
     assert planned(*MOE).balance == Balance(1e-4, 0, 1e-3)

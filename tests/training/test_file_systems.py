@@ -66,6 +66,7 @@ def test_a_run_trains_and_saves_on_a_slow_mount_without_locks_or_folder_syncs(
     assert {path.name for path in tmp_path.glob("run/.*")} == {".lock", ".started.json"}
 
 
+@pytest.mark.system
 def test_doctor_waits_for_a_slow_mount_too(cli):
     ended = cli("doctor", *JOB, setup=partial(hide_from_rank_1, 0.5))
     assert "Still waiting for rank 1 to see" in ended.stderr and "0 fault(s)" in ended.stdout

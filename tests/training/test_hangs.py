@@ -148,6 +148,7 @@ def watched(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.system
 def test_a_long_wait_for_a_rank_that_moves_is_no_hang_until_that_rank_stalls(watched):
     logs, reports = watched
     for _ in range(25):

@@ -44,6 +44,7 @@ def test_a_rank_s_failure_is_shown_once_with_its_cause(cli, tmp_path, action, wo
     assert_one_error((tmp_path / "run/train.log").read_text(), *words)
 
 
+@pytest.mark.system
 def test_a_restart_goes_on_from_the_checkpoint(cli, tmp_path, job_losses):
     saving = ["checkpoint.every=2", "checkpoint.async_save=false", "launch.max_restarts=1"]
     done = cli("train", *JOB, *saving, setup=partial(upset, 4, 1, die))

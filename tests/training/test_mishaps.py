@@ -220,6 +220,7 @@ def half_an_hour_passes_on_rank_1(step):
     faults.before_step(hook)
 
 
+@pytest.mark.system
 def test_saves_come_by_the_clock_and_at_milestones(cli, tmp_path):
     cli(*train("pp"), setup=partial(half_an_hour_passes_on_rank_1, 2))
     assert saved_steps(tmp_path / "run") == [2, STEPS]
@@ -267,6 +268,7 @@ def test_a_deleted_folder_stops_its_job_and_is_not_made_again(cli, tmp_path):
     assert not list(tmp_path.glob("run*"))
 
 
+@pytest.mark.system
 def test_ranks_that_are_all_stopped_are_reported(start, tmp_path):
     job = start(*train("pp", "parallel.timeout_s=3"), setup=partial(faults.pause_before_step, 2))
     job.wait_until((tmp_path / "paused").exists)
@@ -305,6 +307,7 @@ def slow_down_and_report_at_once():
     faults.before(learner, "load_newest", lambda *_: time.sleep(0.3))
 
 
+@pytest.mark.system
 def test_loading_saving_and_validating_show_progress(cli, tmp_path):
     output = cli(*train("one", *VALIDATING), setup=slow_down_and_report_at_once).stdout
     log = (tmp_path / "run/train.log").read_text()

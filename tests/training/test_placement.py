@@ -77,6 +77,7 @@ def test_a_pod_is_a_node_that_starts_its_ranks(under, variables, overrides, rank
     assert job.outer is None and job.setup.world_size == ranks
 
 
+@pytest.mark.system
 def test_typed_keys_win_over_a_pod_s_variables(under):
     launch = under(POD, "launch.rendezvous=other:1").config.launch
     assert (launch.node_rank, launch.rendezvous) == (1, "other:1")

@@ -150,6 +150,7 @@ def test_a_teacher_of_another_family_and_padding_teaches_in_any_shape(cli, tmp_p
     assert lines[-1]["loss"] == lines[-1]["teacher_kl"] < lines[0]["teacher_kl"]
 
 
+@pytest.mark.system
 def test_the_plan_counts_the_teacher(tmp_path):
     teacher = random_model("llama", hidden_size=128)
     teacher.save_pretrained(tmp_path)
@@ -178,6 +179,7 @@ def test_verify_takes_the_objective(cli, tmp_path, overrides):
     assert "OK: equal" in cli("verify", "model.num_layers=2", *overrides.split()).stdout
 
 
+@pytest.mark.system
 def test_a_plug_ins_objective_takes_its_options_and_a_callback_ends_the_run(cli, tmp_path):
     (tmp_path / "stop.py").write_text(
         "from pipeloom.extend import Plugin, StopRun\n"

@@ -67,6 +67,7 @@ def test_a_signal_stops_all_ranks_after_one_saved_step(start, tmp_path, unbroken
     runs.assert_identical(tmp_path / "run", unbroken("pp"), step=2)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("async_save", [True, False])
 def test_a_signal_during_a_slow_save_loses_neither_save(start, tmp_path, async_save):
     saving = ["checkpoint.every=2", f"checkpoint.async_save={async_save}", "train.steps=1000"]
@@ -121,6 +122,7 @@ def run_out_of_time_at(number):
     faults.before_step(hook)
 
 
+@pytest.mark.system
 def test_the_wall_time_limit_stops_like_a_signal(cli, tmp_path, unbroken):
     command = train("pp", "train.exit_after_minutes=60")
     assert "Stopped after step 3" in cli(*command, setup=partial(run_out_of_time_at, 3)).stdout

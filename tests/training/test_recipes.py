@@ -74,6 +74,7 @@ def test_tokens_take_the_place_of_an_experiments_steps():
     assert config.optim.warmup_steps is not None
 
 
+@pytest.mark.system
 def test_a_longer_run_is_not_back_in_warm_up_and_a_jump_is_announced(cli, tmp_path):
     constant = ["optim.decay_style=constant", "optim.lr=0.003"]
     cli(*train("one", *constant, "train.steps=20"))
@@ -85,6 +86,7 @@ def test_a_longer_run_is_not_back_in_warm_up_and_a_jump_is_announced(cli, tmp_pa
     assert "The learning rate jumps from 0.003 at step 21 to 0.001 at step 22" in output
 
 
+@pytest.mark.system
 def test_a_cool_down_branches_from_a_stable_checkpoint_with_no_jump(cli, tmp_path):
     cli(*train("one", WSD, "train.steps=40", "train.exit_at_step=30"))
     branch = [WSD, "train.steps=32", "run.dir=cool", f"checkpoint.load={tmp_path}/run"]
@@ -94,6 +96,7 @@ def test_a_cool_down_branches_from_a_stable_checkpoint_with_no_jump(cli, tmp_pat
     assert [row["lr"] for row in results(tmp_path / "cool")] == pytest.approx([0.0055, 0.001])
 
 
+@pytest.mark.system
 def test_epochs_are_counted_announced_and_logged_for_each_source(cli, tmp_path):
     (tmp_path / "big").mkdir()
     for name, text in {"big/0.txt": "a" * 99, "big/1.txt": "b" * 59, "small.txt": "c" * 31}.items():

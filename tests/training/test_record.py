@@ -86,6 +86,7 @@ def test_a_run_without_validation_has_no_best(unbroken):
         find_checkpoint(unbroken("one"), "best")
 
 
+@pytest.mark.system
 def test_a_tuning_run_validates_first_and_after_each_epoch(cli, tmp_path, base):
     cli(*TUNE, "train.steps=7", "train.eval_every=100", "train.exit_at_step=4")
     cli("resume", "run")
@@ -109,6 +110,7 @@ def test_a_tuning_run_saves_when_its_validation_improves(cli, tmp_path, base):
     assert saved_steps(tmp_path / "run") == [1, 3, 4, 6, 7]
 
 
+@pytest.mark.system
 def test_a_branch_of_a_run_from_a_checkpoints_weights_is_still_tuning(cli, tmp_path, base):
     cli(*TUNE, "train.steps=1", "run.dir=first")
     cli(
@@ -178,6 +180,7 @@ def without_hard_links():
     kill_before_step(3)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "setup", [partial(kill_before_step, 3), pytest.param(without_hard_links, marks=system)]
 )
@@ -199,6 +202,7 @@ def test_a_branch_that_is_killed_before_its_first_save_keeps_its_start(
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_00000004"]
 
 
+@pytest.mark.system
 def test_resume_needs_nothing_of_a_killed_branch_s_parent(cli, tmp_path, unbroken):
     runs.copy_until(1, unbroken("one"), tmp_path / "parent")
     branch = train("one", "checkpoint.load=parent/checkpoints/step_00000001")
@@ -262,6 +266,7 @@ def with_little_host_memory():
     save.Snapshot.take = fail
 
 
+@pytest.mark.system
 def test_a_node_without_room_for_a_snapshot_saves_without_one(cli, tmp_path, unbroken):
     output = cli(*train("pp"), setup=with_little_host_memory).stdout
     assert output.count("Training waits for each save") == 1
@@ -276,6 +281,7 @@ def leave_rank_1_little_device_memory():
     platform.usable_memory_bytes = lambda *_: 1000 if torch.distributed.get_rank() else 1 << 40
 
 
+@pytest.mark.system
 def test_a_device_with_less_memory_than_the_plan_needs_is_named_once(cli):
     output = cli(*train("pp", "train.steps=1"), setup=leave_rank_1_little_device_memory).stdout
     assert output.count("of its GPU") == 1 and "Rank 1 can use" in output

@@ -48,6 +48,7 @@ def assert_refused(command, *words, status=2):
     assert "Traceback" not in ended.output
 
 
+@pytest.mark.system
 def test_nodes_that_start_seconds_apart_share_one_folder(node, tmp_path, job_losses):
     early = node(1)
     early.wait_until(lambda: len(family(early)) == 2)
@@ -59,6 +60,7 @@ def test_nodes_that_start_seconds_apart_share_one_folder(node, tmp_path, job_los
     assert_one_run_with(job_losses, tmp_path)
 
 
+@pytest.mark.system
 def test_a_signal_to_one_node_ends_a_multirun_on_both(node, tmp_path):
     nodes = [node(number, *ENDLESS, "train.seed=1,2", "--multirun") for number in (0, 1)]
     nodes[0].wait_until(lambda: metrics(tmp_path / "run/0"))

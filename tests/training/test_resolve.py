@@ -129,6 +129,7 @@ def test_llama_3_has_its_published_size_and_fits(name, count):
     assert job.plan.overflow is None and job.plan.peak_bytes < 80e9
 
 
+@pytest.mark.system
 def test_ranks_that_share_gpus_share_their_memory(gpus):
     gpus(1)
     assert "parallel.share_gpus=true" in planned("+experiment=llama_pp4").notices[0]

@@ -40,6 +40,7 @@ def test_a_resume_in_another_shape_equals_one_process(cli, tmp_path, unbroken, s
     runs.assert_close(tmp_path / "run", unbroken("one"))
 
 
+@pytest.mark.system
 def test_a_run_in_legs_keeps_its_plan_and_its_id(cli, tmp_path, unbroken):
     run = tmp_path / "run"
     first = cli(*train("one", "train.exit_at_step=1", "checkpoint.async_save=false"))
@@ -75,6 +76,7 @@ def test_another_architecture_is_refused_with_its_keys(cli, tmp_path, unbroken, 
     assert contents(tmp_path / "run") == before
 
 
+@pytest.mark.system
 def test_load_starts_a_new_run_from_a_whole_state(cli, tmp_path, unbroken):
     source = unbroken("zbv")
     before = contents(source)
@@ -178,6 +180,7 @@ def overflow_after_step_1():
     faults.before_step(overflow)
 
 
+@pytest.mark.system
 def test_skipped_steps_are_saved_as_such_and_too_many_end_the_run(cli, tmp_path, unbroken):
     run, command = tmp_path / "run", train("pp", "checkpoint.every=1")
     finished = cli(*command, setup=overflow_after_step_1, status=1)

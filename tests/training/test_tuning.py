@@ -137,6 +137,7 @@ def test_frozen_weights_are_written_once_and_each_checkpoint_is_whole(cli, tmp_p
     assert "model.lora.rank is 0 here, and 3 there" in refusal
 
 
+@pytest.mark.system
 def test_adapters_can_be_added_to_a_checkpoint_in_a_new_run(cli, tmp_path):
     cli(*runs.train("one", "train.exit_at_step=2"))
     assert "without LoRA" in cli("export", "run", "out", "--adapter", status=2).stderr

@@ -171,6 +171,7 @@ def test_carried_files_are_under_checksums():
         read_manifest(folder)
 
 
+@pytest.mark.system
 def test_a_run_keeps_its_choice_of_a_start_token():
     first = resolved(SOURCE, "data.add_bos=false", "run.dir=run")
     saved(first)

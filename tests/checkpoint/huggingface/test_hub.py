@@ -190,6 +190,7 @@ def test_a_job_reads_one_commit(hub, published, tmp_path, more):
     assert job.tokenizer_fingerprint == load_tokenizer(str(published)).fingerprint
 
 
+@pytest.mark.system
 def test_a_whole_download_loads_offline_by_the_client_s_variables(hub, go_offline):
     download_whole(hub)
     hub.requests.clear()

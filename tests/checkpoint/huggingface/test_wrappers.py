@@ -163,6 +163,7 @@ def test_what_qwen_publishes_in_fp32_is_never_rounded(cli, tmp_path, split):
     assert config_of(tmp_path / "out")["text_config"]["pad_token_id"] is None
 
 
+@pytest.mark.system
 def test_the_carried_tensors_are_linked_checked_and_passed_on(cli, tmp_path):
     multimodal(tmp_path / "source", "gemma3")
     cli("train", *JOB, "train.steps=2", "checkpoint.every=1")
@@ -242,6 +243,7 @@ def test_qwens_multi_token_layer_is_exported_whether_it_trains_or_not(cli, tmp_p
     assert len(after) > 20 and config_of(tmp_path / "out")["mtp_num_hidden_layers"] == 1
 
 
+@pytest.mark.system
 def test_glm_flash_is_a_deepseek_and_keeps_its_own_type(cli, tmp_path):
     kinds = {"num_hidden_layers": 3, "mlp_layer_types": ["dense", "dense", "sparse"]}
     theirs = random_model("glm4_moe_lite", **CASES["deepseek_v3"][1] | kinds)

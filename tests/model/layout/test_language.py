@@ -216,6 +216,7 @@ def test_limits(value, limit):
     assert limit in refusal(value)
 
 
+@pytest.mark.system
 def test_layouts_at_the_limits_are_read():
     assert parse_layout("EtL".ljust(65_536), 1).num_layers == 1
     assert parse_layout("E" + "(" * 16 + "t" + ")" * 16 + "L", 1).num_layers == 1

@@ -130,7 +130,11 @@ def train_and_measure(case, program):
     return held, memory.peak_bytes
 
 
-@pytest.mark.parametrize("name", [*CASES, *map(slow, METHODS)])
+QUICK = {"uneven", "interleaved, tied, mtp", "zbv, full recompute", "chunks", "cut layers", "bf16"}
+QUICK |= {"fully sharded", "offload", "experts, ep", "latent, mtp", "cp", "lora", "hybrid"}
+
+
+@pytest.mark.parametrize("name", [slow(name, unless=name in QUICK) for name in CASES | METHODS])
 def test_parameters_are_exact_and_peak_memory_is_within_a_tenth(ranks, name):
     case = (CASES | METHODS)[name]
     setup = case.setup

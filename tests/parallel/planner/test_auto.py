@@ -71,6 +71,7 @@ def test_the_pick_is_within_two_percent_of_trying_everything(model, ranks, batch
     assert plan.step_seconds == pytest.approx(shortest_step(space, limit), rel=0.02)
 
 
+@pytest.mark.system
 def test_a_long_program_is_planned_only_where_no_shorter_one_fits(monkeypatch):
     def passes(entries):
         return [len(plan.layout.stages) * setup.microbatches for setup, plan in entries]

@@ -61,6 +61,7 @@ def self_signed(tmp_path_factory, monkeypatch, key):
     server.close()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("trusted", [False, pytest.param(True, marks=system)])
 def test_a_self_signed_server_that_the_client_accepts(tmp_path, self_signed, monkeypatch, trusted):
     if trusted:
@@ -91,6 +92,7 @@ def test_the_client_s_own_proxy_setting_is_followed(tmp_path, server, monkeypatc
     assert losses(server.history) == true_losses([1, 2, 3])
 
 
+@pytest.mark.system
 def test_a_closed_output_and_a_talkative_interpreter_lose_no_metric(tmp_path, monkeypatch):
     def closed(message):
         raise BrokenPipeError

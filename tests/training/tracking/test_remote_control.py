@@ -73,6 +73,7 @@ def test_the_real_agent_runs_a_trial_of_the_example_sweep(tmp_path, server):
     assert server.summary[goal] == metrics(run_dir)[-1][goal]
 
 
+@pytest.mark.system
 def test_a_trial_goes_under_the_agent_s_id_and_sweep(cli, tmp_path, server, trial):
     variables = {"WANDB_RUN_ID": "trial1", "WANDB_TAGS": ""}  # an empty one counts as unset
     finished = cli("train", *JOB, "optim.lr=0.01", "run.dir=run", env=variables)

@@ -23,6 +23,7 @@ def die_once_wandb_has_step_8():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.system
 def test_save_at_5_die_at_8_and_resume_is_one_run_with_every_step(cli, tmp_path):
     run_dir = tmp_path / "run"
     job = [*JOB, "train.steps=10", "checkpoint.every=5", "parallel.device_tflops=1", "run.dir=run"]

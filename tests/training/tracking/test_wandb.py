@@ -146,6 +146,7 @@ def test_a_frozen_process_holds_up_neither_steps_nor_the_end(tmp_path, monkeypat
     wait_until(lambda: not alive(process))
 
 
+@pytest.mark.system
 def test_signals_to_the_whole_job_lose_no_metric(tmp_path, server):
     run = Run(tmp_path).train_to(2)
     wait_until(lambda: run.notes)
@@ -169,6 +170,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.system
 def test_a_killed_trainer_leaves_no_process_and_its_resume_fills_the_gap(tmp_path, request):
     command = [sys.executable, "-c", KILLED_TRAINER, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as trainer:
