@@ -32,7 +32,7 @@ QWEN3_MOE_LAYER = [
 ]
 
 
-def _pipeloom(device, job, workload):
+def _pipeloom(device, job):
     return Pipeloom(device, job, trainer=Unfilled)
 
 
@@ -56,7 +56,9 @@ def _logged_step(contender):
 
 def _start(contender, folder, overrides, logged=False):
     job = make_job([*ON_GPUS, SAME_LAYOUT, *overrides], folder)
-    arguments = contender, job, share_workload(job, tempfile.mkdtemp(dir=folder), weights=False)
+    arguments = [contender, job]
+    if contender is _megatron:
+        arguments.append(share_workload(job, tempfile.mkdtemp(dir=folder), weights=False))
     return Ranks(job.setup.pp, "cuda", *((_logging, folder) if logged else ()), *arguments)
 
 
