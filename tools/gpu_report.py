@@ -20,7 +20,8 @@ from tools.null_cuda.build import has_real_gpu
 from tools.pack_wheels import ROOT, WHEELS
 
 _GRACE_S = 10  # for an interrupted command to say what it has done
-_MOST_WORKERS = 3  # their jobs share one GPU's memory, with up to eight ranks each
+# Their jobs share one GPU's memory, with up to eight ranks each. Those of values are small.
+_MOST_WORKERS, _MOST_WORKERS_FOR_VALUES = 4, 8
 
 
 def main() -> int:
@@ -56,19 +57,23 @@ def main() -> int:
 def _commands(packages: str, small: bool) -> dict[str, list]:
     """One after the other, so that the benchmark has the GPU to itself."""
     runtime = [] if has_real_gpu() else ["-m", "tools.null_cuda", "--"]
-    workers = max(2, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // 3))
-    tests = [
-        *("-m", "pytest", "tests/cuda", f"--numprocesses={workers}", "--timeout=400"),
-        *("-v", "--no-header", "--tb=short", "-p", "no:cacheprovider"),
-        *(["-k", "test_snapshots or conversations_train"] if small else []),
-    ]
+
+    def tests(marks: str, most_workers: int) -> list[str]:
+        workers = max(2, min(most_workers, len(os.sched_getaffinity(0)) // 2))
+        return [
+            *("-m", "pytest", "tests/cuda", "-m", marks, f"--numprocesses={workers}"),
+            *("--dist=worksteal", "--timeout=400", "-v", "--no-header", "--tb=short"),
+            *("-p", "no:cacheprovider"),
+            *(["-k", "test_snapshots or conversations_train"] if small else []),
+        ]
+
     wheels = sorted(WHEELS.glob("*.whl"))
     install = ["-m", "pip", "install", "--quiet", "--no-index", "--no-deps", f"--target={packages}"]
     return {
         **({"Wheels": [*install, *wheels]} if wheels else {}),
         "Benchmark": [*runtime, "-m", "benchmarks.gpu", *(["--small"] if small else [])],
-        "Tests of values": [*tests, "-m", "real_gpu"],
-        "Other tests": [*tests, "-m", "not real_gpu and not null_runtime"],
+        "Tests of values": tests("real_gpu", _MOST_WORKERS_FOR_VALUES),
+        "Other tests": tests("not real_gpu and not null_runtime", _MOST_WORKERS),
     }
 
 

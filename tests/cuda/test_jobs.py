@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from tests.cuda.jobs import JOBS, STEPS, merged, short
-from tests.data.chat.helpers import CHATML
 from tests.processes import ROOT
 from tests.training.runs import assert_identical, copy_until, saved_steps
 
@@ -119,9 +118,8 @@ def test_it_resumes_bit_for_bit(pipeloom, tmp_path, name):
     assert_identical(tmp_path / "resumed", unbroken, STEPS)
 
 
-def test_conversations_train_with_an_adapter(pipeloom, tmp_path):
-    (template := tmp_path / "chat.jinja").write_text(CHATML)
-    chats = ["data.sources=[pipeloom:sign_off.jsonl]", f"data.chat_template={template}"]
+def test_conversations_train_with_an_adapter(pipeloom):
+    chats = ["data.sources=[pipeloom:sign_off.jsonl]", "data.chat_template=pipeloom:chatml.jinja"]
     run = pipeloom("train", *short("lora", *chats, "train.seq_len=512", "run.dir=run"))
     assert run.stderr == "" and "val_loss" in run.metrics[-1]
     assert saved_steps(run.folder / "run") == [STEPS]
