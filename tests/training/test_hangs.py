@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from model.whole import WholeModel
 from parallel import activity
 from parallel.mesh import Mesh
 from parallel.optimizers.adamw import AdamW
@@ -131,6 +132,20 @@ def test_a_hang_before_the_first_step_is_explained(cli):
     assert hang(cli, "pp", never_connect) == [
         "rank 1 stopped answering",
         "rank 0 waits for its links to the other ranks to open",
+    ]
+
+
+def stall_the_reference():
+    faults.before(WholeModel, "forward_backward", lambda *_: block())
+
+
+@pytest.mark.system
+def test_a_hang_in_the_reference_of_verify_is_no_wait_for_storage(cli):
+    job = ["parallel.pp=2", "parallel.dp=1", f"parallel.timeout_s={TIMEOUT_S}"]
+    report = cli("verify", *job, setup=stall_the_reference, status=1).stderr.splitlines()
+    assert report[1:-1] == [
+        "  rank 0 is computing the step in one process",
+        "  rank 1 waits for rank 0 to run the step in one process",
     ]
 
 

@@ -82,11 +82,13 @@ def compare(job: Job, rank: Rank) -> Comparison:
     fill_weights(job, engine.weight_pieces(), rank.host.gather)
     perturb_adapters(engine.weight_pieces(), _ADAPTER_SIZE)
     engine.weights.all_gather()
-    rank.activity.restart("storage", "running the step in one process")
+    rank.activity.restart("wait", "rank 0 to run the step in one process")
     recording, expected = Recording(), dict[str, float]()
     whole: WholeModel | None = None
     if rank.number == 0:
+        rank.activity.restart("storage", "loading weights")
         whole = _whole_model(job, rank.device)
+        rank.activity.restart("compute", "the step in one process")
         perturb_adapters(whole.pieces, _ADAPTER_SIZE)
     if job.objective.needs_reference:
         samples = _with_reference(samples, job, whole, rank)
@@ -100,7 +102,7 @@ def compare(job: Job, rank: Rank) -> Comparison:
     replay = Replay(recording, setup.architecture.moe, tokens, rank.device, rank.host.gather)
     engine.forward_backward(own, job.objective, last=True, observer=replay)
     found = engine.reduce_gradients().metrics
-    rank.activity.restart("storage", "comparing the gradients")
+    rank.activity.restart("compute", "the differences")
     scalars = {
         label: (found[key], expected[key]) for key, label in _COMPARED.items() if key in found
     }
