@@ -42,11 +42,12 @@ class Kernels(Products):
             plain: Callable[Arguments, Result],
             formula: Callable[Arguments, Result] | None = None,
             rows_vary: bool = False,  # with the data, and not only with the settings
+            **own_options: bool,
         ) -> Callable[Arguments, Result]:
             if not compiled:
                 return plain
             run: Callable[..., Result] = _Compiled(
-                formula or plain, options, 0 if rows_vary else _STATIC_ROWS
+                formula or plain, options | own_options, 0 if rows_vary else _STATIC_ROWS
             )
             return run
 
@@ -74,10 +75,11 @@ class Kernels(Products):
         self.rows_to_fp8 = kernel(eager.rows_to_fp8, fused.rows_to_fp8)
         self.columns_to_fp8 = kernel(eager.columns_to_fp8, fused.columns_to_fp8)
         self.add_scaled = kernel(eager.add_scaled, fused.add_scaled)
-        self.choose_experts = kernel(routing.choose_experts)
-        self.routing_weights = kernel(routing.routing_weights)
-        self.sum_by_sample = kernel(routing.sum_by_sample)
-        self.router_backward = kernel(routing.router_backward)
+        # A router's rows are too short to gain by an online softmax, and torch 2.11 warns of that.
+        self.choose_experts = kernel(routing.choose_experts, online_softmax=False)
+        self.routing_weights = kernel(routing.routing_weights, online_softmax=False)
+        self.sum_by_sample = kernel(routing.sum_by_sample, online_softmax=False)
+        self.router_backward = kernel(routing.router_backward, online_softmax=False)
         self.mark_choices = kernel(routing.mark_choices)
         self.place_choices = kernel(routing.place_choices)
         self.count_choices = kernel(routing.count_choices)
