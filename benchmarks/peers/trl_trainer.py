@@ -89,6 +89,8 @@ class DpoTrainer(_Stepwise):
             per_device_train_batch_size=pairs_at_once,
             gradient_accumulation_steps=len(records) // pairs_at_once,
             precompute_ref_log_probs=True,
+            loss_type=[job.config.objective.loss],
+            beta=job.config.objective.beta,
             **_settings(job),
         )
         data = Dataset.from_list(records)
