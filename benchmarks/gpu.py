@@ -20,8 +20,9 @@ from benchmarks import waiting_receive
 from benchmarks.peers import compiled, transformers_moe
 from benchmarks.ranks import Ranks
 from benchmarks.trainer import LLAMA_3_8B_LAYER, Pipeloom, make_job, share_workload
-from model.attention_kernels import installed
+from model.attention_kernels import check_fla, installed
 from parallel.device import peak_tflops, platform_of
+from parallel.device.cuda_attention import major_capability
 from parallel.planner import model_flops
 from support.errors import UserError
 
@@ -128,9 +129,14 @@ class Benchmark:
         if not (self.real and installed("fla-core")):
             print("- not measured: it needs fla-core, and a GPU to tune its kernels on")
             return
-        ours = self._measure("Pipeloom", Pipeloom, self._job(HYBRID))
         job = self._job(HYBRID, "train.deterministic=true")
         portable = self._measure("Pipeloom, deterministic", Pipeloom, job)
+        try:
+            check_fla(major_capability())
+        except UserError as refusal:
+            print(f"- not compared: {str(refusal).splitlines()[0]}")
+            return
+        ours = self._measure("Pipeloom", Pipeloom, self._job(HYBRID))
         self._compare("flash-linear-attention over the portable form", ours, portable)
 
     def fail(self, what, error):

@@ -2,7 +2,11 @@
 
 import pytest
 
+from model.attention_kernels import check_fla
+from parallel.device.cuda_attention import major_capability
+from support.errors import UserError
 from tests.cuda.conftest import REAL_GPU
+from tests.cuda.jobs import short
 from tools.null_cuda import log
 
 HYBRID = [
@@ -10,6 +14,14 @@ HYBRID = [
     *("parallel.layout=EttL", "parallel.dp=1", "train.global_batch_size=2"),
     "train.micro_batch_size=1",
 ]
+
+
+@pytest.fixture(autouse=True)
+def trusted_releases():
+    try:
+        check_fla(major_capability() if REAL_GPU else 0)
+    except UserError as refusal:
+        pytest.skip(str(refusal).splitlines()[0])
 
 
 @pytest.mark.parametrize("packed", ["samples", "documents"])
@@ -22,8 +34,6 @@ def test_it_gives_the_values_and_gradients_of_the_recurrence(python, packed):
 
 @pytest.mark.real_gpu
 def test_a_job_takes_it_and_equals_one_process(pipeloom):
-    from tests.cuda.jobs import short
-
     job = short("hybrid", "train.deterministic=false", "train.precision=bf16")
     output = pipeloom("train", *job, "run.dir=run").stdout
     assert "flash-linear-attention" in output and "fails" not in output
