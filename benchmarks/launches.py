@@ -36,7 +36,8 @@ def _pipeloom(device, job):
     return Pipeloom(device, job, trainer=Unfilled)
 
 
-def _megatron(device, job, workload):
+def _megatron(device, job):
+    workload = share_workload(job, tempfile.mkdtemp(dir=job.run_dir.parent), weights=False)
     return megatron_core.build(device, workload, job.plan.layout)
 
 
@@ -56,10 +57,7 @@ def _logged_step(contender):
 
 def _start(contender, folder, overrides, logged=False):
     job = make_job([*ON_GPUS, SAME_LAYOUT, *overrides], folder)
-    arguments = [contender, job]
-    if contender is _megatron:
-        arguments.append(share_workload(job, tempfile.mkdtemp(dir=folder), weights=False))
-    return Ranks(job.setup.pp, "cuda", *((_logging, folder) if logged else ()), *arguments)
+    return Ranks(job.setup.pp, "cuda", *((_logging, folder) if logged else ()), contender, job)
 
 
 def count(contender, folder, *overrides):

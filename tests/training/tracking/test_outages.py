@@ -27,7 +27,7 @@ def assert_was_online(run, server):
     assert losses(server.history) == true_losses([1, 2, 3])
 
 
-@pytest.mark.system
+@system
 @pytest.mark.parametrize(
     "status", [502, *[pytest.param(status, marks=system) for status in (429, DROP)]]
 )
@@ -37,7 +37,7 @@ def test_one_failure_at_the_start_is_outlasted(tmp_path, server, status):
     assert not server.first["POST"]
 
 
-@pytest.mark.system
+@system
 def test_the_next_job_sends_the_steps_of_one_that_stayed_offline(tmp_path, server, monkeypatch):
     server.status = 502
     with monkeypatch.context() as patch:
@@ -61,8 +61,8 @@ def self_signed(tmp_path_factory, monkeypatch, key):
     server.close()
 
 
-@pytest.mark.system
-@pytest.mark.parametrize("trusted", [False, pytest.param(True, marks=system)])
+@system
+@pytest.mark.parametrize("trusted", [False, True])
 def test_a_self_signed_server_that_the_client_accepts(tmp_path, self_signed, monkeypatch, trusted):
     if trusted:
         monkeypatch.setenv("SSL_CERT_FILE", self_signed.certificate)
@@ -92,7 +92,7 @@ def test_the_client_s_own_proxy_setting_is_followed(tmp_path, server, monkeypatc
     assert losses(server.history) == true_losses([1, 2, 3])
 
 
-@pytest.mark.system
+@system
 def test_a_closed_output_and_a_talkative_interpreter_lose_no_metric(tmp_path, monkeypatch):
     def closed(message):
         raise BrokenPipeError
