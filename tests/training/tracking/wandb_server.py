@@ -58,6 +58,8 @@ class WandbServer(ThreadingHTTPServer):
         if "createRunFiles(" in query:
             files = [{"name": name, "uploadUrl": f"{self.url}/file"} for name in variables["files"]]
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
+        if "ServerFeaturesQuery" in query:  # unanswered, it is asked again, and blocks in an outage
+            return {"serverInfo": {"features": []}}
         if "viewer" in query:
             return {"viewer": {"id": "1", "entity": "team", "username": "user"}}
         return {"project": None}
