@@ -8,6 +8,15 @@ import pytest
 from tests.processes import ROOT
 
 pytestmark = pytest.mark.null_runtime
+COLLECT_WITHOUT_THE_PEERS = """
+import importlib.metadata, sys, pytest
+
+PEERS = "trl", "peft", "torchao", "bitsandbytes", "compressed_tensors", "datasets"
+sys.modules.update(dict.fromkeys(PEERS))
+find = importlib.metadata.distribution
+importlib.metadata.distribution = lambda name: find("absent" if name in PEERS else name)
+sys.exit(pytest.main(["tests/cuda", "--collect-only", "--quiet", "-p", "no:cacheprovider"]))
+"""
 
 
 def test_every_part_runs_and_the_null_runtime_gets_no_speed(python):
@@ -29,3 +38,7 @@ def test_a_run_cut_short_says_what_it_lacks(tmp_path):
     assert subprocess.run([sys.executable, *command], cwd=ROOT).returncode == 1
     report = (tmp_path / "report.md").read_text()
     assert "STOPPED at the time limit" in report and "Other tests: not started" in report
+
+
+def test_the_tests_load_without_the_packages_that_the_wheels_leave_out():
+    subprocess.run([sys.executable, "-c", COLLECT_WITHOUT_THE_PEERS], cwd=ROOT, check=True)
