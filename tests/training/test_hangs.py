@@ -20,6 +20,7 @@ from parallel.optimizers.adamw import AdamW
 from parallel.schedule import Action
 from tests.test_docs import shown_output
 from tests.training import faults, runs
+from tests.training.jobs import free_port
 from tests.training.runs import saved_steps, train
 from training.launch.watchdog import Watchdog
 
@@ -147,6 +148,22 @@ def test_a_hang_in_the_reference_of_verify_is_no_wait_for_storage(cli):
         "  rank 0 is computing the step in one process",
         "  rank 1 waits for rank 0 to run the step in one process",
     ]
+
+
+def load_the_reference_slowly():
+    faults.before(WholeModel, "__init__", lambda *_: time.sleep(3 * TIMEOUT_S))
+
+
+@pytest.mark.system
+def test_the_other_nodes_of_verify_wait_as_long_as_the_reference_loads(start):
+    job = ["parallel.pp=2", "parallel.dp=1", f"parallel.timeout_s={2 * TIMEOUT_S}"]
+    job += ["launch.nnodes=2", f"launch.rendezvous=127.0.0.1:{free_port()}"]
+    nodes = [
+        start("verify", *job, f"launch.node_rank={node}", setup=load_the_reference_slowly)
+        for node in range(2)
+    ]
+    ended = [node.finish() for node in nodes]
+    assert [each.status for each in ended] == [0, 0], [each.output for each in ended]
 
 
 @pytest.fixture

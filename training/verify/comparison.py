@@ -81,13 +81,12 @@ def compare(job: Job, rank: Rank) -> Comparison:
     engine = build_engine(job, rank)
     fill_weights(job, engine.weight_pieces(), rank.host.gather)
     perturb_adapters(engine.weight_pieces(), _ADAPTER_SIZE)
-    engine.weights.all_gather()
+    whole = _whole_model(job, rank.device) if rank.number == 0 else None
+    rank.host.gather(None)  # all ranks count as loading meanwhile, which has no time limit
     rank.activity.restart("wait", "rank 0 to run the step in one process")
+    engine.weights.all_gather()
     recording, expected = Recording(), dict[str, float]()
-    whole: WholeModel | None = None
-    if rank.number == 0:
-        rank.activity.restart("storage", "loading weights")
-        whole = _whole_model(job, rank.device)
+    if whole:
         rank.activity.restart("compute", "the step in one process")
         perturb_adapters(whole.pieces, _ADAPTER_SIZE)
     if job.objective.needs_reference:
@@ -99,10 +98,10 @@ def compare(job: Job, rank: Rank) -> Comparison:
     rows, part = len(samples.tokens) // setup.dp, engine.mesh["dp"].rank()
     own = samples.share(part, setup.dp)
     tokens = slice(part * rows * setup.seq_len, (part + 1) * rows * setup.seq_len)
+    rank.activity.restart("wait", "the reference's choices of experts")
     replay = Replay(recording, setup.architecture.moe, tokens, rank.device, rank.host.gather)
     engine.forward_backward(own, job.objective, last=True, observer=replay)
     found = engine.reduce_gradients().metrics
-    rank.activity.restart("compute", "the differences")
     scalars = {
         label: (found[key], expected[key]) for key, label in _COMPARED.items() if key in found
     }
@@ -222,6 +221,7 @@ def _beside(
     for name, spec in model_parameters(job.setup.architecture).items():
         if trained_only and not spec.spread.trains:
             continue
+        rank.activity.restart("wait", f"the other ranks, to compare {name}")
         empty = partial(torch.empty, spec.shape, dtype=stored_dtype(spec), device=rank.device)
         dist.broadcast(expected := reference[name] if reference else empty(), 0)
         whole = Piece(name, (0,) * expected.dim(), expected)
