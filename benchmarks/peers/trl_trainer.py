@@ -91,6 +91,7 @@ class DpoTrainer(_Stepwise):
             precompute_ref_log_probs=True,
             loss_type=[job.config.objective.loss],
             beta=job.config.objective.beta,
+            label_smoothing=job.config.objective.label_smoothing,
             **_settings(job),
         )
         data = Dataset.from_list(records)

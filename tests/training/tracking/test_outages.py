@@ -28,9 +28,7 @@ def assert_was_online(run, server):
 
 
 @system
-@pytest.mark.parametrize(
-    "status", [502, *[pytest.param(status, marks=system) for status in (429, DROP)]]
-)
+@pytest.mark.parametrize("status", [502, 429, DROP])
 def test_one_failure_at_the_start_is_outlasted(tmp_path, server, status):
     server.first["POST"] = [status]
     assert_was_online(Run(tmp_path), server)
