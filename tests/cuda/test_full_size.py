@@ -93,11 +93,12 @@ def test_llama_3_70b_with_lora_fits_on_four_rtx_4090s(alone):
 
 # Older versions of torch copy each of the two residuals to where the product then adds to it.
 RESIDUAL_COPIES = 0 if torch.__version__ >= "2.14" else 2
+SPLIT_SOFTMAX = 0 if torch.__version__ >= "2.13" else 1
 
 
 @pytest.mark.parametrize(
     ("job", "most"),
-    [(LLAMA, 30), ([*LLAMA, "train.compile=false"], 39), (QWEN3_MOE, 80)],
+    [(LLAMA, 30), ([*LLAMA, "train.compile=false"], 39), (QWEN3_MOE, 77 + SPLIT_SOFTMAX)],
     ids=["llama", "llama-eager", "qwen3-moe"],
 )
 def test_a_layer_takes_few_launches_and_a_step_one_sync(alone, job, most):

@@ -75,11 +75,12 @@ class Kernels(Products):
         self.rows_to_fp8 = kernel(eager.rows_to_fp8, fused.rows_to_fp8)
         self.columns_to_fp8 = kernel(eager.columns_to_fp8, fused.columns_to_fp8)
         self.add_scaled = kernel(eager.add_scaled, fused.add_scaled)
-        # A router's rows are too short to gain by an online softmax, and torch 2.11 warns of that.
-        self.choose_experts = kernel(routing.choose_experts, online_softmax=False)
-        self.routing_weights = kernel(routing.routing_weights, online_softmax=False)
-        self.sum_by_sample = kernel(routing.sum_by_sample, online_softmax=False)
-        self.router_backward = kernel(routing.router_backward, online_softmax=False)
+        # An online softmax saves a launch, but older versions of torch warn of it on short rows.
+        online = torch.__version__ >= "2.13"
+        self.choose_experts = kernel(routing.choose_experts, online_softmax=online)
+        self.routing_weights = kernel(routing.routing_weights, online_softmax=online)
+        self.sum_by_sample = kernel(routing.sum_by_sample, online_softmax=online)
+        self.router_backward = kernel(routing.router_backward, online_softmax=online)
         self.mark_choices = kernel(routing.mark_choices)
         self.place_choices = kernel(routing.place_choices)
         self.count_choices = kernel(routing.count_choices)
