@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 import time
@@ -19,6 +20,7 @@ from pathlib import Path
 from tools.null_cuda.build import has_real_gpu
 from tools.pack_wheels import ROOT, WHEELS
 
+_OWN_WHEELS = WHEELS / sysconfig.get_python_version()
 _GRACE_S = 10  # for an interrupted command to say what it has done
 # Their jobs share one GPU's memory, with up to eight ranks each. Those of values are small.
 _MOST_WORKERS, _MOST_WORKERS_FOR_VALUES = 4, 8
@@ -43,6 +45,8 @@ def main() -> int:
 
         write("# GPU report\n")
         write("On a real GPU." if has_real_gpu() else "On the null runtime: no GPU ran.")
+        if WHEELS.exists() and not _OWN_WHEELS.exists():
+            write(f"wheels/ has none for Python {_OWN_WHEELS.name}, so none are installed.")
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), packages])}
         for title, arguments in _commands(packages, options.small).items():
             write(f"\n## {title}\n")
@@ -67,7 +71,7 @@ def _commands(packages: str, small: bool) -> dict[str, list]:
             *(["-k", "test_snapshots or conversations_train"] if small else []),
         ]
 
-    wheels = sorted(WHEELS.glob("*.whl"))
+    wheels = sorted(_OWN_WHEELS.glob("*.whl"))
     install = ["-m", "pip", "install", "--quiet", "--no-index", "--no-deps", f"--target={packages}"]
     return {
         **({"Wheels": [*install, *wheels]} if wheels else {}),

@@ -35,11 +35,12 @@ def main() -> None:
         download = ["download", *for_host, f"--dest={folder}", f"--find-links={folder}"]
         _pip(*download, *_WITH_DEPENDENCIES)
         _pip(*download, "--no-deps", "megatron-core")  # its dependency is torch
-        for earlier in WHEELS.glob("*.whl"):
+        packed = WHEELS / options.python
+        for earlier in packed.glob("*.whl"):
             earlier.unlink()
-        shutil.copytree(folder, WHEELS, dirs_exist_ok=True)
-    sizes = [path.stat().st_size for path in WHEELS.glob("*.whl")]
-    print(f"{len(sizes)} wheels, {sum(sizes) / 1e6:.1f} MB, in {WHEELS}")
+        shutil.copytree(folder, packed, dirs_exist_ok=True)
+    sizes = [path.stat().st_size for path in packed.glob("*.whl")]
+    print(f"{len(sizes)} wheels, {sum(sizes) / 1e6:.1f} MB, in {packed}")
 
 
 def _pip(*arguments: str) -> None:

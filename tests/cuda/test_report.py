@@ -1,7 +1,9 @@
 """The report must not crash on its first real GPU."""
 
+import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -38,6 +40,20 @@ def test_a_run_cut_short_says_what_it_lacks(tmp_path):
     assert subprocess.run([sys.executable, *command], cwd=ROOT).returncode == 1
     report = (tmp_path / "report.md").read_text()
     assert "STOPPED at the time limit" in report and "Other tests: not started" in report
+
+
+def test_wheels_for_another_python_are_named_and_left_alone(tmp_path):
+    shutil.copytree(ROOT / "tools", tmp_path / "tools")
+
+    def report(version):
+        (tmp_path / "wheels" / version).mkdir(parents=True)
+        (tmp_path / "wheels" / version / "absent-1-py3-none-any.whl").touch()
+        command = [sys.executable, "-m", "tools.gpu_report", "--minutes=0"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+
+    other, own = report("3.0"), report(sysconfig.get_python_version())
+    assert "wheels/ has none for Python" in other and "## Wheels" not in other
+    assert "wheels/ has none for Python" not in own and "## Wheels" in own
 
 
 def test_the_tests_load_without_the_packages_that_the_wheels_leave_out():
