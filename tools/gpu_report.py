@@ -46,7 +46,8 @@ def main() -> int:
         write("# GPU report\n")
         write("On a real GPU." if has_real_gpu() else "On the null runtime: no GPU ran.")
         if WHEELS.exists() and not _OWN_WHEELS.exists():
-            write(f"wheels/ has none for Python {_OWN_WHEELS.name}, so none are installed.")
+            pack = f"python -m tools.pack_wheels --python {_OWN_WHEELS.name}"
+            write(f"wheels/ has none for this Python, so none are installed. `{pack}` packs them.")
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), packages])}
         for title, arguments in _commands(packages, options.small).items():
             write(f"\n## {title}\n")

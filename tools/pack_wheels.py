@@ -1,7 +1,7 @@
 """Packs into wheels/ what a PyTorch image lacks to run Pipeloom and its GPU tests.
 
-The host must have torch, numpy, safetensors, tokenizers, huggingface_hub and pyarrow, which are
-too large to carry. There, `python -m tools.gpu_report` installs the wheels.
+The host must have torch, numpy, safetensors, tokenizers, huggingface_hub, pyarrow and transformers,
+which are too large to carry. There, `python -m tools.gpu_report` installs the wheels.
 """
 
 import argparse
@@ -38,7 +38,9 @@ def main() -> None:
         packed = WHEELS / options.python
         for earlier in packed.glob("*.whl"):
             earlier.unlink()
-        shutil.copytree(folder, packed, dirs_exist_ok=True)
+        packed.mkdir(parents=True, exist_ok=True)  # not with the temporary folder's private mode
+        for wheel in Path(folder).iterdir():
+            shutil.move(wheel, packed)
     sizes = [path.stat().st_size for path in packed.glob("*.whl")]
     print(f"{len(sizes)} wheels, {sum(sizes) / 1e6:.1f} MB, in {packed}")
 

@@ -52,8 +52,8 @@ def test_wheels_for_another_python_are_named_and_left_alone(tmp_path):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
 
     other, own = report("3.0"), report(sysconfig.get_python_version())
-    assert "wheels/ has none for Python" in other and "## Wheels" not in other
-    assert "wheels/ has none for Python" not in own and "## Wheels" in own
+    assert "wheels/ has none for this Python" in other and "## Wheels" not in other
+    assert "wheels/ has none for this Python" not in own and "## Wheels" in own
 
 
 def test_the_tests_load_without_the_packages_that_the_wheels_leave_out():
