@@ -2,13 +2,14 @@
 
 The executors and the transfers are real. A stage sleeps for the time that the planner gives its
 blocks on an H100, and a hidden state has 32 KiB, so that a few cores can move them all. Each
-peer's own order of passes goes through Pipeloom's search for the best split of whole layers within
-the same memory.
+peer's own orders of passes go through Pipeloom's search for the best split of whole layers within
+the same memory, and all that might be its fastest are tried.
 """
 
 import argparse
 import math
 import statistics
+import sys
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ JOB = """cluster.gpu=H100 train.seq_len=8192 train.micro_batch_size=1 parallel.d
     parallel.layout=auto parallel.schedule=auto"""
 OURS, BASELINE = "Pipeloom", "torch, even split"
 TOKENS = 1024  # of a hidden state, whatever the job's
+SHORTEST_STEP = 0.97  # as a share of its plan
 
 
 class Entry(NamedTuple):
@@ -38,28 +40,39 @@ class Entry(NamedTuple):
     plan: Plan
 
 
-def entries(job):
-    setup, limit, model = job.setup, job.plan.memory_limit, CostModel(job.setup)
-
-    def best(schedule, virtual_stages):
-        shapes = shapes_of(setup, "auto", schedule.name, virtual_stages, [schedule])
-        return search_whole_layers(model, shapes, limit)
-
-    def fastest(plans):
-        fitting = (plan for plan in plans if plan.peak_bytes <= limit)
-        return min(fitting, key=lambda plan: plan.timeline.length)
-
+def entries(job, slow_motion):
     torch = torch_pipelining.as_schedules()
     megatron = find_schedule("1f1b")  # Pipeloom's is Megatron's order
-    depths = [depth for depth in (1, 2, 4, 8) if depth * setup.pp <= setup.architecture.num_layers]
+    even_1f1b = [(torch["1F1B"], job.setup.pp)]
+    baseline = best_plan(CostModel(job.setup), "even", even_1f1b, job.plan.memory_limit)
     return {
         OURS: Entry(emulated.Pipeloom, job.plan),
-        BASELINE: Entry(
-            emulated.Torch, best_plan(model, "even", [(torch["1F1B"], setup.pp)], limit)
-        ),
-        "torch, best": Entry(emulated.Torch, fastest(best(each, None) for each in torch.values())),
-        "megatron-core, best": Entry(emulated.Megatron, fastest(best(megatron, n) for n in depths)),
+        BASELINE: Entry(emulated.Torch, baseline),
+        "torch, best": fastest(emulated.Torch, torch.values(), job, slow_motion),
+        "megatron-core, best": fastest(emulated.Megatron, [megatron], job, slow_motion),
     }
+
+
+def fastest(contender, schedules, job, slow_motion):
+    """By trial, as a plan knows nothing of what a peer's executor costs."""
+    setup, limit, model = job.setup, job.plan.memory_limit, CostModel(job.setup)
+    plans = [
+        search_whole_layers(model, [shape], limit)
+        for schedule in schedules
+        for shape in shapes_of(setup, "auto", schedule.name, None, [schedule])
+    ]
+    best, best_seconds = None, math.inf
+    for plan in sorted(plans, key=lambda plan: plan.timeline.length):
+        if plan.peak_bytes > limit or plan.timeline.length * SHORTEST_STEP > best_seconds:
+            continue
+        with Ranks(setup.pp, "cpu", contender, emulation_of(plan, setup, slow_motion)) as ranks:
+            ranks.step()
+            seconds = ranks.step() / slow_motion
+        tried = f"{contender.__name__}, {plan.schedule}, {len(plan.layout.stages)} stages"
+        print(f"{tried}: {seconds:.3f} s, planned {plan.timeline.length:.3f}", file=sys.stderr)
+        if seconds < best_seconds:
+            best, best_seconds = plan, seconds
+    return Entry(contender, best)
 
 
 def emulation_of(plan, setup, slow_motion):
@@ -76,7 +89,8 @@ def compare(name, pp, options):
     batch = f"parallel.pp={pp} train.global_batch_size={2 * pp}"
     arguments = f"model={name} {JOB} {MODELS[name]} {batch}".split()
     job = plan_job(load_config([*arguments, *options.overrides], "plan"))
-    chosen, slow_motion = entries(job), options.slow_motion or pp / 4
+    slow_motion = options.slow_motion or pp / 4
+    chosen = entries(job, slow_motion)
     with ExitStack() as alive:
         ranks = {}
         for label, (contender, plan) in chosen.items():
